@@ -1,0 +1,27 @@
+"""What models are made of. Layers call the platform's ops, and allocate nothing until the loader fills them."""
+
+from hotshoe.layers._attention import Attention
+from hotshoe.layers._linear import Embedding, Linear, OutputHead, QKVLinear
+from hotshoe.layers._mlp import MLP, Activation, GatedMLP
+from hotshoe.layers._model import CheckpointNames, Model, ModelContext, WeightedLayer, WeightSpec
+from hotshoe.layers._norms import LayerNorm, RMSNorm
+from hotshoe.layers._rotary import Rotary
+
+__all__ = [
+    "MLP",
+    "Activation",
+    "Attention",
+    "CheckpointNames",
+    "Embedding",
+    "GatedMLP",
+    "LayerNorm",
+    "Linear",
+    "Model",
+    "ModelContext",
+    "OutputHead",
+    "QKVLinear",
+    "RMSNorm",
+    "Rotary",
+    "WeightSpec",
+    "WeightedLayer",
+]

@@ -1,0 +1,90 @@
+"""What the core asks of a model file, and what it gives one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hotshoe.plugin import AttentionBackend, Batch, Ops, Precision, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelContext:
+    """The engine that a model is built for. Model files pass it on to layers."""
+
+    task: Task
+    ops: Ops
+    attention: AttentionBackend[Any]
+    device: torch.device
+    precision: Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointNames:
+    """How a model's attribute paths are spelt in its checkpoints. Names match as whole path components."""
+
+    base: str = ""
+    """A prefix that saves of the model with a head have, and saves of the bare model lack."""
+    heads: tuple[str, ...] = ()
+    """Top-level names that never carry that prefix. Their tensors are skipped when the task does not use them."""
+    renames: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """Attribute name to its path in the file: "" to drop the level, a tuple for the parts of a fused layer."""
+    transposed: tuple[str, ...] = ()
+    """Attributes whose matrix the file stores as [inputs, outputs]."""
+    old_spellings: Mapping[str, str] = field(default_factory=dict)
+    """Former names of a tensor's last component, and today's."""
+    ignored: tuple[str, ...] = ()
+    """Shell-style patterns, without the prefix, of tensors that are known to be harmless extras."""
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """One tensor of a layer. A fused layer lists a shape for each part; they are joined along the first axis."""
+
+    name: str
+    shapes: tuple[tuple[int, ...], ...]
+    required: bool = True
+
+
+class WeightedLayer(nn.Module):
+    """A layer that the loader fills."""
+
+    def __init__(self, context: ModelContext) -> None:
+        super().__init__()
+        self.context = context
+
+    def weight_specs(self) -> Sequence[WeightSpec]:
+        """List the tensors that this layer needs."""
+        raise NotImplementedError
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Keep the checked host tensors. By default each becomes a buffer of its name, typed as activations."""
+        for name, weight in weights.items():
+            self.register_buffer(name, weight.to(self.context.device, self.context.precision.activations, copy=True))
+
+
+class Model(nn.Module):
+    """An architecture, constructed as `Model(config, context)` from a transformers config.
+
+    The forward pass must be the same sequence of operations for every batch: no branching on sizes or values.
+    """
+
+    names: ClassVar[CheckpointNames]
+    pooling_mode: ClassVar[str] = "lasttoken"
+    """What a classification head reads, and the embedding of a checkpoint that declares none."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__()
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.max_positions: int = config.max_position_embeddings
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Return the final hidden states, [tokens, hidden_size]."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the task's head: over the vocabulary to generate, over the labels to classify."""
+        raise NotImplementedError

@@ -1,0 +1,76 @@
+"""The interfaces that a plugin implements. Importing this package does not import torch."""
+
+from hotshoe._errors import ConfigurationError, DeviceError, ModelLoadError
+from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
+from hotshoe.plugin._cache import CacheEngine, CacheSpec
+from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, hookimpl
+from hotshoe.plugin._ops import ActivationKind, Matrix, Ops
+from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
+from hotshoe.plugin._runner import (
+    Batch,
+    GenerationSetup,
+    ModelRunner,
+    PoolingSetup,
+    RunnerSetup,
+    SchedulingLimits,
+    StepHandle,
+    StepSize,
+)
+from hotshoe.plugin._steps import (
+    AllowedTokens,
+    CarriedTokens,
+    GenerationResult,
+    GenerationStep,
+    LogitBias,
+    Penalties,
+    PoolingResult,
+    PoolingStep,
+    PromptScoring,
+    Sampling,
+    Step,
+    TokenLogprobs,
+)
+
+__all__ = [
+    "API_VERSION",
+    "ActivationKind",
+    "AllowedTokens",
+    "AttentionBackend",
+    "AttentionSpec",
+    "Availability",
+    "Batch",
+    "CacheEngine",
+    "CacheSpec",
+    "Capabilities",
+    "CarriedTokens",
+    "ConfigurationError",
+    "DeviceError",
+    "DeviceMemory",
+    "GenerationResult",
+    "GenerationSetup",
+    "GenerationStep",
+    "LogitBias",
+    "Matrix",
+    "ModelLoadError",
+    "ModelRunner",
+    "ModelSpec",
+    "Ops",
+    "Penalties",
+    "Platform",
+    "PlatformConfig",
+    "PlatformSpec",
+    "PoolingResult",
+    "PoolingSetup",
+    "PoolingStep",
+    "Precision",
+    "PromptScoring",
+    "RunnerSetup",
+    "Sampling",
+    "SchedulingLimits",
+    "Step",
+    "StepHandle",
+    "StepSize",
+    "Task",
+    "TokenLogprobs",
+    "hookimpl",
+]

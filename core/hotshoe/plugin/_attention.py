@@ -1,0 +1,56 @@
+"""Attention over a packed batch, with or without the paged cache."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hotshoe.plugin._runner import StepSize
+    from hotshoe.plugin._steps import Step
+
+MetadataT = TypeVar("MetadataT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """One attention layer. Query head h reads key head `h // (heads // kv_heads)`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    """A token sees only those fewer than this many positions away."""
+    soft_cap: float | None = None
+    """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
+
+
+class AttentionBackend(ABC, Generic[MetadataT]):
+    """Queries and results are [tokens, heads, size]; keys and values are [tokens, kv_heads, size]."""
+
+    @abstractmethod
+    def prepare(self, step: Step) -> MetadataT:
+        """Build, once for all layers, what the two methods below need to know about a step."""
+
+    @abstractmethod
+    def paged(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: MetadataT, spec: AttentionSpec
+    ) -> Tensor:
+        """Write the keys and values to their slots in `cache`, then attend causally over each whole context.
+
+        `cache` is this layer's entry of `CacheEngine.layers`. Slots past the end of a context hold leftovers,
+        possibly NaN, and must affect no result.
+        """
+
+    @abstractmethod
+    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: MetadataT, spec: AttentionSpec) -> Tensor:
+        """Attend within each sequence of a pooling step."""
+
+    @abstractmethod
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        """Bound the temporary memory of one call, for the memory plan."""

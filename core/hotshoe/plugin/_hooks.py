@@ -1,0 +1,64 @@
+"""What a module in the `hotshoe` entry-point group can contribute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from hotshoe.plugin._platform import Task
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("hotshoe")
+_hookspec = pluggy.HookspecMarker("hotshoe")
+
+
+@dataclass(frozen=True)
+class Availability:
+    """Whether a device can be used. `detail` says what was found, or why not and what to install."""
+
+    usable: bool
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlatformSpec:
+    """Announces a device without importing torch or the vendor's library."""
+
+    name: str
+    """What users put in `HOTSHOE_DEVICE`, in lower case."""
+    api_version: int
+    """The version that the plugin was written for, as a literal."""
+    platform: str
+    """`module:Class` of the `Platform`, imported only once the device is chosen."""
+    probe: Callable[[], Availability]
+    """Looks for the device. An engine calls it before importing torch, so it may set the vendor's environment."""
+    priority: int = 0
+    """The usable platform with the highest is the default. The host is 0; a negative one runs only by name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """Announces a model file for one entry of `architectures` in config.json."""
+
+    architecture: str
+    model: str
+    """`module:Class` of the `Model`, imported only when a checkpoint needs it."""
+    tasks: tuple[Task, ...]
+    """What checkpoints of this architecture can do. The first is the default."""
+
+
+class Hooks:
+    @_hookspec
+    def hotshoe_platforms(self) -> Sequence[PlatformSpec]:
+        """Return the devices that this plugin drives."""
+        raise NotImplementedError
+
+    @_hookspec
+    def hotshoe_models(self) -> Sequence[ModelSpec]:
+        """Return the architectures that this plugin implements."""
+        raise NotImplementedError

@@ -1,0 +1,92 @@
+"""The op table: all the arithmetic that layers and the sampler ask of a device, attention apart."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
+
+
+class Matrix(ABC):
+    """A weight of shape [outputs, inputs], in whatever layout its device likes."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Map [tokens, inputs] to [tokens, outputs]: `x @ weight.T + bias`."""
+
+    @abstractmethod
+    def rows(self, ids: Tensor) -> Tensor:
+        """Look up `weight[ids]` as activations. A tied embedding and output head thus share one copy."""
+
+
+class Ops(ABC):
+    """Subclass `hotshoe.portable.PortableOps` and override any subset.
+
+    Activations are [tokens, features] unless said otherwise, and may be column slices of a wider tensor.
+    Integers are int32. No op changes its arguments, and no row of a result depends on another row.
+    """
+
+    @abstractmethod
+    def dense(self, weight: Tensor) -> Matrix:
+        """Take over a floating-point host tensor, already in the type that `Precision.weights` names."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Add two tensors of one shape."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Divide each row by its root mean square, and scale it."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Standardise each row, then scale and shift it."""
+
+    @abstractmethod
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the norm of `x + residual`, and that sum."""
+
+    @abstractmethod
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """Return float32 [tokens, 2 * frequencies]: the cosines, then the sines, each times `scale`."""
+
+    @abstractmethod
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        """Rotate [tokens, heads, size], pairing feature i with i + frequencies. Features past those are kept."""
+
+    @abstractmethod
+    def activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        """Apply an activation function."""
+
+    @abstractmethod
+    def gated_activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        """Multiply the activation of each row's first half by its second half."""
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Turn float32 logits into log-probabilities."""
+
+    @abstractmethod
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Return the first index of each row's maximum. The index is in range even if the row holds NaN."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
+    ) -> Tensor:
+        """Draw one index from each row of float32 logits; every other argument has one value per row.
+
+        A temperature of 0 means `argmax`. Otherwise min-p, top-k (1 to the vocabulary size) and top-p are
+        applied in that order, and each keeps all tokens that tie at its cut. The result is the first index
+        at which the cumulative probability exceeds `uniform`. It is in range even if the row holds NaN.
+        """

@@ -1,0 +1,113 @@
+"""The device itself: what it has, what it can do and which parts drive it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+    from hotshoe.plugin._attention import AttentionBackend
+    from hotshoe.plugin._cache import CacheEngine, CacheSpec
+    from hotshoe.plugin._ops import Ops
+    from hotshoe.plugin._runner import GenerationSetup, ModelRunner, PoolingSetup
+    from hotshoe.plugin._steps import GenerationResult, GenerationStep, PoolingResult, PoolingStep
+
+Task = Literal["generate", "embed", "classify"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlatformConfig:
+    """What the user said about the device."""
+
+    index: int | None = None
+    """The number after the colon in `NAME:1`."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """`additional_config`, already checked against `Platform.option_names`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a device can do. The core refuses anything else at start-up, by name."""
+
+    tasks: tuple[Task, ...] = ("generate", "embed", "classify")
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    """The values of `dtype` that it takes, the best first."""
+    block_sizes: tuple[int, ...] = (16, 1, 2, 4, 8, 32, 64, 128)
+    """Tokens per cache block, the default first."""
+    step_tokens: int = 2048
+    """The default token budget of a step."""
+    step_sequences: int = 256
+    """The default number of sequences that run at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemory:
+    """Bytes of device memory, read once before the engine allocates anything."""
+
+    total: int
+    available: int
+    source: str = "device"
+    """What sets `total`, for messages."""
+    default_cache_limit: int | None = None
+    """For memory that other programs need too: the cache grows past this only for one full context, or on request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """What the `dtype` option means on a device."""
+
+    weights: torch.dtype | None
+    """The type of matrices in memory; None keeps each as the checkpoint stores it."""
+    activations: torch.dtype
+    cache: torch.dtype
+
+
+class Platform(ABC):
+    """One engine's device. Start from `hotshoe.portable.PortablePlatform`, which has a default for every part."""
+
+    option_names: ClassVar[tuple[str, ...]] = ()
+    """The keys of `additional_config` that this platform reads. Any other is refused."""
+
+    def __init__(self, config: PlatformConfig) -> None:
+        self.config = config
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """Where weights, activations and the cache live."""
+
+    @abstractmethod
+    def memory(self) -> DeviceMemory:
+        """Measure the device's memory."""
+
+    @abstractmethod
+    def capabilities(self) -> Capabilities:
+        """Say what the device can do."""
+
+    @abstractmethod
+    def precision(self, dtype: str) -> Precision:
+        """Interpret `dtype`, which is "auto" or one of `capabilities().dtypes`."""
+
+    @abstractmethod
+    def ops(self, precision: Precision) -> Ops:
+        """Make the op table."""
+
+    @abstractmethod
+    def attention(self, precision: Precision) -> AttentionBackend[Any]:
+        """Make the attention backend."""
+
+    @abstractmethod
+    def cache_engine(self, spec: CacheSpec) -> CacheEngine:
+        """Make the cache that `attention()` reads, without allocating it."""
+
+    @abstractmethod
+    def generation_runner(self, setup: GenerationSetup) -> ModelRunner[GenerationStep, GenerationResult]:
+        """Make the runner for the "generate" task."""
+
+    @abstractmethod
+    def pooling_runner(self, setup: PoolingSetup) -> ModelRunner[PoolingStep, PoolingResult]:
+        """Make the runner for the "embed" and "classify" tasks."""

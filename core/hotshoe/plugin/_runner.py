@@ -1,0 +1,110 @@
+"""How a step meets the device: split, padded, compiled, captured or replayed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+from hotshoe.plugin._steps import Step
+
+if TYPE_CHECKING:
+    import torch
+
+    from hotshoe.plugin._attention import AttentionBackend
+    from hotshoe.plugin._cache import CacheEngine
+    from hotshoe.portable import Pooler, Sampler
+
+StepT = TypeVar("StepT", bound=Step)
+ResultT = TypeVar("ResultT")
+ResultT_co = TypeVar("ResultT_co", covariant=True)
+
+
+class Batch(NamedTuple):
+    """A step on the device: the one argument of a model's forward pass, which returns [tokens, hidden size]."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    attention: Any
+    """What `AttentionBackend.prepare` returned."""
+    cache: Sequence[Any] | None = None
+    """`CacheEngine.layers` for generation, None for pooling."""
+    token_types: torch.Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSize:
+    """The most that a step can hold."""
+
+    tokens: int
+    sequences: int
+    context: int
+    """The length of the longest sequence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulingLimits:
+    """A runner's say in what the scheduler puts together."""
+
+    mixed_steps: bool = True
+    """Whether prompts and decodes may share a step. If not, they take turns."""
+    chunked_prefill: bool = True
+    """Whether a prompt may be split over steps. If not, one that exceeds the budget runs alone."""
+    prompts_per_step: int | None = None
+    prompt_buckets: tuple[int, ...] = ()
+    """Ascending lengths that prompts are padded to; a prompt is charged its bucket against the budget."""
+    overlaps_steps: bool = False
+    """Whether to submit the next step before reading this one's result. See `CarriedTokens`."""
+
+    def prompt_cost(self, tokens: int) -> int:
+        """Return how much of the step's budget a prompt of this length takes."""
+        return next((bucket for bucket in self.prompt_buckets if bucket >= tokens), tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerSetup:
+    model: Callable[[Batch], torch.Tensor]
+    """A `torch.nn.Module`. It has no weights until just before `warm_up`."""
+    attention: AttentionBackend[Any]
+    device: torch.device
+    activation_bytes_per_token: int
+    """The core's estimate for an eager forward pass, which the plan already counts."""
+    enforce_eager: bool
+    """The user wants nothing compiled, captured or replayed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSetup(RunnerSetup):
+    cache: CacheEngine
+    sampler: Sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingSetup(RunnerSetup):
+    pooler: Pooler
+
+
+class StepHandle(Protocol[ResultT_co]):
+    def result(self) -> ResultT_co:
+        """Wait for the device and copy the step's result to the host."""
+
+
+class ModelRunner(ABC, Generic[StepT, ResultT]):
+    """Runs steps in the order given. Calls come from one thread at a time, with autograd off."""
+
+    def limits(self) -> SchedulingLimits:
+        """Say which steps this runner can take."""
+        return SchedulingLimits()
+
+    def reserved_bytes(self, size: StepSize) -> int:
+        """Say how much memory graphs and fixed buffers will take. Asked before anything is allocated."""
+        return 0
+
+    def warm_up(self, size: StepSize) -> None:
+        """Compile, capture or record. The weights are loaded, and the cache is allocated and free to scribble on."""
+        return
+
+    @abstractmethod
+    def submit(self, step: StepT) -> StepHandle[ResultT]:
+        """Start a step. It should not wait for the device."""

@@ -1,0 +1,134 @@
+"""What the core sends to a runner and what comes back: plain host data that nobody changes once built.
+
+A "row" is a token's index in the packed step. A "sample" is an index into `Sampling.rows`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """Sequences packed end to end, with no padding."""
+
+    token_ids: Ints
+    positions: Ints
+    query_lens: Ints
+    """How many of the step's tokens belong to each sequence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitBias:
+    """Add `values` to the logits at (`samples`, `token_ids`). A pair that repeats counts once."""
+
+    samples: Ints
+    token_ids: Ints
+    values: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Penalties:
+    """Shrink the logits at (`samples`, `token_ids`) by `repetition`, then subtract `amounts`."""
+
+    samples: Ints
+    token_ids: Ints
+    repetition: Floats
+    amounts: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllowedTokens:
+    """Restrict each of `samples` to the tokens that its line of `mask` marks."""
+
+    samples: Ints
+    mask: Flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """One entry for each sequence that gets a new token in this step. See `Ops.sample`."""
+
+    rows: Ints
+    temperature: Floats
+    min_p: Floats
+    top_k: Ints
+    top_p: Floats
+    uniform: Floats
+    """The only randomness there is: the core derives it from seed, sample index and position."""
+    bias: LogitBias | None = None
+    penalties: Penalties | None = None
+    allowed: AllowedTokens | None = None
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the sampled one; None for no logprobs at all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptScoring:
+    """Report the logprob of `targets` as the tokens that follow `rows`, and of the `logprobs` likeliest."""
+
+    rows: Ints
+    targets: Ints
+    logprobs: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarriedTokens:
+    """The tokens at `rows` are not on the host yet: they are these `samples` of the step submitted just before."""
+
+    rows: Ints
+    samples: Ints
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationStep(Step):
+    context_lens: Ints
+    """Each sequence's length, this step's tokens included."""
+    slots: Ints
+    """Where each token's key and value go in the cache."""
+    block_tables: Ints
+    """[sequences, blocks]: each sequence's blocks in order, padded with zeros."""
+    sampling: Sampling
+    prompt_scoring: PromptScoring | None = None
+    carried: CarriedTokens | None = None
+    """Set only for a runner whose limits say `overlaps_steps`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingStep(Step):
+    token_types: Ints
+    """The segment that each token belongs to, for text pairs."""
+    skipped: Ints
+    """How many leading tokens of each sequence the pooler leaves out; always fewer than it has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    """Per line, the actual token in column 0 and then the likeliest ones in order."""
+
+    token_ids: Ints
+    logprobs: Floats
+    ranks: Ints
+    """The actual token's rank; the likeliest has 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationResult:
+    token_ids: Ints
+    finite: Flags
+    """Per sample, whether the model's logits were all finite."""
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: TokenLogprobs | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingResult:
+    vectors: Floats
+    """[sequences, features]: embeddings before their last normalisation, or class logits."""

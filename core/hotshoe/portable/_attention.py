@@ -1,0 +1,133 @@
+"""Reference attention: the host cuts a ragged step into dense tiles, and the device runs each as one masked call."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize
+from hotshoe.portable._transfer import to_device
+
+# A tile stays within these, so memory is linear in the context. Only a single query's context can exceed them.
+_TILE_SCORES = 1 << 18
+_TILE_KEYS = 1 << 13
+
+
+class _Tile(NamedTuple):
+    rows: Tensor  # [sequences, queries]: where the queries are in the step
+    positions: Tensor  # [sequences, queries]: where they are in their sequence
+    sequences: Tensor  # [sequences]
+    keys: Tensor  # [keys]: the positions 0, 1, 2... up to the longest context
+
+
+class _Metadata(NamedTuple):
+    tiles: tuple[_Tile, ...]
+    context_lens: Tensor
+    first_rows: Tensor
+    slots: Tensor | None
+    block_tables: Tensor | None
+
+
+class PortableAttention(AttentionBackend[_Metadata]):
+    """Reads the layout of `PortableCache`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def prepare(self, step: Step) -> _Metadata:
+        def moved(array: NDArray[np.integer]) -> Tensor:
+            return to_device(array.astype(np.int64), self.device)
+
+        paged = step if isinstance(step, GenerationStep) else None
+        context_lens = paged.context_lens if paged else step.query_lens
+        first_rows = np.cumsum(step.query_lens) - step.query_lens
+        first_positions = context_lens - step.query_lens
+        keys = moved(np.arange(context_lens.max()))
+        tiles = tuple(
+            _Tile(
+                rows=moved(first_rows[sequences, None] + offsets),
+                positions=moved(first_positions[sequences, None] + offsets),
+                sequences=moved(sequences),
+                keys=keys[: int(context_lens[sequences].max())],
+            )
+            for sequences, offsets in _cut_into_tiles(step.query_lens, context_lens)
+        )
+        slots, tables = (moved(paged.slots), moved(paged.block_tables)) if paged else (None, None)
+        return _Metadata(tiles, moved(context_lens), moved(first_rows), slots, tables)
+
+    def paged(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: _Metadata, spec: AttentionSpec
+    ) -> Tensor:
+        assert metadata.slots is not None
+        assert metadata.block_tables is not None
+        block_size, storage = cache.shape[1], cache.flatten(0, 1)
+        entries = torch.stack((key, value), dim=1)
+        if entries.dtype != cache.dtype:
+            largest = torch.finfo(cache.dtype).max
+            entries = entries.clamp(-largest, largest).to(cache.dtype)
+        storage.index_copy_(0, metadata.slots, entries)
+
+        result = query.new_empty(query.shape)
+        for tile in metadata.tiles:
+            context_lens = metadata.context_lens[tile.sequences, None]
+            # Padding rereads the sequence's last token: a mask would not cancel a leftover NaN.
+            keys = torch.minimum(tile.keys, context_lens - 1)
+            blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
+            entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
+            _attend(result, query, entries[:, :, 0], entries[:, :, 1], tile, context_lens, spec)
+        return result
+
+    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec) -> Tensor:
+        result = query.new_empty(query.shape)
+        for tile in metadata.tiles:
+            context_lens = metadata.context_lens[tile.sequences, None]
+            rows = metadata.first_rows[tile.sequences, None] + torch.minimum(tile.keys, context_lens - 1)
+            _attend(result, query, key[rows], value[rows], tile, context_lens, spec)
+        return result
+
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        scores = min(max(_TILE_SCORES, size.context), size.tokens * size.context) * spec.heads
+        keys = min(max(_TILE_KEYS, size.context), size.sequences * size.context) * spec.kv_heads * spec.head_size
+        return 4 * (3 * scores + 6 * keys)
+
+
+def _cut_into_tiles(
+    query_lens: NDArray[np.int32], context_lens: NDArray[np.int32]
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    """Yield each tile's sequences and the offsets of its queries within them."""
+    decodes = np.flatnonzero(query_lens == 1)
+    if len(decodes):
+        together = max(1, _TILE_KEYS // int(context_lens[decodes].max()))
+        for start in range(0, len(decodes), together):
+            yield decodes[start : start + together], np.arange(1)
+    for sequence in np.flatnonzero(query_lens > 1):
+        queries, together = int(query_lens[sequence]), max(1, _TILE_SCORES // int(context_lens[sequence]))
+        for start in range(0, queries, together):
+            yield np.array([sequence]), np.arange(start, min(queries, start + together))
+
+
+def _attend(
+    result: Tensor, query: Tensor, key: Tensor, value: Tensor, tile: _Tile, context_lens: Tensor, spec: AttentionSpec
+) -> None:
+    """Fill the tile's rows of `result` from keys and values of shape [sequences, keys, kv_heads, size]."""
+    distance = tile.positions[:, :, None] - tile.keys
+    visible = distance >= 0 if spec.causal else (tile.keys < context_lens)[:, None].expand_as(distance)
+    if spec.window is not None:
+        visible = visible & (distance.abs() < spec.window)
+
+    # The heads that share a key become extra queries, so keys are never repeated in memory.
+    group = spec.heads // spec.kv_heads
+    queries = query[tile.rows].transpose(1, 2).unflatten(1, (spec.kv_heads, group)).flatten(2, 3)
+    visible = visible.repeat(1, group, 1)[:, None]
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    if spec.soft_cap is None:
+        mixed = functional.scaled_dot_product_attention(queries, key, value, visible, scale=spec.scale)
+    else:
+        scores = torch.tanh((queries @ key.mT).float() * (spec.scale / spec.soft_cap)) * spec.soft_cap
+        mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
+    mixed = mixed.unflatten(2, (group, -1)).flatten(1, 2).transpose(1, 2)
+    result.index_copy_(0, tile.rows.flatten(), mixed.flatten(0, 1))

@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec
+
+
+class PortableCache(CacheEngine):
+    """One tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
+
+    def __init__(self, spec: CacheSpec) -> None:
+        super().__init__(spec)
+        self._layers: list[Tensor] = []
+        self._host_layers: list[Tensor] = []
+
+    def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
+        """Return the shape of one block of one layer: here each token's key, then its value."""
+        return (self.spec.block_size, 2, layer.kv_heads, layer.head_size)
+
+    def new_storage(self, shape: tuple[int, ...]) -> Tensor:
+        """Allocate one layer on the device. Left unwritten, so host memory is touched only as it is used."""
+        return torch.empty(shape, dtype=self.spec.dtype, device=self.spec.device)
+
+    @property
+    def block_bytes(self) -> int:
+        elements = sum(torch.Size(self.block_shape(layer)).numel() for layer in self.spec.layers)
+        return elements * self.spec.dtype.itemsize
+
+    @property
+    def layers(self) -> Sequence[Tensor]:
+        return self._layers
+
+    def allocate(self, blocks: int, host_blocks: int) -> None:
+        shapes = [self.block_shape(layer) for layer in self.spec.layers]
+        self._layers = [self.new_storage((blocks + self.spare_blocks, *shape)) for shape in shapes]
+        self._host_layers = [torch.empty((host_blocks, *shape), dtype=self.spec.dtype) for shape in shapes]
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        _move_blocks(self._layers, sources, self._layers, destinations)
+
+    def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
+        _move_blocks(self._layers, blocks, self._host_layers, host_blocks)
+
+    def swap_in(self, host_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        _move_blocks(self._host_layers, host_blocks, self._layers, blocks)
+
+
+def _move_blocks(
+    source_layers: Sequence[Tensor], sources: Sequence[int], target_layers: Sequence[Tensor], targets: Sequence[int]
+) -> None:
+    source_ids = torch.tensor(sources, dtype=torch.long).to(source_layers[0].device)
+    target_ids = torch.tensor(targets, dtype=torch.long).to(target_layers[0].device)
+    for source, target in zip(source_layers, target_layers, strict=True):
+        target.index_copy_(0, target_ids, source.index_select(0, source_ids).to(target.device))

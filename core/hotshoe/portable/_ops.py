@@ -1,0 +1,107 @@
+"""The reference for every op. Nothing here waits for the device or has a shape that depends on data."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotshoe.plugin import ActivationKind, Matrix, Ops, Precision
+
+_ACTIVATIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+
+
+class PortableMatrix(Matrix):
+    """A plain tensor on the device."""
+
+    def __init__(self, weight: Tensor, activations: torch.dtype) -> None:
+        self.weight = weight
+        self.activations = activations
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, self.weight.to(x.dtype), bias)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.weight).to(self.activations)
+
+
+class PortableOps(Ops):
+    """Fused ops call their parts through `self`, so overriding a part speeds them up too."""
+
+    def __init__(self, device: torch.device, precision: Precision) -> None:
+        self.device = device
+        self.precision = precision
+
+    def dense(self, weight: Tensor) -> Matrix:
+        # The copy lets go of the checkpoint file, which `weight` may be mapped from.
+        return PortableMatrix(weight.contiguous().to(self.device, copy=True), self.precision.activations)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total = self.add(x, residual)
+        return self.rms_norm(total, weight, eps), total
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = self.add(x, residual)
+        return self.layer_norm(total, weight, bias, eps), total
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions.float()[:, None] * frequencies
+        return torch.cat((angles.cos(), angles.sin()), dim=-1) * scale
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        cos, sin = angles.to(x.dtype)[:, None].chunk(2, dim=-1)
+        half = cos.shape[-1]
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1)
+
+    def activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        return _ACTIVATIONS[kind](x)
+
+    def gated_activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return self.activation(gate, kind) * up
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1).int()
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
+    ) -> Tensor:
+        greedy = temperature == 0
+        # Unnormalised probabilities: the likeliest token weighs exactly 1.
+        weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(greedy, 1)[:, None]).exp()
+
+        ranked = weights.sort(dim=-1, descending=True).values
+        floor = torch.maximum(min_p[:, None], ranked.gather(-1, top_k.long()[:, None] - 1))
+        mass = ranked.masked_fill(ranked < floor, 0).cumsum(-1)
+        last_needed = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
+        floor = torch.where(top_p[:, None] < 1, torch.maximum(floor, ranked.gather(-1, last_needed)), floor)
+
+        weights = weights.masked_fill(weights < floor, 0)
+        cumulative = weights.cumsum(-1)
+        # A parallel scan may round upwards across a dropped token, which must still never be drawn.
+        reached = (cumulative > uniform[:, None] * cumulative[:, -1:]) & (weights > 0)
+        return torch.where(greedy | ~reached.any(-1), self.argmax(logits), reached.int().argmax(-1).int())

@@ -1,0 +1,99 @@
+"""BERT: a bidirectional post-norm encoder, for embeddings, classification and reranking."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from hotshoe.layers import (
+    MLP,
+    Activation,
+    Attention,
+    CheckpointNames,
+    Embedding,
+    LayerNorm,
+    Linear,
+    Model,
+    ModelContext,
+    QKVLinear,
+)
+from hotshoe.plugin import AttentionSpec, Batch, ModelLoadError
+
+
+class BertEmbeddings(nn.Module):
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__()
+        positions = getattr(config, "position_embedding_type", "absolute")
+        if positions != "absolute":
+            raise ModelLoadError(f"position_embedding_type {positions!r} is not supported; only 'absolute' is")
+        size = config.hidden_size
+        self.word_embeddings = Embedding(context, config.vocab_size, size)
+        self.token_type_embeddings = Embedding(context, config.type_vocab_size, size)
+        self.position_embeddings = Embedding(context, config.max_position_embeddings, size)
+        self.norm = LayerNorm(context, size, config.layer_norm_eps)
+        self.add = context.ops.add
+
+    def forward(self, batch: Batch) -> Tensor:
+        words = self.add(self.word_embeddings(batch.token_ids), self.token_type_embeddings(batch.token_types))
+        return self.norm.after_adding(words, self.position_embeddings(batch.positions))[0]
+
+
+class BertLayer(nn.Module):
+    def __init__(self, config: Any, context: ModelContext, index: int) -> None:
+        super().__init__()
+        size, heads = config.hidden_size, config.num_attention_heads
+        head_size = size // heads
+        spec = AttentionSpec(
+            heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5, causal=config.is_decoder
+        )
+        self.qkv_proj = QKVLinear(context, size, spec, bias=True)
+        self.attention = Attention(context, index, spec)
+        self.o_proj = Linear(context, size, size, bias=True)
+        self.attention_norm = LayerNorm(context, size, config.layer_norm_eps)
+        self.mlp = MLP(context, size, config.intermediate_size, config.hidden_act, bias=True)
+        self.mlp_norm = LayerNorm(context, size, config.layer_norm_eps)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        mixed = self.o_proj(self.attention(*self.qkv_proj(hidden), batch))
+        hidden, _ = self.attention_norm.after_adding(mixed, hidden)
+        return self.mlp_norm.after_adding(self.mlp(hidden), hidden)[0]
+
+
+class Bert(Model):
+    names = CheckpointNames(
+        base="bert",
+        heads=("classifier", "cls"),
+        renames={
+            "norm": "LayerNorm",
+            "layers": "encoder.layer",
+            "qkv_proj": ("attention.self.query", "attention.self.key", "attention.self.value"),
+            "o_proj": "attention.output.dense",
+            "attention_norm": "attention.output.LayerNorm",
+            "mlp": "",
+            "up_proj": "intermediate.dense",
+            "down_proj": "output.dense",
+            "mlp_norm": "output.LayerNorm",
+            "pooler": "pooler.dense",
+        },
+        old_spellings={"gamma": "weight", "beta": "bias"},
+        ignored=("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*"),
+    )
+    pooling_mode = "cls"
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context)
+        self.embeddings = BertEmbeddings(config, context)
+        self.layers = nn.ModuleList(BertLayer(config, context, index) for index in range(config.num_hidden_layers))
+        if context.task == "classify":
+            self.pooler = Linear(context, self.hidden_size, self.hidden_size, bias=True)
+            self.activation = Activation(context, "tanh")
+            self.classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden: Tensor = self.embeddings(batch)
+        for layer in self.layers:
+            hidden = layer(hidden, batch)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.activation(self.pooler(hidden)))
+        return logits
