@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.20)
+project(hotshoe_cpu LANGUAGES NONE)
+
+option(HOTSHOE_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(HOTSHOE_WERROR "Treat compiler warnings as errors" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found, so Hotshoe will run on its slower portable ops.")
+  return()
+endif()
+enable_language(CXX)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+# One library per instruction set, from the same sources. Linked into one, they would share inline
+# functions, and the copy that the linker kept could use instructions that the processor lacks.
+function(add_kernels isa)
+  add_library(${isa} MODULE ${sources})
+  set_target_properties(${isa} PROPERTIES
+    PREFIX "kernels_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_features(${isa} PRIVATE cxx_std_17)
+  # Contraction would let the compiler round one loop differently from its neighbour.
+  target_compile_options(${isa} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_link_libraries(${isa} PRIVATE Threads::Threads)
+  if(HOTSHOE_WERROR)
+    target_compile_options(${isa} PRIVATE -Werror)
+  endif()
+  if(HOTSHOE_SANITIZE)
+    target_compile_options(${isa} PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+    target_link_options(${isa} PRIVATE -fsanitize=address,undefined)
+  endif()
+  install(TARGETS ${isa} LIBRARY DESTINATION hotshoe_cpu)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+endif()

@@ -1,0 +1,220 @@
+// Paged and cacheless attention. New keys and values are first written to pages, and always read back from
+// there. A score is one chain along the head, an output one chain along absolute positions, and a masked
+// position adds an exact zero to it. So a token's result does not depend on how its prompt was chunked.
+
+#include <algorithm>
+
+#include "pages.h"
+#include "tiles.h"
+#include "vector_math.h"
+
+namespace hotshoe {
+namespace {
+
+// A tile's rows are (token, head) pairs that read the same keys.
+struct Query {
+  const float* vector;
+  float* out;
+  int64_t begin, end;  // the positions that it sees
+};
+
+// A tile's scores are kept as [page][row][kPageTokens].
+template <int Height>
+HOTSHOE_INLINE float* score_at(float* scores, int row, int64_t position) {
+  return scores + (position / kPageTokens * Height + row) * kPageTokens + position % kPageTokens;
+}
+
+template <typename Stored>
+void write_span(const AttentionArgs& args, const Span& span, int64_t head, const HeadPages<Stored>& pages) {
+  const int64_t size = args.head_size, page = span.position / kPageTokens;
+  Stored *keys = pages.keys(page), *values = pages.values(page);
+  // Free lanes are multiplied along with the rest and then masked; leftover subnormals would slow that down.
+  if (span.position % kPageTokens == 0) std::fill_n(keys, size * kPageTokens, Stored{});
+  for (int64_t token = 0; token < span.tokens; ++token) {
+    const int64_t lane = span.position % kPageTokens + token;
+    const float *key = args.key[span.row + token] + head * size, *value = args.value[span.row + token] + head * size;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Stored converted[kLanes];
+      store(converted, load(key + i, size - i));
+      for (int64_t j = 0; j < std::min<int64_t>(kLanes, size - i); ++j) {
+        keys[(i + j) * kPageTokens + lane] = converted[j];
+      }
+      store(values + lane * pages.width + i, load(value + i, size - i));
+    }
+  }
+}
+
+// Scores the positions from `begin` to `end`, which are whole pages. `queries` is [head size][Height].
+template <int Height, typename Stored>
+__attribute__((noinline)) void score(const AttentionArgs& args, const HeadPages<Stored>& pages, const float* queries,
+                                     int64_t begin, int64_t end, float* scores) {
+  const int64_t size = args.head_size, last = end - kLanes;
+  const auto keys_at = [&](int64_t position) { return pages.keys(position / kPageTokens) + position % kPageTokens; };
+  for (int64_t first = begin; first < end; first += 2 * kLanes) {
+    const int64_t second = std::min(first + kLanes, last);  // an odd vector at the end is simply done twice
+    const Stored* keys[2] = {keys_at(first), keys_at(second)};
+    const Stored* ahead[2] = {keys_at(std::min(first + 2 * kPageTokens, last)),
+                              keys_at(std::min(second + 2 * kPageTokens, last))};
+    Vec sums[Height][2] = {};
+    for (int64_t i = 0; i < size; ++i) {
+      // A decode waits on memory, and the processor cannot guess where the next page lies.
+      if constexpr (2 * Height <= kTileRows) {
+        HOTSHOE_UNROLL
+        for (int half = 0; half < (kLanes == kPageTokens ? 2 : 1); ++half) {
+          __builtin_prefetch(ahead[half] + i * kPageTokens);
+          __builtin_prefetch(keys[half] + (pages.width + i) * kPageTokens, 0, 2);
+        }
+      }
+      const Vec low = load(keys[0] + i * kPageTokens), high = load(keys[1] + i * kPageTokens);
+      HOTSHOE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        const Vec query = splat(queries[i * Height + row]);
+        sums[row][0] = multiply_add(query, low, sums[row][0]);
+        sums[row][1] = multiply_add(query, high, sums[row][1]);
+      }
+    }
+    const Vec scale = splat(args.scale);
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      store(score_at<Height>(scores, row, first), sums[row][0] * scale);
+      store(score_at<Height>(scores, row, second), sums[row][1] * scale);
+    }
+  }
+}
+
+// Turns one row's scores into unnormalised weights, and returns their sum. `scores` is the row's part of page 0.
+float weigh(float* scores, int64_t page_stride, const Query& query, int64_t begin, int64_t end, float soft_cap) {
+  const auto update = [&](const auto& change) {
+    for (int64_t page = begin / kPageTokens; page < end / kPageTokens; ++page) {
+      HOTSHOE_UNROLL
+      for (int lane = 0; lane < kPageTokens; lane += kLanes) change(scores + page * page_stride + lane);
+    }
+  };
+  const auto mask = [&](int64_t from, int64_t to) {
+    for (int64_t i = from; i < to; ++i) scores[i / kPageTokens * page_stride + i % kPageTokens] = -kInfinity;
+  };
+  if (soft_cap != 0) update([&](float* at) { store(at, tanh(load(at) / soft_cap) * soft_cap); });
+  mask(begin, query.begin);
+  mask(query.end, end);
+
+  Vec highest = splat(-kInfinity), total = {};
+  update([&](float* at) { highest = at_least(highest, load(at)); });
+  const Vec peak = splat(lane_max(highest));
+  update([&](float* at) {
+    const Vec weight = exp(load(at) - peak);
+    store(at, weight);
+    total += weight;
+  });
+  return lane_sum(total);
+}
+
+// Sums the weighted values from `begin` to `end`. It reads no position outside them, where leftovers lie.
+template <int Height, typename Stored>
+__attribute__((noinline)) void mix(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
+                                   int64_t size, float* mixed) {
+  const int64_t width = pages.width, last = round_up(size, kLanes) - kLanes;
+  for (int64_t first = 0; first < size; first += 2 * kLanes) {
+    const int64_t second = std::min(first + kLanes, last);
+    Vec sums[Height][2] = {};
+    for (int64_t position = begin; position < end;) {
+      const int64_t lane = position % kPageTokens, page_end = std::min(end, position - lane + kPageTokens);
+      const Stored* value = pages.values(position / kPageTokens) + lane * width;
+      const float* weight = score_at<Height>(weights, 0, position);
+      do {
+        const Vec low = load(value + first), high = load(value + second);
+        HOTSHOE_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          const Vec factor = splat(weight[row * kPageTokens]);
+          sums[row][0] = multiply_add(factor, low, sums[row][0]);
+          sums[row][1] = multiply_add(factor, high, sums[row][1]);
+        }
+        value += width;
+        ++weight;
+      } while (++position < page_end);
+    }
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      store(mixed + row * width + first, sums[row][0]);
+      store(mixed + row * width + second, sums[row][1]);
+    }
+  }
+}
+
+template <int Height, typename Stored>
+void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, const Query* queries, float* scratch) {
+  const int64_t size = args.head_size, begin = queries[0].begin, end = queries[Height - 1].end;
+  const int64_t page_begin = begin - begin % kPageTokens, page_end = round_up(end, kPageTokens);
+  float *vectors = scratch, *scores = scratch + Height * pages.width;
+  for (int row = 0; row < Height; ++row) {
+    for (int64_t i = 0; i < size; ++i) vectors[i * Height + row] = queries[row].vector[i];
+  }
+  score<Height>(args, pages, vectors, page_begin, page_end, scores);
+  float totals[Height];
+  for (int row = 0; row < Height; ++row) {
+    totals[row] =
+        weigh(scores + row * kPageTokens, Height * kPageTokens, queries[row], page_begin, page_end, args.soft_cap);
+  }
+  mix<Height>(pages, scores, begin, end, size, vectors);
+  for (int row = 0; row < Height; ++row) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      store(queries[row].out + i, load(vectors + row * pages.width + i) / totals[row], size - i);
+    }
+  }
+}
+
+template <typename Stored>
+void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, const HeadPages<Stored>& pages,
+                 float* scratch) {
+  const int64_t group = args.heads / args.kv_heads, rows = span.tokens * group, tile_rows = even_tile_rows(rows);
+  const int64_t reach = args.window ? args.window : span.context;
+  for (int64_t top = 0; top < rows; top += tile_rows) {
+    const int64_t height = std::min(tile_rows, rows - top);
+    Query queries[kTileRows];
+    for (int64_t i = 0; i < height; ++i) {
+      const int64_t token = (top + i) / group, head = kv_head * group + (top + i) % group;
+      const int64_t row = span.row + token, position = span.position + token;
+      queries[i] = {args.query[row] + head * args.head_size, args.out + (row * args.heads + head) * args.head_size,
+                    std::max<int64_t>(0, position + 1 - reach),
+                    args.causal ? position + 1 : std::min(span.context, position + reach)};
+    }
+    with_tile_rows(height, [&](auto tile) { attend_tile<decltype(tile)::value>(args, pages, queries, scratch); });
+  }
+}
+
+template <typename Stored>
+void attend(Context& context, const AttentionArgs& args) {
+  const StepPages step(args);
+  const int64_t width = round_up(args.head_size, kPageTokens), head_stride = 2 * width * kPageTokens;
+  const int64_t spans = step.spans.size(), page_stride = args.kv_heads * head_stride;
+  int64_t longest = 0;
+  for (const Span& span : step.spans) longest = std::max(longest, span.context);
+
+  const int64_t per_thread = kTileRows * (width + round_up(longest, kPageTokens));
+  const int64_t own_pages = args.cache ? 0 : step.pages.size() * page_stride;
+  float* scratch = context.scratch(context.threads() * per_thread + own_pages);
+  auto* storage = static_cast<Stored*>(args.cache ? args.cache : scratch + context.threads() * per_thread);
+  const auto pages_of = [&](const Span& span, int64_t head) {
+    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], page_stride, width};
+  };
+
+  context.for_rows(spans, args.rows / spans * page_stride, [&](int64_t index) {
+    const Span& span = step.spans[index];
+    for (int64_t head = 0; head < args.kv_heads; ++head) write_span(args, span, head, pages_of(span, head));
+  });
+  // One head at a time keeps its pages in the cache; late spans go first because they take longest.
+  context.for_tasks(spans * args.kv_heads, [&](int64_t task, int thread) {
+    const Span& span = step.spans[spans - 1 - task % spans];
+    attend_span(args, span, task / spans, pages_of(span, task / spans), scratch + thread * per_thread);
+  });
+}
+
+}  // namespace
+
+void attention(Context& context, const AttentionArgs& args) {
+  if (args.rows == 0) return;
+  if (!args.cache || args.cache_storage == Storage::kFloat32) return attend<float>(context, args);
+  if (args.cache_storage == Storage::kFloat16) return attend<Float16>(context, args);
+  throw std::invalid_argument("the cache must be float32 or float16");
+}
+
+}  // namespace hotshoe

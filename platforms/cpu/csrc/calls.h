@@ -1,0 +1,151 @@
+// Every kernel and its arguments. Each argument is one 8-byte word, so that a whole forward pass is a
+// plain array of calls. hotshoe_cpu writes the words in the order declared here.
+//
+// Activations are float32. Outputs are contiguous, and strides count elements from one row to the next.
+// A row's result never depends on the other rows, on their number or on the number of threads.
+
+#pragma once
+
+#include <cstdint>
+
+namespace hotshoe {
+
+class Context;
+
+enum class Kernel : int64_t {
+  kPack,
+  kLinear,
+  kLookup,
+  kAdd,
+  kNorm,
+  kRotaryAngles,
+  kRotary,
+  kActivation,
+  kAttention,
+  kLogSoftmax,
+  kSample,
+};
+enum class Storage : int64_t { kFloat32, kFloat16, kBFloat16 };
+enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid };
+
+struct Call {
+  Kernel kernel;
+  int64_t words[23];
+};
+
+struct Rows {
+  const float* data;
+  int64_t stride;
+
+  const float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// A weight of shape [outputs, inputs], held as panels of [inputs, kPanelColumns].
+struct PackedMatrix {
+  void* panels;
+  Storage storage;
+  int64_t outputs, inputs;
+};
+
+struct PackArgs {
+  PackedMatrix matrix;
+  const void* weight;  // contiguous, of the matrix's storage type
+};
+
+struct LinearArgs {
+  float* out;
+  Rows x;
+  int64_t rows;
+  PackedMatrix matrix;
+  const float* bias;  // optional
+};
+
+struct LookupArgs {
+  float* out;
+  const int32_t* ids;
+  int64_t rows;
+  PackedMatrix matrix;
+};
+
+struct AddArgs {
+  float* out;
+  Rows x, y;
+  int64_t rows, size;
+};
+
+struct NormArgs {
+  float* out;
+  float* sum;  // with `residual`: receives x + residual, which is what gets normalised
+  Rows x, residual;
+  int64_t rows, size;
+  const float* weight;
+  const float* bias;  // layer norm with it, RMS norm without
+  double eps;
+};
+
+struct RotaryAnglesArgs {
+  float* out;
+  const int32_t* positions;
+  const float* frequencies;
+  int64_t rows, pairs;
+  double scale;
+};
+
+struct RotaryArgs {
+  float* out;
+  Rows x, angles;
+  int64_t rows, heads, head_size, pairs;
+};
+
+struct ActivationArgs {
+  float* out;
+  Rows x;
+  int64_t rows, size;
+  ActivationKind kind;
+  int64_t gated;  // each row of x then has a second `size` values to multiply by
+};
+
+struct AttentionArgs {
+  float* out;
+  Rows query, key, value;
+  int64_t rows;
+  // {sequences, table width, query lengths..., context lengths..., block tables...}
+  const int32_t* layout;
+  void* cache;  // null for cacheless attention; see pages.h
+  Storage cache_storage;
+  int64_t cache_blocks, block_size;
+  int64_t heads, kv_heads, head_size;
+  int64_t causal, window;  // a window of 0 is none
+  double scale, soft_cap;  // likewise a cap of 0
+};
+
+struct LogSoftmaxArgs {
+  float* out;
+  Rows logits;
+  int64_t rows, size;
+};
+
+struct SampleArgs {
+  int32_t* out;
+  Rows logits;
+  int64_t rows, size;
+  const float* temperature;  // null for argmax; the rest is then not read
+  const float* min_p;
+  const int32_t* top_k;
+  const float* top_p;
+  const float* uniform;
+};
+
+void pack(Context&, const PackArgs&);
+void linear(Context&, const LinearArgs&);
+void lookup(Context&, const LookupArgs&);
+void add(Context&, const AddArgs&);
+void norm(Context&, const NormArgs&);
+void rotary_angles(Context&, const RotaryAnglesArgs&);
+void rotary(Context&, const RotaryArgs&);
+void activation(Context&, const ActivationArgs&);
+void attention(Context&, const AttentionArgs&);
+void log_softmax(Context&, const LogSoftmaxArgs&);
+void sample(Context&, const SampleArgs&);
+
+}  // namespace hotshoe

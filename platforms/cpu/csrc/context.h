@@ -1,0 +1,75 @@
+// What one engine's kernels run with: a share of the thread pool, and scratch memory.
+
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "thread_pool.h"
+
+namespace hotshoe {
+
+constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
+class Context {
+ public:
+  explicit Context(int threads) : threads_(threads) {}
+
+  int threads() const { return threads_; }
+
+  // Uninitialised memory that lasts until the next call. Keep offsets into it multiples of 16 floats.
+  float* scratch(int64_t floats) {
+#if defined(__SANITIZE_ADDRESS__)
+    scratch_floats_ = -1;  // an exact fit each time, so that an overrun is seen
+#endif
+    if (floats > scratch_floats_) {
+      scratch_floats_ = -1;
+      scratch_.reset();
+      void* memory = nullptr;
+      if (posix_memalign(&memory, 64, floats * sizeof(float))) throw std::bad_alloc();
+      scratch_.reset(static_cast<float*>(memory));
+      scratch_floats_ = floats;
+    }
+    return scratch_.get();
+  }
+
+  // Calls body(task, thread) for every task below `count`.
+  template <typename Body>
+  void for_tasks(int64_t count, const Body& body) {
+    if (count <= 1 || threads_ == 1) {
+      for (int64_t task = 0; task < count; ++task) body(task, 0);
+      return;
+    }
+    const auto call = [](const void* closure, int64_t task, int thread) {
+      (*static_cast<const Body*>(closure))(task, thread);
+    };
+    ThreadPool::shared().run(threads_, count, call, &body);
+  }
+
+  // Calls body(row) for every row, in tasks large enough to be worth handing to another thread.
+  template <typename Body>
+  void for_rows(int64_t rows, int64_t values_per_row, const Body& body) {
+    const int64_t rows_per_task = divide_up(kValuesPerTask, std::max<int64_t>(values_per_row, 1));
+    for_tasks(divide_up(rows, rows_per_task), [&](int64_t task, int) {
+      const int64_t end = std::min(rows, (task + 1) * rows_per_task);
+      for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
+    });
+  }
+
+ private:
+  static constexpr int64_t kValuesPerTask = 16384;
+
+  struct Free {
+    void operator()(float* memory) const { std::free(memory); }
+  };
+
+  int threads_;
+  std::unique_ptr<float, Free> scratch_;
+  int64_t scratch_floats_ = -1;
+};
+
+}  // namespace hotshoe

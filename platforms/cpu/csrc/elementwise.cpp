@@ -1,0 +1,48 @@
+#include <stdexcept>
+
+#include "calls.h"
+#include "context.h"
+#include "vector_math.h"
+
+namespace hotshoe {
+namespace {
+
+template <typename Function>
+void activate(Context& context, const ActivationArgs& args, Function function) {
+  const int64_t size = args.size;
+  context.for_rows(args.rows, 2 * size, [&](int64_t row) {
+    const float* x = args.x[row];
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec result = function(load(x + i, size - i));
+      if (args.gated) result *= load(x + size + i, size - i);
+      store(args.out + row * size + i, result, size - i);
+    }
+  });
+}
+
+}  // namespace
+
+void add(Context& context, const AddArgs& args) {
+  const int64_t size = args.size;
+  context.for_rows(args.rows, size, [&](int64_t row) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      store(args.out + row * size + i, load(args.x[row] + i, size - i) + load(args.y[row] + i, size - i), size - i);
+    }
+  });
+}
+
+void activation(Context& context, const ActivationArgs& args) {
+  switch (args.kind) {
+    case ActivationKind::kSilu: return activate(context, args, [](Vec x) { return x / (1.0f + exp(-x)); });
+    case ActivationKind::kGelu: return activate(context, args, [](Vec x) { return x * normal_cdf(x); });
+    case ActivationKind::kGeluTanh:
+      // (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957691 is 2 * sqrt(2 / pi).
+      return activate(context, args, [](Vec x) { return x / (1.0f + exp(-1.5957691f * (x + 0.044715f * x * x * x))); });
+    case ActivationKind::kRelu: return activate(context, args, [](Vec x) { return at_least(x, Vec{}); });
+    case ActivationKind::kTanh: return activate(context, args, [](Vec x) { return tanh(x); });
+    case ActivationKind::kSigmoid: return activate(context, args, [](Vec x) { return 1.0f / (1.0f + exp(-x)); });
+  }
+  throw std::invalid_argument("unknown activation");
+}
+
+}  // namespace hotshoe

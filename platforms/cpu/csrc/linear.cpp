@@ -1,0 +1,191 @@
+// out = x @ weight.T + bias. Every output is one chain of multiply-adds that starts from its bias and
+// takes the inputs in order. How the work is tiled changes only when a link is made, never its result.
+
+#include <algorithm>
+#include <cstring>
+
+#include "context.h"
+#include "panels.h"
+#include "tiles.h"
+
+namespace hotshoe {
+namespace {
+
+// A tile's activations are regrouped as [inputs / kChunk][rows][kChunk]: one pointer then reaches all its
+// rows, and a row stride that is a power of two cannot crowd them into one cache set.
+constexpr int kChunk = 16;
+// A block of activations this large stays in the second-level cache while weights stream past it.
+constexpr int64_t kBlockRows = 96, kBlockInputs = 768;
+constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kWeightsPerTask = 1 << 18;
+constexpr int kMostPanels = 4;
+
+constexpr float kZeros[kMostPanels * kPanelColumns] = {};
+
+template <typename Weight>
+struct Tile {
+  const float* x;
+  const Weight* weights;
+  int64_t panel_stride, inputs;
+  Rows start;  // the chains so far
+  float* out;
+  int64_t out_stride;
+};
+
+template <int Height, int Panels, typename Weight>
+__attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
+  Vec sums[Height][2 * Panels];
+  HOTSHOE_UNROLL
+  for (int row = 0; row < Height; ++row) {
+    HOTSHOE_UNROLL
+    for (int i = 0; i < 2 * Panels; ++i) sums[row][i] = load(tile.start[row] + i * kLanes);
+  }
+  const Weight* line = tile.weights;
+  for (int64_t first = 0; first < tile.inputs; first += kChunk) {
+    const float* x = tile.x + first * Height;
+    const float* const end = x + std::min<int64_t>(kChunk, tile.inputs - first);
+    do {
+      HOTSHOE_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) {
+        const Weight* weights = line + panel * tile.panel_stride;
+        HOTSHOE_UNROLL
+        for (size_t byte = 0; byte < sizeof(Weight) * kPanelColumns; byte += 64) {
+          __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + byte);
+        }
+        Vec low, high;
+        load_columns(weights, low, high);
+        HOTSHOE_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          const Vec value = splat(x[row * kChunk]);
+          sums[row][2 * panel] = multiply_add(value, low, sums[row][2 * panel]);
+          sums[row][2 * panel + 1] = multiply_add(value, high, sums[row][2 * panel + 1]);
+        }
+      }
+      line += kPanelColumns;
+    } while (++x != end);
+  }
+  float* const out = tile.out;
+  const int64_t out_stride = tile.out_stride;
+  HOTSHOE_UNROLL
+  for (int row = 0; row < Height; ++row) {
+    HOTSHOE_UNROLL
+    for (int i = 0; i < 2 * Panels; ++i) store(out + row * out_stride + i * kLanes, sums[row][i]);
+  }
+}
+
+// A low tile spans several panels, or too few chains would be under way to hide each link's latency.
+constexpr int panels_at_once(int64_t height) {
+  return height * kMostPanels <= kTileRows ? kMostPanels : height * 2 <= kTileRows ? 2 : 1;
+}
+
+template <typename Weight>
+void multiply(const Tile<Weight>& tile, int64_t height, int panels) {
+  with_tile_rows(height, [&](auto rows) {
+    constexpr int kHeight = decltype(rows)::value, kMost = panels_at_once(kHeight);
+    if (panels == kMost) return multiply<kHeight, kMost>(tile);
+    if (panels == 2) return multiply<kHeight, std::min(2, kMost)>(tile);
+    multiply<kHeight, 1>(tile);
+  });
+}
+
+// The last panel may hang over the end of the output, so it goes through a buffer.
+template <typename Weight>
+void multiply_ragged(const Tile<Weight>& tile, int64_t height, int64_t columns) {
+  float buffer[kTileRows][kPanelColumns] = {};
+  for (int row = 0; row < height; ++row) std::copy_n(tile.start[row], columns, buffer[row]);
+  Tile<Weight> buffered = tile;
+  buffered.start = {buffer[0], kPanelColumns};
+  buffered.out = buffer[0];
+  buffered.out_stride = kPanelColumns;
+  multiply(buffered, height, 1);
+  for (int row = 0; row < height; ++row) std::copy_n(buffer[row], columns, tile.out + row * tile.out_stride);
+}
+
+class Product {
+ public:
+  Product(Context& context, const LinearArgs& args)
+      : context_(context),
+        args_(args),
+        inputs_(args.matrix.inputs),
+        outputs_(args.matrix.outputs),
+        tile_rows_(even_tile_rows(args.rows)),
+        padded_inputs_(round_up(inputs_, kChunk)),
+        regrouped_(context.scratch(args.rows * padded_inputs_)) {}
+
+  void regroup_activations() {
+    context_.for_rows(divide_up(args_.rows, tile_rows_), tile_rows_ * inputs_, [&](int64_t tile) {
+      const int64_t top = tile * tile_rows_, height = std::min(tile_rows_, args_.rows - top);
+      for (int64_t row = 0; row < height; ++row) {
+        const float* source = args_.x[top + row];
+        float* target = regrouped_ + top * padded_inputs_ + row * kChunk;
+        for (int64_t i = 0; i < inputs_; i += kLanes) {
+          store(target + i / kChunk * kChunk * height + i % kChunk, load(source + i, inputs_ - i));
+        }
+      }
+    });
+  }
+
+  template <typename Weight>
+  void run(const Weight* weights) {
+    const int64_t tiles = divide_up(args_.rows, tile_rows_), panels = divide_up(outputs_, kPanelColumns);
+    const int64_t blocks = divide_up(args_.rows, kBlockRows);
+    // Large products get many tasks, so that threads finish together; small ones get one per thread.
+    const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs_ * inputs_, kWeightsPerTask * kMostPanels);
+    const int64_t strips = std::min(panels, round_up(wanted, context_.threads()));
+    context_.for_tasks(blocks * strips, [&](int64_t task, int) {
+      const int64_t block = task / strips, strip = task % strips;
+      const int64_t top = tiles * block / blocks * tile_rows_;
+      const int64_t bottom = std::min(args_.rows, tiles * (block + 1) / blocks * tile_rows_);
+      run_block(weights, top, bottom, panels * strip / strips, panels * (strip + 1) / strips);
+    });
+  }
+
+ private:
+  template <typename Weight>
+  void run_block(const Weight* weights, int64_t top, int64_t bottom, int64_t first_panel, int64_t end_panel) const {
+    // Few rows fit in the cache whole, and their weights are best read without a jump.
+    const int64_t depth = (bottom - top) * inputs_ <= kBlockRows * kBlockInputs ? inputs_ : kBlockInputs;
+    const int64_t end_whole = std::min(end_panel, outputs_ / kPanelColumns);
+    for (int64_t input = 0; input < inputs_; input += depth) {
+      for (int64_t panel = first_panel; panel < end_panel;) {
+        int width = panels_at_once(tile_rows_);
+        while (width > 1 && panel + width > end_whole) width /= 2;
+        const int64_t column = panel * kPanelColumns;
+        const Rows bias = {args_.bias ? args_.bias + column : kZeros, 0};
+        for (int64_t row = top; row < bottom; row += tile_rows_) {
+          const int64_t height = std::min(tile_rows_, bottom - row);
+          float* out = args_.out + row * outputs_ + column;
+          const Tile<Weight> tile = {regrouped_ + row * padded_inputs_ + input * height,
+                                     weights + (panel * inputs_ + input) * kPanelColumns,
+                                     inputs_ * kPanelColumns,
+                                     std::min(depth, inputs_ - input),
+                                     input == 0 ? bias : Rows{out, outputs_},
+                                     out,
+                                     outputs_};
+          if (panel < end_whole) {
+            multiply(tile, height, width);
+          } else {
+            multiply_ragged(tile, height, outputs_ - column);
+          }
+        }
+        panel += width;
+      }
+    }
+  }
+
+  Context& context_;
+  const LinearArgs& args_;
+  const int64_t inputs_, outputs_, tile_rows_, padded_inputs_;
+  float* const regrouped_;
+};
+
+}  // namespace
+
+void linear(Context& context, const LinearArgs& args) {
+  if (args.rows == 0) return;
+  Product product(context, args);
+  product.regroup_activations();
+  with_panels(args.matrix, [&](const auto* weights) { product.run(weights); });
+}
+
+}  // namespace hotshoe

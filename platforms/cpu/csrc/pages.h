@@ -1,0 +1,76 @@
+// The layout of keys and values, and of a step's sequences within it.
+//
+// A cache block is block_size / 16 pages. For each key-value head, a page holds the keys of 16 tokens as
+// [width][16], so that a vector spans tokens, and then their values as [16][width], so that a vector spans
+// features. The width is the head size rounded up to 16.
+
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+#include "calls.h"
+#include "context.h"
+
+namespace hotshoe {
+
+constexpr int kPageTokens = 16;
+
+// The step's new tokens that fall into one page: the unit of work.
+struct Span {
+  int64_t row, position, tokens;
+  int64_t context;     // the length of their sequence
+  int64_t first_page;  // where that sequence's pages start in StepPages::pages
+};
+
+struct StepPages {
+  std::vector<Span> spans;
+  std::vector<int64_t> pages;
+
+  // Checks the layout against the tensors, since a wrong block number would write outside the cache.
+  // With no cache, the sequences get consecutive pages of their own.
+  explicit StepPages(const AttentionArgs& args) {
+    const int64_t sequences = args.layout[0], table_width = args.layout[1];
+    const int32_t *query_lens = args.layout + 2, *context_lens = query_lens + sequences;
+    const int32_t* tables = context_lens + sequences;
+    const int64_t pages_per_block = args.block_size / kPageTokens;
+    int64_t row = 0;
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      const int64_t context = context_lens[sequence], first_page = pages.size();
+      const int64_t start = context - query_lens[sequence];
+      if (start < 0 || start >= context || (args.cache ? context > table_width * args.block_size : start != 0)) {
+        throw std::out_of_range("a sequence's lengths do not agree with its blocks");
+      }
+      for (int64_t page = 0; page * kPageTokens < context; ++page) {
+        if (!args.cache) {
+          pages.push_back(first_page + page);
+          continue;
+        }
+        const int64_t block = tables[sequence * table_width + page / pages_per_block];
+        if (block < 0 || block >= args.cache_blocks) throw std::out_of_range("a block lies outside the cache");
+        pages.push_back(block * pages_per_block + page % pages_per_block);
+      }
+      for (int64_t position = start; position < context;) {
+        const int64_t tokens = std::min(kPageTokens - position % kPageTokens, context - position);
+        spans.push_back({row, position, tokens, context, first_page});
+        row += tokens;
+        position += tokens;
+      }
+    }
+    if (row != args.rows) throw std::out_of_range("the sequences' lengths do not add up to the step's tokens");
+  }
+};
+
+// One head's view of one sequence.
+template <typename Stored>
+struct HeadPages {
+  Stored* base;
+  const int64_t* pages;
+  int64_t page_stride, width;
+
+  Stored* keys(int64_t page) const { return base + pages[page] * page_stride; }
+  Stored* values(int64_t page) const { return keys(page) + width * kPageTokens; }
+};
+
+}  // namespace hotshoe

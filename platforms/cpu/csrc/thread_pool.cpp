@@ -1,0 +1,97 @@
+#include "thread_pool.h"
+
+#include <pthread.h>
+
+#include <chrono>
+#include <thread>
+
+namespace hotshoe {
+namespace {
+
+// Long enough to span the Python between two steps; waking a sleeper costs tens of microseconds.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kPausesPerYield = 1024;
+
+void pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Spins for some microseconds at most, then offers the core to whoever else wants it.
+template <typename Ready>
+bool spin(Ready ready) {
+  for (int i = 0; i < kPausesPerYield; ++i) {
+    if (ready()) return true;
+    pause();
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+int64_t unclaimed(uint64_t offer) { return static_cast<uint32_t>(offer); }
+
+bool open_to(uint64_t offer, int thread) { return unclaimed(offer) > 0 && thread < static_cast<int>(offer >> 32); }
+
+}  // namespace
+
+ThreadPool& ThreadPool::shared() {
+  // Never destroyed, since its threads outlive main(). A forked child has none of them and starts afresh.
+  static ThreadPool* pool = [] {
+    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+    return new ThreadPool;
+  }();
+  return *pool;
+}
+
+void ThreadPool::run(int threads, int64_t count, Task task, const void* closure) {
+  for (; threads_ < threads; ++threads_) std::thread(&ThreadPool::work, this, threads_).detach();
+  task_ = task;
+  closure_ = closure;
+  count_ = count;
+  done_.store(0, std::memory_order_relaxed);
+  offer_.store(static_cast<uint64_t>(threads) << 32 | static_cast<uint64_t>(count));
+  if (sleepers_.load() > 0) {
+    const std::lock_guard lock(sleep_);
+    wake_.notify_all();
+  }
+  run_tasks(0);
+  while (!spin([&] { return done_.load(std::memory_order_acquire) == count; })) {
+  }
+}
+
+void ThreadPool::work(int thread) {
+  for (;;) {
+    wait_for_tasks(thread);
+    run_tasks(thread);
+  }
+}
+
+void ThreadPool::run_tasks(int thread) {
+  uint64_t offer = offer_.load();
+  while (open_to(offer, thread)) {
+    if (!offer_.compare_exchange_weak(offer, offer - 1)) continue;
+    // The job cannot end, and so cannot be replaced, before this task is counted as done.
+    task_(closure_, count_ - unclaimed(offer), thread);
+    done_.fetch_add(1, std::memory_order_release);
+    offer = offer_.load();
+  }
+}
+
+void ThreadPool::wait_for_tasks(int thread) {
+  const auto ready = [&] { return open_to(offer_.load(), thread); };
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    if (spin(ready)) return;
+  } while (std::chrono::steady_clock::now() < deadline);
+
+  std::unique_lock lock(sleep_);
+  ++sleepers_;
+  // Any job ends the sleep, even one that is over by the time we look: the next is then moments away.
+  if (!ready()) wake_.wait(lock);
+  --sleepers_;
+}
+
+}  // namespace hotshoe

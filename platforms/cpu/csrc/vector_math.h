@@ -1,0 +1,49 @@
+// Transcendental functions on vectors, good to a few units in float32's last place. NaN in gives NaN out.
+
+#pragma once
+
+#include <initializer_list>
+#include <limits>
+
+#include "simd.h"
+
+namespace hotshoe {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Exactly 0 below -87, so that masked scores weigh nothing; stops growing at 88.
+HOTSHOE_INLINE Vec exp(Vec x) {
+  const Vec clamped = at_most(at_least(x, splat(-87)), splat(88));
+  // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
+  const Vec rounder = splat(0x1.8p23f), shifted = multiply_add(clamped, splat(1.44269504f), rounder);
+  const Vec power = shifted - rounder;
+  // ln 2 in two parts, the first short enough for its product to be exact.
+  const Vec rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), clamped));
+  Vec series = splat(1.0f / 5040);
+  HOTSHOE_UNROLL
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  return x < -87.0f ? Vec{} : series * bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
+}
+
+HOTSHOE_INLINE Vec tanh(Vec x) {
+  // Near zero the closed form cancels, so the series takes over.
+  const Vec square = x * x;
+  const Vec series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315)));
+  return square < 0.03f ? series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+}
+
+// The standard normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
+HOTSHOE_INLINE Vec normal_cdf(Vec x) {
+  const Vec z = (x < 0.0f ? -x : x) * 0.70710678f, t = 1.0f / multiply_add(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  HOTSHOE_UNROLL
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = multiply_add(series, t, splat(term));
+  }
+  const Vec tail = 0.5f * series * t * exp(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+}  // namespace hotshoe

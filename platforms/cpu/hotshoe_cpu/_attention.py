@@ -1,0 +1,87 @@
+"""Attention on the C++ kernel, and the cache layout that it reads (csrc/pages.h)."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize
+from hotshoe.portable import PortableCache
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows
+from hotshoe_cpu._pages import map_bytes
+
+PAGE_TOKENS = 16
+_MOST_TILE_ROWS = 12
+
+
+def _page_shape(spec: AttentionSpec) -> tuple[int, ...]:
+    width = spec.head_size + -spec.head_size % PAGE_TOKENS
+    return (spec.kv_heads, 2, PAGE_TOKENS * width)
+
+
+def step_layout(
+    query_lens: NDArray[np.int32], context_lens: NDArray[np.int32], block_tables: NDArray[np.int32]
+) -> Tensor:
+    """Put all that varies from step to step behind one pointer, so that a recording holds for any batch."""
+    header = (len(query_lens), block_tables.shape[1])
+    return torch.from_numpy(np.concatenate((header, query_lens, context_lens, block_tables.ravel()), dtype=np.int32))
+
+
+class CpuCache(PortableCache):
+    def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
+        return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
+
+    def new_storage(self, shape: tuple[int, ...]) -> Tensor:
+        dtype = self.spec.dtype
+        return map_bytes(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
+
+
+class CpuAttention(AttentionBackend[Tensor]):
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def prepare(self, step: Step) -> Tensor:
+        if isinstance(step, GenerationStep):
+            return step_layout(step.query_lens, step.context_lens, step.block_tables)
+        return step_layout(step.query_lens, step.query_lens, np.empty((0, 0), np.int32))
+
+    def paged(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        if cache.shape[2:] != _page_shape(spec) or not cache.is_contiguous():
+            raise ValueError(f"a cache of shape {list(cache.shape)} was not made for {spec}")
+        described = (cache, STORAGE_CODES[cache.dtype], cache.shape[0], cache.shape[1] * PAGE_TOKENS)
+        return self._attend(query, key, value, described, metadata, spec)
+
+    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Tensor, spec: AttentionSpec) -> Tensor:
+        return self._attend(query, key, value, (None, 0, 0, 0), metadata, spec)
+
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        scores = self._kernels.threads * _MOST_TILE_ROWS * size.context
+        own_pages = (size.tokens // PAGE_TOKENS + size.sequences) * torch.Size(_page_shape(spec)).numel()
+        return 4 * (scores + own_pages)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: tuple[Tensor | None, int, int, int],
+        layout: Tensor,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        count, heads, kv_heads, size = query.shape[0], spec.heads, spec.kv_heads, spec.head_size
+        out = output(count, heads, size)
+        self._kernels.call(
+            Kernel.ATTENTION,
+            out,
+            *rows(query, count, heads, size),
+            *rows(key, count, kv_heads, size),
+            *rows(value, count, kv_heads, size),
+            count,
+            layout,
+            *cache,
+            *(heads, kv_heads, size),
+            *(spec.causal, spec.window or 0, float(spec.scale), float(spec.soft_cap or 0)),
+        )
+        return out

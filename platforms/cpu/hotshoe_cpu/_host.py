@@ -1,0 +1,84 @@
+"""How many cores and how much memory this process may really use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from hotshoe.plugin import DeviceMemory
+
+ROOT = Path("/")
+
+# The cache fills as prefixes are kept, and the machine's other programs need room too.
+_DEFAULT_CACHE_LIMIT = 4 << 30
+
+
+def usable_cores() -> int:
+    """Count physical cores within the affinity mask, the cgroup quota and OMP_NUM_THREADS."""
+    limits = [_physical_cores()]
+    for group in _cgroups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            # Rounded down: spinning threads would use up a fraction at once, and then all be throttled.
+            limits.append(int(quota[0]) // int(quota[1]))
+    if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        limits.append(int(wanted))
+    return max(1, min(limits))
+
+
+def usable_memory() -> DeviceMemory:
+    host = psutil.virtual_memory()
+    total, available, source = host.total, host.available, "host memory"
+    for group in _cgroups("memory"):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _number(group / name)) is not None:
+                available = min(available, max(0, limit - _unreclaimable(group)))
+                if limit < total:
+                    total, source = limit, "cgroup limit"
+    return DeviceMemory(total=total, available=available, source=source, default_cache_limit=_DEFAULT_CACHE_LIMIT)
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cpus = ROOT / "sys/devices/system/cpu"
+    allowed = os.sched_getaffinity(0)
+    return len({tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in allowed})
+
+
+def _unreclaimable(group: Path) -> int:
+    """A group's usage counts cached files, the checkpoint among them, which the kernel drops when it must."""
+    used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+    words = _words(group / "memory.stat")
+    stat = dict(zip(words[::2], words[1::2], strict=False))
+    files = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
+    return max(0, used - files)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield this process's group and its ancestors, in versions 1 and 2. A container may see only the root."""
+    mount = ROOT / "sys/fs/cgroup"
+    paths = {mount: Path(), mount / controller: Path()}
+    for line in _text(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths[mount / controller if controllers else mount] = Path(path.lstrip("/"))
+    for base, own in paths.items():
+        yield from (base / group for group in (own, *own.parents))
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

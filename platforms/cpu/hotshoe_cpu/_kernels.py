@@ -1,0 +1,91 @@
+"""Calls into the compiled kernels. The numbers and the order of arguments follow csrc/calls.h."""
+
+import array
+import ctypes
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+CALL_WORDS = 24
+STORAGE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+Argument = Tensor | int | float | None
+
+
+class Kernel(IntEnum):
+    PACK = 0
+    LINEAR = 1
+    LOOKUP = 2
+    ADD = 3
+    NORM = 4
+    ROTARY_ANGLES = 5
+    ROTARY = 6
+    ACTIVATION = 7
+    ATTENTION = 8
+    LOG_SOFTMAX = 9
+    SAMPLE = 10
+
+
+class Kernels:
+    """One engine's handle on the library."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self.threads = threads
+        self.panel_columns: int = library.hotshoe_panel_columns()
+        self.listener: Callable[[Sequence[Argument]], None] | None = None
+        self._run = library.hotshoe_run
+        self._context = library.hotshoe_open(threads)
+        if not self._context:
+            raise MemoryError("could not create the CPU kernels' context")
+        # At exit a daemon thread may still be inside a kernel.
+        weakref.finalize(self, library.hotshoe_close, self._context).atexit = False
+
+    def call(self, kernel: Kernel, *arguments: Argument) -> None:
+        """Run one kernel now. A tensor stands for its address, None for a null pointer."""
+        call = (kernel, *arguments, *[0] * (CALL_WORDS - 1 - len(arguments)))
+        if self.listener:
+            self.listener(call)
+        words = array.array("q", map(to_word, call))
+        self.run(words.buffer_info()[0], 1)
+
+    def run(self, address: int, calls: int) -> None:
+        """Run an array of encoded calls."""
+        if message := self._run(self._context, address, calls):
+            raise RuntimeError(f"a CPU kernel failed: {message.decode()}")
+
+
+def to_word(argument: Argument) -> int:
+    if isinstance(argument, int):
+        return argument
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<d", argument), "little", signed=True)
+    return 0 if argument is None else argument.data_ptr()
+
+
+def rows(tensor: Tensor, *shape: int) -> tuple[Tensor, int]:
+    """Pass a float32 tensor of this shape as a pointer and a row stride, copying it only if its rows have gaps."""
+    _check(tensor, torch.float32, shape)
+    if tensor.stride(-1) != 1 or (tensor.ndim == 3 and tensor.stride(1) != shape[2]):
+        tensor = tensor.contiguous()
+    return tensor, tensor.stride(0)
+
+
+def vector(tensor: Tensor, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Pass `size` adjacent values."""
+    _check(tensor, dtype, (size,))
+    return tensor.contiguous()
+
+
+def output(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _check(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    # The kernels trust their pointers, so this is all that stands between a model's mistake and a crash.
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu:
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"a CPU kernel expected {dtype} {list(shape)} but was given {found}")

@@ -1,0 +1,35 @@
+"""Finds and opens the compiled kernels."""
+
+import ctypes
+from importlib import resources
+from pathlib import Path
+
+NO_KERNELS = "portable ops only, several times slower: install a C++ compiler and reinstall hotshoe for the kernels"
+
+_FASTEST_FIRST = ("avx512", "avx2", "baseline")
+
+
+def library_path(isa: str) -> Path:
+    # An editable install keeps compiled files apart from the source, where only `resources` looks.
+    return Path(str(resources.files("hotshoe_cpu") / f"kernels_{isa}.so"))
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """Declare the interface of csrc/api.cpp. ctypes releases the GIL for the length of each call."""
+    library = ctypes.CDLL(str(path))
+    library.hotshoe_supports.argtypes = [ctypes.c_char_p]
+    library.hotshoe_open.argtypes = [ctypes.c_int]
+    library.hotshoe_open.restype = ctypes.c_void_p
+    library.hotshoe_close.argtypes = [ctypes.c_void_p]
+    library.hotshoe_close.restype = None
+    library.hotshoe_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    library.hotshoe_run.restype = ctypes.c_char_p
+    return library
+
+
+def instruction_sets() -> list[str]:
+    """List the builds that are installed and that this processor can run, fastest first."""
+    if not library_path("baseline").is_file():
+        return []
+    supports = open_library(library_path("baseline")).hotshoe_supports
+    return [isa for isa in _FASTEST_FIRST if library_path(isa).is_file() and supports(isa.encode())]

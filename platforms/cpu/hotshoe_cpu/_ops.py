@@ -1,0 +1,140 @@
+"""The op table, on the C++ kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hotshoe.plugin import ActivationKind, Matrix, Precision
+from hotshoe.portable import PortableOps
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+
+_ACTIVATION_CODES: dict[ActivationKind, int] = {
+    "silu": 0,
+    "gelu": 1,
+    "gelu_tanh": 2,
+    "relu": 3,
+    "tanh": 4,
+    "sigmoid": 5,
+}
+_NO_ROWS = (None, 0)
+
+
+class PackedMatrix(Matrix):
+    """A weight in its stored type, rearranged into column panels (csrc/panels.h)."""
+
+    def __init__(self, kernels: Kernels, weight: Tensor, allocate: Callable[[int], Tensor]) -> None:
+        self._kernels = kernels
+        self._outputs, self._inputs = weight.shape
+        padded_outputs = self._outputs + -self._outputs % kernels.panel_columns
+        panels = allocate(padded_outputs * self._inputs * weight.element_size())
+        self._matrix = (panels, STORAGE_CODES[weight.dtype], self._outputs, self._inputs)
+        kernels.call(Kernel.PACK, *self._matrix, weight.contiguous())
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        count = x.shape[0]
+        out = output(count, self._outputs)
+        bias = None if bias is None else vector(bias, self._outputs)
+        self._kernels.call(Kernel.LINEAR, out, *rows(x, count, self._inputs), count, *self._matrix, bias)
+        return out
+
+    def rows(self, ids: Tensor) -> Tensor:
+        count = ids.shape[0]
+        out = output(count, self._inputs)
+        self._kernels.call(Kernel.LOOKUP, out, vector(ids, count, torch.int32), count, *self._matrix)
+        return out
+
+
+class CpuOps(PortableOps):
+    def __init__(self, kernels: Kernels, precision: Precision, allocate: Callable[[int], Tensor]) -> None:
+        super().__init__(torch.device("cpu"), precision)
+        self._kernels = kernels
+        self._allocate = allocate
+
+    def dense(self, weight: Tensor) -> Matrix:
+        return PackedMatrix(self._kernels, weight if weight.dtype in STORAGE_CODES else weight.float(), self._allocate)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        shape = count, size = x.shape
+        out = output(*shape)
+        self._kernels.call(Kernel.ADD, out, *rows(x, *shape), *rows(y, *shape), count, size)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, None, weight, None, eps)[0]
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return self._norm(x, residual, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, None, weight, bias, eps)[0]
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return self._norm(x, residual, weight, bias, eps)
+
+    def _norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        shape = count, size = x.shape
+        out, total = output(*shape), None if residual is None else output(*shape)
+        inputs = (*rows(x, *shape), *(_NO_ROWS if residual is None else rows(residual, *shape)))
+        affine = (vector(weight, size), None if bias is None else vector(bias, size))
+        self._kernels.call(Kernel.NORM, out, total, *inputs, count, size, *affine, float(eps))
+        return out, x if total is None else total
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        count, pairs = positions.shape[0], frequencies.shape[0]
+        out = output(count, 2 * pairs)
+        inputs = (vector(positions, count, torch.int32), vector(frequencies, pairs))
+        self._kernels.call(Kernel.ROTARY_ANGLES, out, *inputs, count, pairs, float(scale))
+        return out
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        shape = count, _, size = x.shape
+        pairs = min(angles.shape[1], size) // 2
+        out = output(*shape)
+        self._kernels.call(Kernel.ROTARY, out, *rows(x, *shape), *rows(angles, count, 2 * pairs), *shape, pairs)
+        return out
+
+    def activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        return self._activate(x, kind, parts=1)
+
+    def gated_activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
+        return self._activate(x, kind, parts=2)
+
+    def _activate(self, x: Tensor, kind: ActivationKind, parts: int) -> Tensor:
+        count, size = x.shape[0], x.shape[1] // parts
+        out = output(count, size)
+        code = _ACTIVATION_CODES[kind]
+        self._kernels.call(Kernel.ACTIVATION, out, *rows(x, count, size * parts), count, size, code, parts == 2)
+        return out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        shape = count, size = logits.shape
+        out = output(*shape)
+        self._kernels.call(Kernel.LOG_SOFTMAX, out, *rows(logits, *shape), count, size)
+        return out
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return self._sample(logits)
+
+    def sample(
+        self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
+    ) -> Tensor:
+        count = logits.shape[0]
+        return self._sample(
+            logits,
+            vector(temperature, count),
+            vector(min_p, count),
+            vector(top_k, count, torch.int32),
+            vector(top_p, count),
+            vector(uniform, count),
+        )
+
+    def _sample(self, logits: Tensor, *settings: Tensor) -> Tensor:
+        shape = count, size = logits.shape
+        out = output(count, dtype=torch.int32)
+        self._kernels.call(Kernel.SAMPLE, out, *rows(logits, *shape), count, size, *settings)
+        return out

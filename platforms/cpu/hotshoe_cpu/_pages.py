@@ -1,0 +1,34 @@
+"""Memory for weights and the cache: on huge pages where the system has them, and resident only once written."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+_CACHE_LINE = 64
+
+
+def map_bytes(size: int) -> Tensor:
+    """Map `size` bytes, which go back to the system when the last view of them is dropped."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    return whole[start : start + size]
+
+
+class WeightArena:
+    """Lays weights end to end, since many are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._free):
+            self._free = map_bytes(max(size, _CHUNK))
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken

@@ -1,0 +1,98 @@
+"""The portable runners, with the forward pass replayed and torch's own threads kept out of the way."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotshoe.plugin import (
+    Batch,
+    GenerationResult,
+    GenerationSetup,
+    GenerationStep,
+    PoolingResult,
+    PoolingSetup,
+    PoolingStep,
+    RunnerSetup,
+    StepHandle,
+    StepSize,
+)
+from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
+from hotshoe_cpu._attention import step_layout
+from hotshoe_cpu._kernels import Kernels
+from hotshoe_cpu._recording import NotReplayableError
+from hotshoe_cpu._replay import Replay
+
+_logger = logging.getLogger("hotshoe.cpu")
+_cores = threading.Lock()
+
+
+class Cores:
+    """How an engine uses the processor: through `kernels` and their pool, or, without them, through torch's."""
+
+    def __init__(self, kernels: Kernels | None, threads: int) -> None:
+        self._kernels = kernels
+        # Two pools that spin on the same cores ruin both, so beside the kernels torch gets no workers.
+        self._torch_threads = 1 if kernels else threads
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Have the cores for one step. Engines take turns, and the user's torch setting is put back after each."""
+        with _cores:
+            users_threads = torch.get_num_threads()
+            try:
+                torch.set_num_threads(self._torch_threads)
+                yield
+            finally:
+                torch.set_num_threads(users_threads)
+
+    def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
+        """Return the fastest way to the model's own bits."""
+        if self._kernels is None or setup.enforce_eager:
+            return setup.model
+        random = np.random.default_rng(0)
+
+        def make_batch(tokens: int) -> Batch:
+            def below(limit: int) -> Tensor:
+                return torch.from_numpy(random.integers(limit, size=tokens, dtype=np.int32))
+
+            lengths = np.array([tokens], np.int32)
+            layout = step_layout(lengths, lengths, np.zeros((1, 1), np.int32))
+            return Batch(below(2), below(size.context), layout, cache, None if cache else below(1))
+
+        try:
+            with self.turn():
+                return Replay(setup.model, make_batch, self._kernels, size.tokens)
+        except NotReplayableError as reason:
+            _logger.warning("this model runs eagerly, which is slower, because %s", reason)
+            return setup.model
+
+
+class CpuGenerationRunner(PortableGenerationRunner):
+    def __init__(self, setup: GenerationSetup, cores: Cores) -> None:
+        super().__init__(setup)
+        self._cores = cores
+
+    def warm_up(self, size: StepSize) -> None:
+        self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
+
+    def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
+        with self._cores.turn():
+            return super().submit(step)
+
+
+class CpuPoolingRunner(PortablePoolingRunner):
+    def __init__(self, setup: PoolingSetup, cores: Cores) -> None:
+        super().__init__(setup)
+        self._cores = cores
+
+    def warm_up(self, size: StepSize) -> None:
+        self.model = self._cores.speed_up(self.setup, size, None)
+
+    def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
+        with self._cores.turn():
+            return super().submit(step)
