@@ -1,0 +1,252 @@
+"""The streaming API."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hotshoe._calls import (
+    Calls,
+    as_list,
+    classification_output,
+    embedding_output,
+    raise_if_alone,
+    refuse_unsupported,
+    scoring_output,
+)
+from hotshoe._engine_args import EngineArgs
+from hotshoe._errors import EngineError, InvalidRequestError
+from hotshoe._outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from hotshoe._params import PoolingParams, RequestOutputKind, SamplingParams
+from hotshoe._prompts import Conversation, Prompt
+from hotshoe.engine.background import BackgroundEngine
+from hotshoe.engine.generation_request import GenerationRequest, join_news
+
+if TYPE_CHECKING:
+    from hotshoe.engine.loop import Request
+    from hotshoe.engine.pooling_flow import PoolingRequest
+
+
+class AsyncLLM:
+    """A model that runs on a thread of its own and batches whatever calls are under way. See `LLM` for the rest.
+
+    Cancelling a call, or closing its stream, ends its requests. `request_id` is only a label: two live calls
+    may share one, and `abort` then ends both.
+    """
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._loaded: Calls | None = Calls(EngineArgs(model, **options))
+        self._engine = BackgroundEngine(self._loaded.runtime.engine)
+        self._stop = weakref.finalize(self, self._engine.stop)
+        self._labels: dict[Request, str] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
+        """Construct it the way vLLM's is."""
+        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream one prompt's outputs, as `sampling_params.output_kind` says. A slow reader gets fewer, larger ones."""
+        refuse_unsupported(unsupported)
+        return self._stream(partial(self._calls.generate, [prompt], sampling_params, tokenization_kwargs), request_id)
+
+    def chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream the reply to one conversation."""
+        refuse_unsupported(unsupported)
+        make = partial(
+            self._calls.chat,
+            [messages],
+            sampling_params,
+            tokenization_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._stream(make, request_id)
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Return each prompt's embedding."""
+        requests = await asyncio.to_thread(
+            self._calls.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
+        )
+        await self._finish(requests)
+        return raise_if_alone([embedding_output(request) for request in requests])
+
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return each prompt's probability for every label."""
+        requests = await asyncio.to_thread(
+            self._calls.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
+        )
+        await self._finish(requests)
+        return raise_if_alone([classification_output(request) for request in requests])
+
+    async def score(
+        self,
+        data_1: Prompt | Sequence[Prompt],
+        data_2: Prompt | Sequence[Prompt],
+        /,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score one query against each document, or pair by pair."""
+        pairs = await asyncio.to_thread(
+            self._calls.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
+        )
+        await self._finish(list(dict.fromkeys(request for pair in pairs for request in pair)))
+        return raise_if_alone([scoring_output(pair) for pair in pairs])
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the streams with these ids. Each yields a last output whose finish reason is "abort"."""
+        wanted = {request_id} if isinstance(request_id, str) else set(request_id)
+        for request, label in list(self._labels.items()):
+            if label in wanted:
+                self._engine.abort(request)
+
+    def get_tokenizer(self) -> Any:
+        """Return the transformers tokenizer."""
+        return self._calls.runtime.tokenizer.transformers
+
+    def close(self) -> None:
+        """Free the model's memory. Calls that are under way raise `EngineError`."""
+        self._loaded = None
+        self._stop()
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+    async def __aenter__(self) -> AsyncLLM:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @property
+    def _calls(self) -> Calls:
+        if self._loaded is None:
+            raise EngineError("the engine is closed")
+        return self._loaded
+
+    async def _stream(
+        self, make: Callable[[], list[GenerationRequest]], request_id: str | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        try:
+            (request,) = await asyncio.to_thread(make)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(error.reason, error.param) from None
+        if request_id is not None:
+            request.request_id = request_id
+        inbox, kind = _Inbox(), request.params.output_kind
+        so_far: list[RequestOutput] = []
+        with self._running(request, inbox.listener(request)):
+            self._labels[request] = request.request_id
+            while not (so_far and so_far[0].finished):
+                news = await inbox.take()
+                if news.error:
+                    raise EngineError(news.error)
+                so_far = [news if kind is RequestOutputKind.DELTA else join_news([*so_far, news])]
+                yield so_far[0]
+
+    async def _finish(self, requests: Sequence[PoolingRequest]) -> None:
+        loop = asyncio.get_running_loop()
+        outcomes: asyncio.Queue[EngineError | None] = asyncio.Queue()
+        with contextlib.ExitStack() as stack:
+            for request in requests:
+                stack.enter_context(self._running(request, partial(_call_soon, loop, outcomes.put_nowait)))
+            for _ in requests:
+                if error := await outcomes.get():
+                    raise error
+
+    @contextlib.contextmanager
+    def _running(self, request: Request, listener: Callable[[EngineError | None], None]) -> Iterator[None]:
+        self._engine.add(request, listener)
+        try:
+            yield
+        finally:
+            self._labels.pop(request, None)
+            if not request.finished:
+                self._engine.abort(request)
+
+
+class _Inbox:
+    """Holds at most one output: news that has not been taken is merged with what follows it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
+        self._news: RequestOutput | None = None
+        self._error: EngineError | None = None
+
+    def listener(self, request: GenerationRequest) -> Callable[[EngineError | None], None]:
+        def listen(error: EngineError | None) -> None:
+            if error or request.finished or request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                _call_soon(self._loop, self._put, error or request.take_news())
+
+        return listen
+
+    async def take(self) -> RequestOutput:
+        while self._news is None:
+            if self._error:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+        news, self._news = self._news, None
+        return news
+
+    def _put(self, item: RequestOutput | EngineError) -> None:
+        if isinstance(item, EngineError):
+            self._error = item
+        else:
+            self._news = join_news([self._news, item]) if self._news else item
+        self._arrived.set()
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[Any], None], argument: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is listening
+        loop.call_soon_threadsafe(function, argument)

@@ -1,0 +1,150 @@
+"""Per-request options, with vLLM's names. Whatever depends on the model is checked when a request is admitted."""
+
+import copy
+import enum
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hotshoe._checks import Fields, is_integer, is_real, refusing
+from hotshoe._errors import InvalidRequestError
+
+_MOST_SAMPLES = 16384
+_MOST_BIAS = 100
+
+# vLLM's options that Hotshoe lacks, each with the values at which it would do nothing.
+_UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "bad_words": (None,),
+    "best_of": (None, 1),
+    "extra_args": (None,),
+    "guided_decoding": (None,),
+    "logits_processors": (None,),
+    "logprob_token_ids": (None,),
+    "structured_outputs": (None,),
+    "truncate_prompt_tokens": (None,),
+    "use_beam_search": (False,),
+}
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of a stream holds."""
+
+    CUMULATIVE = 0
+    """Everything so far."""
+    DELTA = 1
+    """What is new since the previous output."""
+    FINAL_ONLY = 2
+    """Everything, once, at the end."""
+
+
+@refusing(_UNSUPPORTED_SAMPLING, InvalidRequestError)
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. docs/python-api.md describes each field."""
+
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        fields = Fields(self, InvalidRequestError)
+        fields.integer("n", 1, _MOST_SAMPLES)
+        fields.real("presence_penalty", -2, 2)
+        fields.real("frequency_penalty", -2, 2)
+        fields.real("repetition_penalty", 1e-6, 1e6)
+        fields.real("temperature", 0, 2)
+        fields.real("top_p", 0, 1, above_low=True)
+        fields.integer("top_k", -1)
+        fields.real("min_p", 0, 1)
+        fields.integer("seed", -(2**63), 2**63 - 1, optional=True)
+        fields.integer("max_tokens", 0, optional=True)
+        fields.integer("min_tokens", 0, self.max_tokens)
+        fields.integer("logprobs", -1, optional=True)
+        fields.integer("prompt_logprobs", -1, optional=True)
+        fields.flag("ignore_eos", "detokenize", "skip_special_tokens", "spaces_between_special_tokens")
+        fields.flag("include_stop_str_in_output")
+        fields.instance("output_kind", RequestOutputKind, "a RequestOutputKind")
+        if self.seed == -1:
+            self.seed = None
+
+        self.stop = _stop_strings(fields, self.stop)
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError("stop strings need text, so they cannot go with detokenize=False", "stop")
+        self.stop_token_ids = _token_ids(fields, "stop_token_ids", self.stop_token_ids) or []
+        self.allowed_token_ids = _token_ids(fields, "allowed_token_ids", self.allowed_token_ids)
+        if self.allowed_token_ids == []:
+            raise fields.refuse("allowed_token_ids", "None or at least one token id", [])
+        if self.logit_bias is not None:
+            self.logit_bias = _logit_bias(fields, self.logit_bias)
+
+    def clone(self) -> "SamplingParams":
+        """Return an independent copy."""
+        return copy.deepcopy(self)
+
+
+@refusing({"normalize": (None,), "task": (None,)}, InvalidRequestError)
+@dataclass(kw_only=True)
+class PoolingParams:
+    """How to embed, classify or score. docs/python-api.md describes each field."""
+
+    use_activation: bool | None = None
+    dimensions: int | None = None
+    prompt_name: str | None = None
+
+    def __post_init__(self) -> None:
+        fields = Fields(self, InvalidRequestError)
+        fields.flag("use_activation", optional=True)
+        fields.integer("dimensions", 1, optional=True)
+        fields.instance("prompt_name", str, "a string", optional=True)
+
+
+def _stop_strings(fields: Fields, stop: object) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple | set) or not all(isinstance(each, str) and each for each in strings):
+        raise fields.refuse("stop", "a non-empty string or a list of them", stop)
+    return list(strings)
+
+
+def _token_ids(fields: Fields, name: str, ids: object) -> list[int] | None:
+    if ids is None:
+        return None
+    listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping) else None
+    if listed is None or not all(is_integer(each) and each >= 0 for each in listed):
+        raise fields.refuse(name, "a list of token ids", ids)
+    return [int(each) for each in listed]
+
+
+def _logit_bias(fields: Fields, biases: object) -> dict[int, float]:
+    if not isinstance(biases, Mapping):
+        raise fields.refuse("logit_bias", "a mapping from token id to bias", biases)
+    checked = {}
+    for key, bias in biases.items():
+        # JSON has only string keys.
+        token_id = int(key) if isinstance(key, str) and re.fullmatch(r"[0-9]{1,18}", key) else key
+        if not is_integer(token_id) or token_id < 0:
+            raise fields.refuse("logit_bias", "keyed by token ids", key)
+        if not is_real(bias):
+            raise fields.refuse("logit_bias", "a mapping to numbers", bias)
+        checked[int(token_id)] = float(max(-_MOST_BIAS, min(_MOST_BIAS, bias)))
+    return checked

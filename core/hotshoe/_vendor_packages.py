@@ -1,0 +1,16 @@
+"""Which package to install for a device: the one place in the core that names vendors."""
+
+from collections.abc import Collection
+
+PACKAGES = {"cuda": "hotshoe-cuda", "rocm": "hotshoe-rocm", "hpu": "hotshoe-hpu"}
+
+
+def unclaimed_accelerator(claimed: Collection[str]) -> str | None:
+    """Name the accelerator that torch can see, if one of our packages drives it and none of `claimed` does."""
+    import torch
+
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    name = "rocm" if device.type == "cuda" and torch.version.hip else device.type
+    return name if name in PACKAGES and name not in claimed and torch.accelerator.device_count() else None

@@ -1,0 +1,48 @@
+"""`hotshoe devices`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from hotshoe._discovery import Plugins
+from hotshoe._errors import DeviceError
+from hotshoe.cli import options
+
+
+def devices(
+    device: Annotated[str | None, typer.Option(help="Say whether this one could be chosen.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List every device plugin, whether it is usable, why not, and which would be chosen."""
+    plugins = Plugins()
+    found = plugins.devices()
+    chosen = failure = None
+    try:
+        chosen = plugins.choose(device, found).spec
+    except DeviceError as error:
+        failure = error
+    rows = [
+        {
+            "name": each.name,
+            "package": each.package,
+            "usable": each.availability.usable,
+            "chosen": chosen is not None and each.spec is chosen,
+            "priority": each.spec.priority if each.spec else None,
+            "detail": each.availability.detail,
+        }
+        for each in found
+    ]
+    if as_json:
+        report = {"chosen": chosen.name if chosen else None, "error": str(failure) if failure else None}
+        print(json.dumps({**report, "devices": rows}, indent=2))
+    else:
+        table = [("DEVICE", "STATUS", "PACKAGE", "DETAIL")]
+        for each, row in zip(found, rows, strict=True):
+            status = "chosen" if row["chosen"] else "usable" if row["usable"] else "unusable"
+            table.append((each.name, status, each.package, each.availability.detail))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for line in table:
+            print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    if failure:
+        raise failure

@@ -1,0 +1,53 @@
+"""`hotshoe embed`."""
+
+from dataclasses import fields, replace
+from typing import Annotated, Any
+
+import typer
+
+from hotshoe._errors import HotshoeError
+from hotshoe._params import PoolingParams
+from hotshoe.cli import options
+from hotshoe.cli.batch import checked, run_in_order, write_json
+from hotshoe.cli.input_file import Item, read_items
+from hotshoe.engine.pooling_flow import PoolingRequest
+
+_PARAM_FLAGS = {
+    "prompt_name": options.Flag(str, "Put one of the model's own prompts, such as query, before each text."),
+    "dimensions": options.Flag(int, "Shorten the embeddings of a Matryoshka model."),
+    "use_activation": options.Flag(bool, "Normalise to unit length. Default: as the model declares."),
+}
+
+
+@options.with_flags(pooling=_PARAM_FLAGS, engine=options.ENGINE_FLAGS | options.POOLING_FLAGS)
+def embed(
+    model: options.Model,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts to embed.")] = None,
+    input_file: options.InputFile = None,
+    as_json: options.AsJson = False,
+    *,
+    pooling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Print each text's embedding as a JSON array, one a line."""
+    if bool(texts) == (input_file is not None):
+        raise HotshoeError("give either a TEXT or --input FILE")
+    asked = PoolingParams(**pooling)
+    if input_file is None:
+        items = [Item(f"text {number}", text) for number, text in enumerate(texts or (), 1)]
+    else:
+        items = read_items(input_file, [field.name for field in fields(PoolingParams)], takes_messages=False)
+
+    calls = options.load(model, engine, convert="embed")
+    requests = checked(items, lambda item: calls.pool("embed", [item.prompt], replace(asked, **item.params), None)[0])
+
+    def write(index: int, request: PoolingRequest) -> None:
+        # As text, float32 prints its shortest exact form.
+        embedding = None if request.error else [float(value) for value in request.vector.astype(str)]
+        if as_json or input_file is not None:
+            outcome = {"error": request.error} if request.error else {"embedding": embedding}
+            write_json({"index": index, **items[index].labels, "tokens": len(request.token_ids), **outcome})
+        else:
+            write_json(embedding)
+
+    run_in_order(calls, items, requests, write)

@@ -1,0 +1,1 @@
+"""Requests, scheduling, memory and the step loop. Private."""

@@ -1,0 +1,104 @@
+"""Makes generation requests out of what users pass, or refuses them."""
+
+import random
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hotshoe._engine_args import EngineArgs
+from hotshoe._errors import InvalidRequestError, ModelLoadError
+from hotshoe._params import SamplingParams
+from hotshoe.engine.generation_request import GenerationRequest
+from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.tokenizer import Tokenizer
+
+
+class GenerationIntake:
+    def __init__(
+        self,
+        args: EngineArgs,
+        tokenizer: Tokenizer,
+        context: Context,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        sampling_defaults: Mapping[str, Any],
+    ) -> None:
+        self.recommended = sampling_defaults if args.generation_config == "auto" else {}
+        self._tokenizer = tokenizer
+        self._context = context
+        self._vocab_size = vocab_size
+        self._eos_token_ids = frozenset(each for each in eos_token_ids if 0 <= each < vocab_size)
+        self._most_logprobs = vocab_size if args.max_logprobs == -1 else args.max_logprobs
+        self._chat_template = read_template(args.chat_template)
+        self._seeds = random.Random(args.seed)
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self.recommended)
+        except InvalidRequestError as error:
+            advice = "pass generation_config='vllm' to ignore the file"
+            raise ModelLoadError(f"the model's generation_config.json is not valid: {error}; {advice}") from error
+
+    def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> str:
+        """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
+        messages = plain_messages(conversation)
+        return self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
+
+    def request(self, request_id: str, prompt: object, params: object, tokenization: Tokenization) -> GenerationRequest:
+        checked = self._checked_params(self.default_params() if params is None else params)
+        text, token_ids = split_prompt(prompt)
+        if token_ids is None:
+            special = tokenization.add_special_tokens is not False
+            token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
+        # The end of a prompt is what the model continues, so that is the part to keep.
+        if cut := tokenization.cut_at(self._context.planned - (checked.max_tokens != 0), by_default=False):
+            token_ids = token_ids[-cut:]
+        limit = self._limit(len(token_ids), checked)
+        return GenerationRequest(
+            request_id,
+            text,
+            in_vocabulary(token_ids, self._vocab_size, "prompt"),
+            checked,
+            seed=self._seeds.getrandbits(64) if checked.seed is None else checked.seed,
+            limit=limit,
+            eos_token_ids=self._eos_token_ids,
+            tokenizer=self._tokenizer,
+        )
+
+    def _limit(self, length: int, params: SamplingParams) -> int:
+        """Say how long the sequence may get. The model's own context ends it early; a lack of memory never does."""
+        context = self._context
+        if length == 0:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        if length > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens")
+        if params.max_tokens != 0 and length + max(1, params.min_tokens) > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens and needs room for {max(1, params.min_tokens)} more")
+        if params.max_tokens is None:
+            return context.planned
+        limit = min(length + params.max_tokens, context.wanted)
+        if limit > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens and max_tokens is {params.max_tokens}", "max_tokens")
+        return limit
+
+    def _checked_params(self, params: object) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            reason = f"sampling_params must be a SamplingParams, not {type(params).__name__}"
+            raise InvalidRequestError(reason, "sampling_params")
+        # A copy, checked again: the user may have assigned to its fields, and may do so while it runs.
+        params = replace(params)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            in_vocabulary(getattr(params, name) or (), self._vocab_size, name)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (asked := getattr(params, name)) is not None:
+                count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
+                if count > self._most_logprobs:
+                    reason = f"{name}={asked} is more than the engine's max_logprobs of {self._most_logprobs}"
+                    raise InvalidRequestError(reason, name)
+                setattr(params, name, count)
+        if params.min_tokens:
+            endings = self._eos_token_ids.union(params.stop_token_ids or ())
+            if endings.issuperset(params.allowed_token_ids or range(min(self._vocab_size, len(endings) + 1))):
+                raise InvalidRequestError("every allowed token would end the text before min_tokens", "min_tokens")
+        return params

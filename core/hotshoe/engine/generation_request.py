@@ -1,0 +1,170 @@
+"""A generation request and its samples: when each one stops, and what the user gets to see."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
+from hotshoe._params import SamplingParams
+from hotshoe.engine.sequence import TokenSequence
+from hotshoe.plugin import TokenLogprobs
+from hotshoe.text.detokenizer import Detokenizer
+from hotshoe.text.stops import StopStrings
+from hotshoe.text.tokenizer import Tokenizer
+
+
+class GenerationRequest:
+    """`params` has been checked against the model, has no -1 left in it, and is never changed again."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        *,
+        seed: int,
+        limit: int,
+        eos_token_ids: Collection[int],
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.params = params
+        self.eos_token_ids = eos_token_ids
+        self.stop_token_ids = frozenset(params.stop_token_ids or ())
+        self.tokenizer = tokenizer
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self.error: str | None = None
+        self.unfinished = params.n
+        self.samples = [Sample(self, index, seed, limit) for index in range(params.n)]
+        self._prompt_reported = False
+
+    @property
+    def finished(self) -> bool:
+        return self.unfinished == 0
+
+    def logprob_row(self, logprobs: TokenLogprobs, line: int, likeliest: int) -> dict[int, Logprob]:
+        """Describe one position: the actual token first, then the `likeliest`."""
+        token_ids = logprobs.token_ids[line, : 1 + likeliest].tolist()
+        values = logprobs.logprobs[line, : 1 + likeliest].tolist()
+        ranks = [int(logprobs.ranks[line]), *range(1, len(token_ids))]
+        spell = self.tokenizer.token_text if self.params.detokenize else lambda token_id: None
+        return {i: Logprob(value, rank, spell(i)) for i, value, rank in zip(token_ids, values, ranks, strict=True)}
+
+    def take_news(self) -> RequestOutput:
+        """Return what has happened since the last call. Prompt logprobs come once, when they are complete."""
+        scored = self.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt_token_ids)
+        report_prompt = scored and not self._prompt_reported
+        self._prompt_reported |= scored
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=self.prompt_logprobs if report_prompt else None,
+            outputs=[sample.take_news() for sample in self.samples if sample.has_news],
+            finished=self.finished,
+            num_cached_tokens=self.samples[0].cached_tokens or 0,
+            error=self.error,
+        )
+
+
+class Sample(TokenSequence):
+    def __init__(self, request: GenerationRequest, index: int, seed: int, limit: int) -> None:
+        params = request.params
+        self.scores_prompt = index == 0 and params.prompt_logprobs is not None
+        self.has_penalties = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        # Cached blocks have no logits to score, and penalties must know the latest token.
+        super().__init__(
+            request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=not self.has_penalties
+        )
+        self.request = request
+        self.params = params
+        self.index = index
+        self.random_key = int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest(), "little")
+        self.finish_reason: str | None = None
+        self.has_news = False
+        self._stop_reason: int | str | None = None
+        self._stops = StopStrings(params.stop or (), include_match=params.include_stop_str_in_output)
+        self._detokenizer = None
+        if params.detokenize:
+            self._detokenizer = Detokenizer(
+                request.tokenizer,
+                request.prompt_token_ids,
+                skip_special=params.skip_special_tokens,
+                space_special=params.spaces_between_special_tokens,
+            )
+        self._cumulative_logprob = None if params.logprobs is None else 0.0
+        self._reported = self.prompt_length
+        self._new_text: list[str] = []
+        self._new_logprobs: list[dict[int, Logprob]] = []
+
+    def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
+        """Take a sampled token, and finish if a rule says so."""
+        if len(self.tokens) == self.limit:  # only the prompt's logprobs were wanted
+            self.finish("length")
+            return
+        params, request = self.params, self.request
+        self.tokens.append(token_id)
+        self.has_news = True
+        if logprobs and params.logprobs is not None and self._cumulative_logprob is not None:
+            row = request.logprob_row(logprobs, line, params.logprobs)
+            self._new_logprobs.append(row)
+            self._cumulative_logprob += row[token_id].logprob
+
+        is_eos = token_id in request.eos_token_ids and not params.ignore_eos
+        ends = is_eos or token_id in request.stop_token_ids
+        if self._detokenizer and (not ends or params.include_stop_str_in_output):
+            self._write(self._detokenizer.push(token_id))
+        if ends or self._stops.matched:
+            self.finish("stop", None if is_eos else token_id)
+        elif len(self.tokens) == self.limit:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: int | None = None) -> None:
+        if self._detokenizer and not self._stops.matched:
+            self._write(self._detokenizer.flush())
+            self._new_text.append(self._stops.flush())
+        self.finish_reason = "stop" if self._stops.matched and reason == "length" else reason
+        self._stop_reason = self._stops.matched or stop_reason
+        self.has_news = True
+        self.request.unfinished -= 1
+
+    def take_news(self) -> CompletionOutput:
+        news = CompletionOutput(
+            index=self.index,
+            text="".join(self._new_text),
+            token_ids=self.tokens[self._reported :],
+            cumulative_logprob=self._cumulative_logprob,
+            logprobs=None if self._cumulative_logprob is None else self._new_logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        self._reported, self._new_text, self._new_logprobs, self.has_news = len(self.tokens), [], [], False
+        return news
+
+    def _write(self, text: str) -> None:
+        may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
+        self._new_text.append(self._stops.push(text, may_stop=may_stop))
+
+
+def join_news(updates: Sequence[RequestOutput]) -> RequestOutput:
+    """Merge consecutive results of `take_news` into one, changing none of them."""
+    samples: dict[int, CompletionOutput] = {}
+    for news in (news for update in updates for news in update.outputs):
+        before = samples.get(news.index) or CompletionOutput(index=news.index, text="", token_ids=[])
+        samples[news.index] = CompletionOutput(
+            index=news.index,
+            text=before.text + news.text,
+            token_ids=before.token_ids + news.token_ids,
+            cumulative_logprob=news.cumulative_logprob,
+            logprobs=None if news.logprobs is None else (before.logprobs or []) + news.logprobs,
+            finish_reason=news.finish_reason,
+            stop_reason=news.stop_reason,
+        )
+    prompt_logprobs = next((update.prompt_logprobs for update in updates if update.prompt_logprobs), None)
+    outputs = [samples[index] for index in sorted(samples)]
+    return replace(updates[-1], outputs=outputs, prompt_logprobs=prompt_logprobs)

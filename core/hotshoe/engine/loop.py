@@ -1,0 +1,110 @@
+"""The step loop: schedule, run, update."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from hotshoe._errors import one_line
+from hotshoe.engine.sequence import Swap
+from hotshoe.plugin import Step, StepHandle
+
+_logger = logging.getLogger("hotshoe")
+
+
+class Request(Protocol):
+    error: str | None
+
+    @property
+    def finished(self) -> bool: ...
+
+
+class Work(NamedTuple):
+    """A step, and what its task needs in order to make sense of the result."""
+
+    step: Step
+    members: Sequence[Any]
+    swaps: Sequence[Swap] = ()
+
+
+class Flow(Protocol):
+    """The bookkeeping of one task, generation or pooling. Methods that return requests return those that changed."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, request: Any) -> None: ...
+
+    def abort(self, request: Any) -> None: ...
+
+    def next_work(self, *, in_flight: bool) -> Work | None: ...
+
+    def update(self, work: Work, result: Any) -> Sequence[Request]: ...
+
+    def recover(self, work: Work, reason: str) -> Sequence[Request]:
+        """Forget the steps in flight. Fail the request that was alone in `work`, or have each retried alone."""
+        ...
+
+    def reset(self) -> None:
+        """Forget every request, even if another method was interrupted half-way."""
+        ...
+
+
+class Executor(Protocol):
+    """Wherever the model runs."""
+
+    def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]: ...
+
+
+class Engine:
+    """Not thread-safe: one thread at a time drives it."""
+
+    def __init__(self, flow: Flow, executor: Executor, *, overlaps_steps: bool) -> None:
+        self.flow = flow
+        self._executor = executor
+        self._depth = 2 if overlaps_steps else 1
+        self._in_flight: deque[tuple[Work, StepHandle[Any]]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return self.flow.busy or bool(self._in_flight)
+
+    def step(self) -> Sequence[Request]:
+        """Advance by one step, and return the requests that have something new."""
+        while len(self._in_flight) < self._depth and (work := self.flow.next_work(in_flight=bool(self._in_flight))):
+            try:
+                self._in_flight.append((work, self._executor.submit(work.step, work.swaps)))
+            except Exception as error:
+                return self._recover(work, error)
+        if not self._in_flight:
+            return ()
+        work, handle = self._in_flight.popleft()
+        try:
+            result = handle.result()
+        except Exception as error:
+            return self._recover(work, error)
+        return self.flow.update(work, result)
+
+    def run(self, requests: Sequence[Request]) -> Generator[Sequence[Request], None, None]:
+        """Run these requests, which must be the only ones, and yield after each step. Close it to abandon them."""
+        try:
+            for request in requests:
+                self.flow.add(request)
+            while self.busy:
+                yield self.step()
+        except BaseException:
+            # Ctrl-C can land between any two lines, so nothing that was being changed can be trusted.
+            self.reset()
+            raise
+
+    def reset(self) -> None:
+        self._in_flight.clear()
+        self.flow.reset()
+
+    def _recover(self, work: Work, error: Exception) -> Sequence[Request]:
+        _logger.debug("a step failed", exc_info=error)
+        self._in_flight.clear()
+        failed = self.flow.recover(work, f"the device failed to run this request: {one_line(error)}")
+        if not failed:
+            _logger.warning("a step failed (%s); its requests will each be retried alone", one_line(error))
+        return failed

@@ -1,0 +1,64 @@
+"""What the scheduler knows about one stream of tokens."""
+
+import array
+import hashlib
+from typing import Generic, NamedTuple, TypeVar
+
+
+class TokenSequence:
+    def __init__(self, prompt: list[int], limit: int, *, reuses_cache: bool = True, runs_ahead: bool = True) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.limit = limit
+        """The length at which it ends at the latest."""
+        self.reuses_cache = reuses_cache
+        self.runs_ahead = runs_ahead
+        """Whether its next step can be prepared before the host has seen its last token."""
+
+        # The rest belongs to the scheduler.
+        self.computed = 0
+        """How many tokens are in the cache, counting steps in flight."""
+        self.awaited = 0
+        """How many tokens steps in flight are sampling for it."""
+        self.last_sample = 0
+        self.cached_tokens: int | None = None
+        self.blocks: list[int] = []
+        self.host_blocks: list[int] = []
+        self.prefixes: list[bytes] = []
+        self.published = 0
+        self.suspect = False
+        """It was in a step that failed, so it runs alone until it has produced a token."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
+
+    def hash_full_blocks(self, block_size: int) -> None:
+        """Extend `prefixes`, whose entry i identifies all the tokens up to the end of block i."""
+        for index in range(len(self.prefixes), len(self.tokens) // block_size):
+            block = array.array("i", self.tokens[index * block_size : (index + 1) * block_size]).tobytes()
+            self.prefixes.append(hashlib.sha256((self.prefixes[-1] if index else b"") + block).digest())
+
+
+SequenceT = TypeVar("SequenceT", bound=TokenSequence)
+
+
+class Chunk(Generic[SequenceT]):
+    """The tokens of one sequence that a step computes."""
+
+    __slots__ = ("carried_sample", "end", "sample", "sequence", "start")
+
+    def __init__(self, sequence: SequenceT, start: int, end: int, sample: int | None) -> None:
+        self.sequence = sequence
+        self.start = start
+        self.end = end
+        self.sample = sample
+        """Its index among the step's samples, if it reaches the end of the sequence."""
+        self.carried_sample = sequence.last_sample
+        """Where the step before sampled its token, in case the host has not seen that yet."""
+
+
+class Swap(NamedTuple):
+    to_host: bool
+    blocks: list[int]
+    host_blocks: list[int]

@@ -1,0 +1,69 @@
+"""Shares out one step's token budget within a runner's limits."""
+
+from typing import Generic
+
+from hotshoe.engine.sequence import Chunk, SequenceT
+from hotshoe.plugin import SchedulingLimits
+
+
+class StepDraft(Generic[SequenceT]):
+    """Sequences apply oldest first. Once one prompt is turned away, so are all younger ones."""
+
+    def __init__(self, budget: int, limits: SchedulingLimits, *, prompts_only: bool) -> None:
+        self.chunks: list[Chunk[SequenceT]] = []
+        self.takes_prompts = True
+        self.owes_prompts_a_turn = False
+        """Decodes kept a prompt out, and would go on doing so."""
+        self._takes_decodes = not prompts_only
+        self._limits = limits
+        self._left = budget
+        self._prompts = self._samples = 0
+
+    def offer(self, sequence: SequenceT) -> int:
+        """Say how many tokens the sequence may compute."""
+        if not self._is_prompt(sequence):
+            return 1 if self._takes_decodes and self._left > 0 else 0
+        if not self.takes_prompts:
+            return 0
+        count = self._prompt_tokens(sequence)
+        if not count:
+            self.takes_prompts = False
+            self.owes_prompts_a_turn = len(self.chunks) > self._prompts == 0
+        return count
+
+    def add(self, sequence: SequenceT, count: int) -> None:
+        """Take up an offer, and advance the sequence as if the step had run."""
+        if self._is_prompt(sequence):
+            self._prompts += 1
+            self._left = 0 if sequence.suspect else self._left - self._limits.prompt_cost(count)
+            self._takes_decodes &= self._limits.mixed_steps
+        else:
+            self._left -= 1
+        self.takes_prompts &= self._left > 0 and self._prompts != self._limits.prompts_per_step
+
+        start, end = sequence.computed, sequence.computed + count
+        samples = end == sequence.length
+        self.chunks.append(Chunk(sequence, start, end, self._samples if samples else None))
+        sequence.computed = end
+        if samples:
+            sequence.last_sample = self._samples
+            sequence.awaited += 1
+            self._samples += 1
+
+    @staticmethod
+    def _is_prompt(sequence: SequenceT) -> bool:
+        """Recomputing after a preemption counts as a prompt too."""
+        return sequence.computed < sequence.prompt_length or sequence.computed + 1 < sequence.length or sequence.suspect
+
+    def _prompt_tokens(self, sequence: SequenceT) -> int:
+        limits, wanted, first = self._limits, sequence.length - sequence.computed, not self.chunks
+        if not first and (sequence.suspect or (not limits.mixed_steps and not self._prompts)):
+            return 0
+        if limits.prompt_cost(wanted) <= self._left:
+            return wanted
+        if not limits.chunked_prefill:
+            return wanted if first else 0
+        if limits.prompt_cost(self._left) == self._left:
+            return self._left
+        fitting = max((bucket for bucket in limits.prompt_buckets if bucket <= self._left), default=0)
+        return fitting or (min(wanted, self._left) if first else 0)

@@ -1,0 +1,1 @@
+"""Import paths that vLLM's scripts use."""

@@ -1,0 +1,5 @@
+"""Where vLLM keeps these, so that its scripts need only their package name changed."""
+
+from hotshoe._params import RequestOutputKind, SamplingParams
+
+__all__ = ["RequestOutputKind", "SamplingParams"]

@@ -1,0 +1,95 @@
+"""A model's tokenizer and chat template, safe to use from several threads."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotshoe._errors import InvalidRequestError, ModelLoadError, one_line
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+
+
+class Encoded(NamedTuple):
+    token_ids: list[int]
+    token_types: list[int] | None
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, name: str, config: Any, *, trust_remote_code: bool, lower_case: bool = False):
+        # With no vocabulary, transformers would make an empty tokenizer and say nothing.
+        if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+            raise ModelLoadError(f"{name} has no tokenizer files; name a folder or model that has them with tokenizer=")
+        from transformers import AutoTokenizer
+
+        try:
+            self.transformers: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=trust_remote_code, local_files_only=True
+            )
+        except Exception as error:
+            raise ModelLoadError(f"the tokenizer of {name} cannot be loaded: {one_line(error)}") from error
+        self._backend = getattr(self.transformers, "backend_tokenizer", None)
+        if lower_case:
+            self._add_lower_casing()
+        added = self.transformers.added_tokens_decoder
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        # Encoding sets the backend's truncation, which must not happen in two threads at once.
+        self._encoding = threading.Lock()
+        self._anchor = self.encode("a", add_special_tokens=False).token_ids
+        self._anchor_length = len(self.decode(self._anchor))
+        self._token_texts: dict[int, str] = {}
+
+    def encode(
+        self, text: str, pair: str | None = None, *, add_special_tokens: bool, max_length: int | None = None
+    ) -> Encoded:
+        """Tokenise one text or a pair. Cutting to `max_length` keeps the special tokens and shortens the longer text."""
+        for each in (text, pair or ""):
+            try:
+                each.encode()
+            except UnicodeEncodeError as error:
+                reason = f"the text is not valid Unicode: it has a lone surrogate at character {error.start}"
+                raise InvalidRequestError(reason, "prompt") from None
+        with self._encoding:
+            # As a batch of one, because otherwise an empty second text would be taken for none.
+            batch = self.transformers(
+                [text],
+                None if pair is None else [pair],
+                add_special_tokens=add_special_tokens,
+                truncation="longest_first" if max_length else False,
+                max_length=max_length,
+                return_attention_mask=False,
+                verbose=False,
+            )
+        return Encoded(batch["input_ids"][0], batch["token_type_ids"][0] if "token_type_ids" in batch else None)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Decode every token, special or not, and tidy nothing."""
+        if self._backend is not None:
+            return str(self._backend.decode(token_ids, skip_special_tokens=False))
+        return str(self.transformers.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def token_text(self, token_id: int) -> str:
+        """Spell one token as it reads in mid-text, with the leading space that some decoders drop at the start."""
+        if token_id not in self._token_texts:
+            self._token_texts[token_id] = self.decode([*self._anchor, token_id])[self._anchor_length :]
+        return self._token_texts[token_id]
+
+    def render_chat(self, messages: list[dict[str, Any]], template: str | None, options: Mapping[str, Any]) -> str:
+        if not (template or self.transformers.chat_template):
+            reason = "this model has no chat template; use plain generation, or give one with chat_template"
+            raise InvalidRequestError(reason, "chat_template")
+        try:
+            return str(
+                self.transformers.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+            )
+        except Exception as error:
+            raise InvalidRequestError(f"the chat template failed: {one_line(error)}", "messages") from error
+
+    def _add_lower_casing(self) -> None:
+        from tokenizers import normalizers
+
+        if self._backend is None:
+            raise ModelLoadError("do_lower_case needs a tokenizer that the tokenizers library can run")
+        existing = [self._backend.normalizer] if self._backend.normalizer is not None else []
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
