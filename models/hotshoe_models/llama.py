@@ -37,8 +37,8 @@ class LlamaAttention(nn.Module):
 
     def forward(self, hidden: Tensor, rotate: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
         query, key, value = self.qkv_proj(hidden)
-        hidden = self.o_proj(self.attention(rotate(query), rotate(key), value, batch))
-        return hidden
+        mixed: Tensor = self.o_proj(self.attention(rotate(query), rotate(key), value, batch))
+        return mixed
 
 
 class LlamaLayer(nn.Module):

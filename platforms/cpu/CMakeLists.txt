@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.20)
 project(hotshoe_cpu LANGUAGES NONE)
 
 option(HOTSHOE_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
-option(HOTSHOE_WERROR "Treat compiler warnings as errors" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -25,9 +24,6 @@ function(add_kernels isa)
   # Contraction would let the compiler round one loop differently from its neighbour.
   target_compile_options(${isa} PRIVATE -ffp-contract=off -Wall -Wextra ${ARGN})
   target_link_libraries(${isa} PRIVATE Threads::Threads)
-  if(HOTSHOE_WERROR)
-    target_compile_options(${isa} PRIVATE -Werror)
-  endif()
   if(HOTSHOE_SANITIZE)
     target_compile_options(${isa} PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
     target_link_options(${isa} PRIVATE -fsanitize=address,undefined)

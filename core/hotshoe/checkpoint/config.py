@@ -58,9 +58,8 @@ def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, Mod
     for architecture in map(str, architectures):
         if architecture in registry:
             return registry[architecture]
-    raise ModelLoadError(
-        f"{name} is a {architectures[0]}, which no plugin implements; these are supported: {', '.join(sorted(registry))}"
-    )
+    supported = ", ".join(sorted(registry))
+    raise ModelLoadError(f"{name} is a {architectures[0]}, which no plugin implements; supported are {supported}")
 
 
 def _choose_task(spec: ModelSpec, args: EngineArgs, *, has_modules: bool) -> Task:
@@ -90,10 +89,9 @@ def _transformers_config(name: str, fields: Mapping[str, Any]) -> Any:
     """Let transformers fill in defaults and translate old spellings. A checkpoint's own code is never run."""
     from transformers import CONFIG_MAPPING, PretrainedConfig
 
-    model_type = fields.get("model_type")
     try:
-        return (CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PretrainedConfig).from_dict(
-            dict(fields)
-        )
+        # The mapping is lazy, and its `get` finds nothing.
+        known = fields.get("model_type") in CONFIG_MAPPING
+        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(dict(fields))
     except Exception as error:
         raise ModelLoadError(f"config.json of {name} is not valid: {one_line(error)}") from error

@@ -46,6 +46,8 @@ class PoolingRules:
     score_activation: str = "sigmoid"
     max_length: int | None = None
     lower_case: bool = False
+    message_format: str | None = None
+    """"flat" or "structured", if texts are wrapped in the chat template."""
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
@@ -57,13 +59,11 @@ class PoolingRules:
 def read_pooling_rules(source: ModelSource, config: ModelConfig, overrides: Mapping[str, Any] | None) -> PoolingRules:
     modules = source.read_json("modules.json", list)
     general = source.read_json("config_sentence_transformers.json") or {}
-    encoder = source.read_json("sentence_bert_config.json") or {}
-    if encoder.get("processing_kwargs"):
-        raise ModelLoadError(
-            f"sentence_bert_config.json of {source.name} sets processing_kwargs, which is not supported"
-        )
+    encoder = _encoder_settings(source)
+    chat = (encoder.get("modality_config") or {}).get("message")
     rules = PoolingRules(
         max_length=encoder.get("max_seq_length"),
+        message_format=None if chat is None else chat.get("format", "flat"),
         lower_case=bool(encoder.get("do_lower_case")),
         prompts={name: text or "" for name, text in (general.get("prompts") or {}).items()},
         default_prompt_name=general.get("default_prompt_name"),
@@ -77,6 +77,22 @@ def read_pooling_rules(source: ModelSource, config: ModelConfig, overrides: Mapp
     elif after_encoder:
         rules = _with_modules(rules, after_encoder, source.name)
     return _with_overrides(rules, overrides or {})
+
+
+def _encoder_settings(source: ModelSource) -> dict[str, Any]:
+    # Early saves name the file after their architecture.
+    name = min((path.name for path in source.folder.glob("sentence_*_config.json")), default=None)
+    settings: dict[str, Any] = source.read_json(name) if name else {}
+    outputs = {each.get("method_output_name") for each in (settings.get("modality_config") or {}).values()}
+    unsupported = [f"the output {output}" for output in outputs - {"last_hidden_state", "logits"}]
+    unsupported += [
+        key
+        for key, value in settings.items()
+        if key.endswith(("_args", "_kwargs")) and set(value or ()) - {"trust_remote_code"}
+    ]
+    if unsupported:
+        raise ModelLoadError(f"{name} of {source.name} asks for {unsupported[0]}, which is not supported")
+    return settings
 
 
 def _modules_after_encoder(source: ModelSource, modules: list[Any]) -> list[Stage]:

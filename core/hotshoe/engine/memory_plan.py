@@ -47,7 +47,7 @@ class MemoryPlan:
 def plan_memory(
     footprint: Footprint, memory: DeviceMemory, capabilities: Capabilities, args: EngineArgs, context: int
 ) -> MemoryPlan:
-    """Plan for `context` tokens. Only what the user left at its default may shrink: first the step, then the context."""
+    """Plan for `context` tokens. Only what the user left unset may shrink: first the step, then the context."""
     return _Planner(footprint, memory, capabilities, args).plan(context)
 
 

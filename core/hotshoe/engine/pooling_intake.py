@@ -77,16 +77,35 @@ class PoolingIntake:
             known = ", ".join(rules.prompts) or "none"
             raise InvalidRequestError(f"this model has no prompt named {name!r}; it has: {known}", "prompt_name")
         instruction = rules.prompts[name] if name else ""
-        encode = partial(
-            self._tokenizer.encode,
-            add_special_tokens=tokenization.add_special_tokens is not False,
-            max_length=tokenization.cut_at(self._context.wanted, by_default=True),
-        )
+        cut = tokenization.cut_at(self._context.wanted, by_default=True)
+        if rules.message_format:
+            return self._encode_as_chat(instruction, [text or ""] if pair is None else [text or "", pair], cut), 0
+        special = tokenization.add_special_tokens is not False
+        encode = partial(self._tokenizer.encode, add_special_tokens=special, max_length=cut)
         skipped = 0
         if instruction and not rules.include_prompt:
             alone = encode(instruction).token_ids
             skipped = len(alone) - (bool(alone) and alone[-1] in self._tokenizer.special_ids)
         return encode(instruction + (text or ""), pair), skipped
+
+    def _encode_as_chat(self, instruction: str, texts: list[str], cut: int | None) -> Encoded:
+        def encode(texts: list[str]) -> list[int]:
+            roles = ["user"] if len(texts) == 1 else ["query", "document"]
+            turns = [("system", instruction)] * bool(instruction) + list(zip(roles, texts, strict=True))
+            flat = self._rules.message_format == "flat"
+            messages = [
+                {"role": role, "content": text if flat else [{"type": "text", "text": text}]} for role, text in turns
+            ]
+            rendered = self._tokenizer.render_chat(messages, None, {})
+            return self._tokenizer.encode(rendered, add_special_tokens=False).token_ids
+
+        token_ids = encode(texts)
+        if cut and len(token_ids) > cut:
+            # The template's closing tokens survive the cut. They are what two unlike texts end with in common.
+            one, other = (encode([filler] * len(texts))[::-1] for filler in ("x", "7 7"))
+            closing = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
+            token_ids = token_ids[: max(0, cut - closing)] + token_ids[len(token_ids) - min(cut, closing) :]
+        return Encoded(token_ids, None)
 
     def _finaliser(self, params: PoolingParams, *, scores: bool) -> Callable[[Vector], Vector]:
         rules = self._rules

@@ -59,11 +59,8 @@ class StepDraft(Generic[SequenceT]):
         limits, wanted, first = self._limits, sequence.length - sequence.computed, not self.chunks
         if not first and (sequence.suspect or (not limits.mixed_steps and not self._prompts)):
             return 0
-        if limits.prompt_cost(wanted) <= self._left:
-            return wanted
         if not limits.chunked_prefill:
-            return wanted if first else 0
-        if limits.prompt_cost(self._left) == self._left:
-            return self._left
-        fitting = max((bucket for bucket in limits.prompt_buckets if bucket <= self._left), default=0)
-        return fitting or (min(wanted, self._left) if first else 0)
+            return wanted if first or limits.prompt_cost(wanted) <= self._left else 0
+        room = max((size for size in limits.prompt_buckets or (self._left,) if size <= self._left), default=0)
+        # If even the smallest bucket exceeds the budget, a step's first chunk is let through all the same.
+        return min(wanted, room or (self._left if first else 0))

@@ -18,9 +18,9 @@ class PortableCache(CacheEngine):
         """Return the shape of one block of one layer: here each token's key, then its value."""
         return (self.spec.block_size, 2, layer.kv_heads, layer.head_size)
 
-    def new_storage(self, shape: tuple[int, ...]) -> Tensor:
-        """Allocate one layer on the device. Left unwritten, so host memory is touched only as it is used."""
-        return torch.empty(shape, dtype=self.spec.dtype, device=self.spec.device)
+    def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """Allocate the layers on the device. Left unwritten, so host memory is touched only as it is used."""
+        return [torch.empty(shape, dtype=self.spec.dtype, device=self.spec.device) for shape in shapes]
 
     @property
     def block_bytes(self) -> int:
@@ -33,7 +33,7 @@ class PortableCache(CacheEngine):
 
     def allocate(self, blocks: int, host_blocks: int) -> None:
         shapes = [self.block_shape(layer) for layer in self.spec.layers]
-        self._layers = [self.new_storage((blocks + self.spare_blocks, *shape)) for shape in shapes]
+        self._layers = self.new_storage([(blocks + self.spare_blocks, *shape) for shape in shapes])
         self._host_layers = [torch.empty((host_blocks, *shape), dtype=self.spec.dtype) for shape in shapes]
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from hotshoe.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_MOST_CONTEXT = 8
 
 
 class Detokenizer:
@@ -17,7 +16,8 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._joins_added = not (skip_special or space_special)
-        self._window = self._context(prompt)
+        # Some decoders drop the space before a text's first word, but this text follows the prompt's.
+        self._window = [] if self._skipped.issuperset(prompt) else list(tokenizer.anchor)
         self._piece_start = len(self._window)
         self._emitted = len(tokenizer.decode(self._window))
 
@@ -44,12 +44,3 @@ class Detokenizer:
         rest = self._tokenizer.decode(self._window)[self._emitted :]
         self._emitted += len(rest)
         return rest
-
-    def _context(self, prompt: Sequence[int]) -> list[int]:
-        """Find the shortest end of the prompt that is whole text, so that a first word keeps its space."""
-        tail = [token_id for token_id in prompt[-_MOST_CONTEXT:] if token_id not in self._skipped]
-        for start in reversed(range(len(tail))):
-            text = self._tokenizer.decode(tail[start:])
-            if text and _REPLACEMENT not in text:
-                return tail[start:]
-        return []

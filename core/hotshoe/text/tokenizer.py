@@ -36,14 +36,15 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         # Encoding sets the backend's truncation, which must not happen in two threads at once.
         self._encoding = threading.Lock()
-        self._anchor = self.encode("a", add_special_tokens=False).token_ids
-        self._anchor_length = len(self.decode(self._anchor))
+        self.anchor = self.encode("a", add_special_tokens=False).token_ids
+        """Any whole piece of text. Tokens that are decoded after it read as they do in mid-text."""
+        self._anchor_length = len(self.decode(self.anchor))
         self._token_texts: dict[int, str] = {}
 
     def encode(
         self, text: str, pair: str | None = None, *, add_special_tokens: bool, max_length: int | None = None
     ) -> Encoded:
-        """Tokenise one text or a pair. Cutting to `max_length` keeps the special tokens and shortens the longer text."""
+        """Tokenise one text or a pair. A cut keeps the special tokens and shortens the longer text."""
         for each in (text, pair or ""):
             try:
                 each.encode()
@@ -72,7 +73,7 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """Spell one token as it reads in mid-text, with the leading space that some decoders drop at the start."""
         if token_id not in self._token_texts:
-            self._token_texts[token_id] = self.decode([*self._anchor, token_id])[self._anchor_length :]
+            self._token_texts[token_id] = self.decode([*self.anchor, token_id])[self._anchor_length :]
         return self._token_texts[token_id]
 
     def render_chat(self, messages: list[dict[str, Any]], template: str | None, options: Mapping[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """Attention on the C++ kernel, and the cache layout that it reads (csrc/pages.h)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -31,9 +33,11 @@ class CpuCache(PortableCache):
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
 
-    def new_storage(self, shape: tuple[int, ...]) -> Tensor:
-        dtype = self.spec.dtype
-        return map_bytes(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
+    def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        # One mapping, or each layer would be rounded up to whole huge pages.
+        sizes = [torch.Size(shape).numel() for shape in shapes]
+        layers = map_bytes(sum(sizes) * self.spec.dtype.itemsize).view(self.spec.dtype).split(sizes)
+        return [layer.view(shape) for layer, shape in zip(layers, shapes, strict=True)]
 
 
 class CpuAttention(AttentionBackend[Tensor]):

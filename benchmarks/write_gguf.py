@@ -1,0 +1,52 @@
+"""Writes a bfloat16 Llama checkpoint as an F16 GGUF file with no vocabulary. Runs in the peers' venv."""
+
+import json
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import safetensors
+
+
+def main(folder: Path, target: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    layers, head_size = config["num_hidden_layers"], config["hidden_size"] // config["num_attention_heads"]
+    partial = target.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("none")
+    for add, key in (
+        (writer.add_vocab_size, "vocab_size"),
+        (writer.add_context_length, "max_position_embeddings"),
+        (writer.add_block_count, "num_hidden_layers"),
+        (writer.add_embedding_length, "hidden_size"),
+        (writer.add_feed_forward_length, "intermediate_size"),
+        (writer.add_head_count, "num_attention_heads"),
+        (writer.add_head_count_kv, "num_key_value_heads"),
+        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
+        (writer.add_rope_freq_base, "rope_theta"),
+    ):
+        add(config[key])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, stored in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
+        if stored["dtype"] != "BF16":
+            raise SystemExit(f"{name} is {stored['dtype']}, not BF16")
+        bits = np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16
+        weight = bits.view(np.float32).reshape(stored["shape"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # GGUF puts the two features that rotate together next to each other.
+            within_head = np.arange(head_size).reshape(2, -1).T.ravel()
+            weight = weight[(np.arange(0, len(weight), head_size)[:, None] + within_head).ravel()]
+        writer.add_tensor(names.get_name(name, (".weight",)), weight.astype(np.float16) if weight.ndim == 2 else weight)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(target)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

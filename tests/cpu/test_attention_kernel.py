@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hotshoe.plugin import AttentionSpec
+from hotshoe.portable import PortableAttention, PortableCache
+from hotshoe_cpu._attention import CpuAttention, CpuCache, step_layout
+from tests.support.attention import random_qkv, run_cacheless, run_paged
+
+SPECS = [
+    AttentionSpec(heads=9, kv_heads=3, head_size=64, scale=0.125),
+    AttentionSpec(heads=1, kv_heads=1, head_size=1, scale=1.0),
+    AttentionSpec(heads=4, kv_heads=4, head_size=37, scale=0.3, window=19),
+    AttentionSpec(heads=13, kv_heads=1, head_size=80, scale=0.2, soft_cap=2.5),
+]
+LENGTHS = (1, 16, 17, 83, 2)
+PORTABLE = PortableAttention(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize(("dtype", "block_size"), [(torch.float32, 16), (torch.float16, 16), (torch.float16, 32)])
+def test_paged(kernels, spec, dtype, block_size):
+    sequences = [random_qkv(length, spec) for length in LENGTHS]
+
+    def run(sequences, chunk):
+        return run_paged(CpuAttention(kernels), CpuCache, spec, sequences, chunk, block_size, dtype)
+
+    whole = run(sequences, 100)
+    assert_close(
+        whole, run_paged(PORTABLE, PortableCache, spec, sequences, 100, block_size, dtype), atol=1e-5, rtol=1e-5
+    )
+    for chunk in (1, 7, 16):
+        assert_close(run(sequences, chunk), whole, atol=0, rtol=0)
+    assert torch.equal(run(sequences[3:4], 100)[0], whole[3])
+
+
+@pytest.mark.parametrize("spec", [*SPECS, *(replace(spec, causal=False) for spec in SPECS)])
+def test_cacheless(kernels, spec):
+    sequences = [random_qkv(length, spec) for length in LENGTHS]
+    together = run_cacheless(CpuAttention(kernels), spec, sequences)
+    assert_close(together, run_cacheless(PORTABLE, spec, sequences), atol=1e-5, rtol=1e-5)
+    assert torch.equal(run_cacheless(CpuAttention(kernels), spec, sequences[3:4])[0], together[3])
+
+
+def test_the_half_precision_cache_rounds_like_torch_but_saturates(kernels):
+    spec = AttentionSpec(heads=1, kv_heads=1, head_size=4000, scale=1.0)
+    value = torch.randn(4000) * 10 ** torch.linspace(-9, 6, 4000)
+    value[:6] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65519, -1e30, torch.nan])
+    zeros = torch.zeros(1, 1, 4000)
+    (result,) = run_paged(
+        CpuAttention(kernels), CpuCache, spec, [(zeros, zeros, value[None, None])], 1, 16, torch.float16
+    )
+    assert_close(result[0, 0], value.clamp(-65504, 65504).half().float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_nan_reaches_its_own_sequence_and_no_other(kernels):
+    sequences = [random_qkv(20, SPECS[0]) for _ in range(2)]
+    sequences[0][1][5] = torch.nan
+    broken, healthy = run_paged(CpuAttention(kernels), CpuCache, SPECS[0], sequences, 8)
+    assert broken[5:].isnan().all()
+    assert healthy.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("queries", "context", "table", "message"),
+    [
+        (2, 2, [3], "outside the cache"),
+        (2, 17, [0], "do not agree"),
+        (2, 1, [0], "do not agree"),
+        (3, 3, [0], "add up"),
+    ],
+)
+def test_a_layout_that_would_stray_is_refused(kernels, queries, context, table, message):
+    layout = step_layout(np.array([queries]), np.array([context]), np.array([table]))
+    with pytest.raises(RuntimeError, match=message):
+        CpuAttention(kernels).paged(*random_qkv(2, SPECS[1]), torch.zeros(3, 1, 1, 2, 256), layout, SPECS[1])

@@ -1,0 +1,64 @@
+"""Real encoders against sentence-transformers."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from hotshoe import LLM, ModelLoadError
+from hotshoe.checkpoint.source import ModelSource
+from tests.support.checkpoints import edit_json
+
+pytestmark = pytest.mark.slow
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+STORY = (Path(__file__).parent / "story.txt").read_text()
+# "the" is one token, and two more enclose the text: 200, 256 and 400 in all.
+TEXTS = [
+    "Hello, this is a test",
+    "",
+    " naïve Café 한국어 😀\n",
+    STORY,
+    STORY * 3,
+    *("the " * n for n in (198, 254, 398)),
+]
+
+
+def embeddings(llm, texts):
+    return np.array([result.outputs.embedding for result in llm.embed(texts)])
+
+
+@pytest.mark.parametrize(("name", "longest"), [(MINILM, 256), ("intfloat/e5-small-v2", 512)])
+def test_embeddings(name, longest):
+    llm = LLM(name)
+    together = embeddings(llm, TEXTS)
+    np.testing.assert_allclose(together, SentenceTransformer(name).encode(TEXTS), atol=1e-3, rtol=0)
+    assert np.array_equal(together, np.concatenate([embeddings(llm, text) for text in TEXTS]))
+    cut = llm.embed(STORY * 3)[0].prompt_token_ids
+    assert (len(cut), cut[-1]) == (longest, llm.get_tokenizer().sep_token_id)
+
+
+def test_the_one_string_pooling_config(tmp_path):
+    source = ModelSource(MINILM)
+    source.fetch("model.safetensors")
+    folder = shutil.copytree(source.folder, tmp_path / "copy")
+    for mode in ("cls", "mean"):
+        edit_json(folder / "1_Pooling/config.json", pooling_mode=mode)
+        expected = SentenceTransformer(str(folder)).encode(TEXTS[:1])
+        np.testing.assert_allclose(embeddings(LLM(folder), TEXTS[:1]), expected, atol=1e-3, rtol=0)
+    edit_json(folder / "1_Pooling/config.json", pooling_mode="made_up")
+    with pytest.raises(ModelLoadError, match="made_up"):
+        LLM(folder)
+
+
+def test_cross_encoder():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    llm, reference = LLM(name), CrossEncoder(name)
+    documents = ["The old lamp reached twenty miles.", "", STORY, STORY * 3]
+    for query in ("How far could the lighthouse be seen?", STORY * 2):
+        results = llm.score(query, documents)
+        expected = reference.predict([(query, document) for document in documents])
+        assert [result.outputs.score for result in results] == pytest.approx(expected, abs=1e-3)
+        assert (len(results[-1].prompt_token_ids), results[-1].prompt_token_ids[-1]) == (512, 102)
