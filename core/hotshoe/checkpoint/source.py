@@ -109,4 +109,4 @@ class _NoBar(tqdm):
     """The hub would draw a bar for the small files even when all of them are cached."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "disable": True})
+        super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]

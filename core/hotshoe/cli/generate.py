@@ -20,6 +20,7 @@ from hotshoe.engine.generation_request import GenerationRequest
 _logger = logging.getLogger("hotshoe")
 
 _DEFAULT_MAX_TOKENS = 256
+_UNLIMITED = SamplingParams(max_tokens=None)
 _ENGINE_FLAGS = options.ENGINE_FLAGS | options.GENERATION_FLAGS
 _REPORT_FLAGS = {
     "n": options.Flag(int, "Samples per prompt. More than one implies --json."),
@@ -42,7 +43,7 @@ def generate(
     """Continue a prompt, streaming the text, or every prompt of a file."""
     if (prompt is None) == (input_file is None):
         raise HotshoeError("give either a PROMPT or --input FILE")
-    asked = SamplingParams(**{"max_tokens": None, **sampling})
+    asked = replace(_UNLIMITED, **sampling)
     items = [Item("", prompt)] if input_file is None else read_items(input_file, _LINE_PARAMS, takes_messages=True)
     checked(items, lambda item: replace(asked, **item.params))  # a slip should not cost the wait for the model
 
@@ -72,7 +73,7 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts a reply short and Ctrl-D leaves."""
-    SamplingParams(**{"max_tokens": None, **sampling})
+    replace(_UNLIMITED, **sampling)
     calls = options.load(model, engine, runner="generate")
     params, interactive = _params(calls, sampling, None), message is None and sys.stdin.isatty()
     history = [] if system is None else [{"role": "system", "content": system}]

@@ -45,7 +45,8 @@ class QKVLinear(Linear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """Return queries, keys and values, each [tokens, its heads, head size]."""
-        return super().forward(x).unflatten(-1, (-1, self._head_size)).split_with_sizes(self._heads, dim=1)
+        fused: Tensor = super().forward(x).unflatten(-1, (-1, self._head_size))
+        return fused.split_with_sizes(self._heads, dim=1)
 
 
 class Embedding(WeightedLayer):

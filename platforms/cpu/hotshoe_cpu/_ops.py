@@ -17,7 +17,6 @@ _ACTIVATION_CODES: dict[ActivationKind, int] = {
     "tanh": 4,
     "sigmoid": 5,
 }
-_NO_ROWS = (None, 0)
 
 
 class PackedMatrix(Matrix):
@@ -79,9 +78,9 @@ class CpuOps(PortableOps):
     ) -> tuple[Tensor, Tensor]:
         shape = count, size = x.shape
         out, total = output(*shape), None if residual is None else output(*shape)
-        inputs = (*rows(x, *shape), *(_NO_ROWS if residual is None else rows(residual, *shape)))
+        added: tuple[Tensor | None, int] = (None, 0) if residual is None else rows(residual, *shape)
         affine = (vector(weight, size), None if bias is None else vector(bias, size))
-        self._kernels.call(Kernel.NORM, out, total, *inputs, count, size, *affine, float(eps))
+        self._kernels.call(Kernel.NORM, out, total, *rows(x, *shape), *added, count, size, *affine, float(eps))
         return out, x if total is None else total
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:

@@ -110,7 +110,7 @@ def record(model: Callable[[Batch], Tensor], batch: Batch, kernels: Kernels) -> 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
         self._regions = {_address(tensor): region for region, tensor in enumerate(inputs, 1)}
         self._kept: list[Tensor] = []  # alive, so that no address is used twice
