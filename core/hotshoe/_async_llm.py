@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -45,10 +45,10 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._loaded: Calls | None = Calls(EngineArgs(model, **options))
+        self._loaded: Calls | None = Calls.load(EngineArgs(model, **options))
         self._engine = BackgroundEngine(self._loaded.runtime.engine)
         self._stop = weakref.finalize(self, self._engine.stop)
-        self._labels: dict[Request, str] = {}
+        self._streams: set[_Stream] = set()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -144,9 +144,10 @@ class AsyncLLM:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the streams with these ids. Each yields a last output whose finish reason is "abort"."""
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
-        for request, label in list(self._labels.items()):
-            if label in wanted:
-                self._engine.abort(request)
+        for stream in [stream for stream in self._streams if stream.label in wanted]:
+            stream.aborted = True
+            if stream.request:
+                self._engine.abort(stream.request)
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer."""
@@ -176,22 +177,27 @@ class AsyncLLM:
     async def _stream(
         self, make: Callable[[], list[GenerationRequest]], request_id: str | None
     ) -> AsyncGenerator[RequestOutput, None]:
+        stream = _Stream(request_id)
+        self._streams.add(stream)
         try:
             (request,) = await asyncio.to_thread(make)
+            stream.request = request
+            stream.label = request.request_id = request.request_id if request_id is None else request_id
+            inbox, kind = _Inbox(), request.params.output_kind
+            so_far: list[RequestOutput] = []
+            with self._running(request, inbox.listener(request)):
+                if stream.aborted:
+                    self._engine.abort(request)
+                while not (so_far and so_far[0].finished):
+                    news = await inbox.take()
+                    if news.error:
+                        raise EngineError(news.error)
+                    so_far = [news if kind is RequestOutputKind.DELTA else join_news([*so_far, news])]
+                    yield so_far[0]
         except InvalidRequestError as error:
             raise InvalidRequestError(error.reason, error.param) from None
-        if request_id is not None:
-            request.request_id = request_id
-        inbox, kind = _Inbox(), request.params.output_kind
-        so_far: list[RequestOutput] = []
-        with self._running(request, inbox.listener(request)):
-            self._labels[request] = request.request_id
-            while not (so_far and so_far[0].finished):
-                news = await inbox.take()
-                if news.error:
-                    raise EngineError(news.error)
-                so_far = [news if kind is RequestOutputKind.DELTA else join_news([*so_far, news])]
-                yield so_far[0]
+        finally:
+            self._streams.discard(stream)
 
     async def _finish(self, requests: Sequence[PoolingRequest]) -> None:
         loop = asyncio.get_running_loop()
@@ -209,9 +215,17 @@ class AsyncLLM:
         try:
             yield
         finally:
-            self._labels.pop(request, None)
             if not request.finished:
                 self._engine.abort(request)
+
+
+@dataclass(eq=False)
+class _Stream:
+    """What `abort` finds a stream by. It has no request yet while its prompt is being tokenised."""
+
+    label: str | None
+    request: GenerationRequest | None = None
+    aborted: bool = False
 
 
 class _Inbox:

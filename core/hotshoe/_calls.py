@@ -26,19 +26,20 @@ from hotshoe.engine.pooling_flow import normalised
 if TYPE_CHECKING:
     from hotshoe.engine.generation_request import GenerationRequest
     from hotshoe.engine.pooling_flow import PoolingRequest
+    from hotshoe.engine.startup import Runtime
     from hotshoe.plugin import Task
 
 RequestT = TypeVar("RequestT")
 ResultT = TypeVar("ResultT", RequestOutput, EmbeddingRequestOutput, ClassificationRequestOutput, ScoringRequestOutput)
 
-# vLLM's call options that Hotshoe lacks, each with the values at which it would do nothing.
+# vLLM's call options that Hotshoe lacks, each with the values besides None at which it would do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "chat_template": (None,),
+    "chat_template": (),
     "chat_template_content_format": ("auto", "string"),
-    "lora_request": (None,),
-    "mm_processor_kwargs": (None,),
-    "priority": (None, 0),
-    "trace_headers": (None,),
+    "lora_request": (),
+    "mm_processor_kwargs": (),
+    "priority": (0,),
+    "trace_headers": (),
 }
 
 
@@ -47,16 +48,20 @@ def refuse_unsupported(options: Mapping[str, Any]) -> None:
 
 
 class Calls:
-    """Loads a model. Each method checks all its prompts before it returns any request."""
+    """Each method checks all its prompts before it returns any request."""
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._ids = map(str, itertools.count())
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> Calls:
         plugins = Plugins()
         device, platform = plugins.open(args.device, args.additional_config or {})
         # Only now, because it imports torch, and the platform may have had to set its environment first.
         from hotshoe.engine.startup import start
 
-        self.runtime = start(args, device, platform, plugins.models)
-        self._ids = map(str, itertools.count())
+        return cls(start(args, device, platform, plugins))
 
     def generate(self, prompts: Sequence[object], params: object, tokenization: object) -> list[GenerationRequest]:
         intake, options = self.runtime.generation(), Tokenization.parse(tokenization)

@@ -73,14 +73,20 @@ def is_real(value: Any) -> bool:
 def refuse_options(
     given: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, tuple[Any, ...]], error: MakeError
 ) -> None:
-    """Refuse each keyword outside `known` by name, unless it has a value that `unsupported` lists as doing nothing."""
+    """Refuse each keyword outside `known` by name, unless it is None, empty, or idle by `unsupported`."""
     for name, value in given.items():
         if name in known:
             continue
         if name not in unsupported:
             raise error(f"there is no option {name!r}{did_you_mean(name, known)}", name)
-        if not any(isinstance(value, str | int | float | None) and value == idle for idle in unsupported[name]):
+        if not _does_nothing(value, unsupported[name]):
             raise error(f"{name}={reprlib.repr(value)} is not supported", name)
+
+
+def _does_nothing(value: object, idle: tuple[Any, ...]) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(not isinstance(value, dict) and _does_nothing(each, idle) for each in value)
+    return value is None or (isinstance(value, str | int | float) and value in idle)
 
 
 def refusing(unsupported: Mapping[str, tuple[Any, ...]], error: MakeError) -> Callable[[ClassT], ClassT]:

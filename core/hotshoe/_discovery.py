@@ -14,7 +14,15 @@ import pluggy
 from hotshoe._checks import did_you_mean
 from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, one_line
 from hotshoe._vendor_packages import PACKAGES, unclaimed_accelerator
-from hotshoe.plugin import API_VERSION, Availability, ModelSpec, Platform, PlatformConfig, PlatformSpec
+from hotshoe.plugin import (
+    API_VERSION,
+    Availability,
+    ModelSpec,
+    Platform,
+    PlatformConfig,
+    PlatformSpec,
+    WeightFormatSpec,
+)
 from hotshoe.plugin._hooks import Hooks
 
 DEVICE_VARIABLE = "HOTSHOE_DEVICE"
@@ -48,6 +56,7 @@ class Plugins:
 
     def __init__(self) -> None:
         self.models: dict[str, ModelSpec] = {}
+        self.formats: dict[str, WeightFormatSpec] = {}
         self.broken: list[Device] = []
         self._platforms: list[tuple[PlatformSpec, str]] = []
         # Ours first, so that another package's model for the same architecture takes its place.
@@ -68,10 +77,12 @@ class Plugins:
         manager.check_pending()
         platforms = _specs(manager.hook.hotshoe_platforms(), PlatformSpec)
         models = _specs(manager.hook.hotshoe_models(), ModelSpec)
+        formats = _specs(manager.hook.hotshoe_weight_formats(), WeightFormatSpec)
         if not any(manager.get_hookcallers(plugin) for plugin in manager.get_plugins()):
             raise ValueError(f"{entry_point.value} has no function marked with hotshoe.plugin.hookimpl")
         self._platforms += [(spec, _package(entry_point)) for spec in platforms]
         self.models.update({spec.architecture: spec for spec in models})
+        self.formats.update({spec.method: spec for spec in formats})
 
     def devices(self, name: str | None = None) -> list[Device]:
         """Probe every platform, or those of one name. The most preferred come first."""

@@ -8,23 +8,24 @@ from typing import Any
 from hotshoe._checks import Fields, refusing
 from hotshoe._errors import ConfigurationError
 
-# vLLM's options that Hotshoe lacks, each with the values at which it would do nothing.
+# vLLM's options that Hotshoe lacks, each with the values besides None at which it would do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "compilation_config": (None,),
+    "compilation_config": (),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
+    "disable_log_requests": (True,),
     "disable_log_stats": (True,),
-    "distributed_executor_backend": (None, "uni"),
+    "distributed_executor_backend": ("uni",),
+    "enable_log_requests": (False,),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
-    "limit_mm_per_prompt": (None,),
-    "load_format": ("auto",),
-    "mm_processor_kwargs": (None,),
+    "limit_mm_per_prompt": (),
+    "mm_processor_kwargs": (),
     "pipeline_parallel_size": (1,),
-    "quantization": (None,),
+    "quantization": (),
     "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,),
-    "speculative_config": (None,),
+    "speculative_config": (),
     "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto",),
 }
@@ -56,6 +57,7 @@ class EngineArgs:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     download_dir: str | None = None
+    load_format: str = "auto"
     hf_token: str | bool | None = None
     hf_overrides: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
@@ -88,11 +90,14 @@ class EngineArgs:
             fields.instance(name, Mapping, "a dict", optional=True)
         fields.instance("hf_token", str | bool, "a string", optional=True)
         fields.flag("enforce_eager", "use_tqdm_on_load", "trust_remote_code")
-        fields.flag("enable_prefix_caching", "enable_chunked_prefill")
+        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+            fields.flag(name, optional=True)
+            fields.store(name, getattr(self, name) is not False)
 
         fields.choice("runner", ("auto", "generate", "pooling"))
         fields.choice("convert", ("auto", "none", "embed", "classify"))
         fields.choice("task", ("auto", "generate", "embed", "embedding", "classify", "score"))
+        fields.choice("load_format", ("auto", "hf", "safetensors", "dummy"))
         fields.choice("generation_config", ("auto", "vllm"))
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)

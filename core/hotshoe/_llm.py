@@ -41,7 +41,7 @@ class LLM:
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._loaded: Calls | None = Calls(EngineArgs(model, **options))
+        self._loaded: Calls | None = Calls.load(EngineArgs(model, **options))
         self._running = threading.Lock()
 
     def generate(

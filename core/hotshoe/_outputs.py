@@ -45,6 +45,8 @@ class RequestOutput:
     num_cached_tokens: int = 0
     error: str | None = None
     """Why the request failed, if its finish reason is "error"."""
+    metrics: None = None
+    """As in vLLM with its statistics off."""
 
 
 @dataclass

@@ -13,16 +13,21 @@ from hotshoe._errors import InvalidRequestError
 _MOST_SAMPLES = 16384
 _MOST_BIAS = 100
 
-# vLLM's options that Hotshoe lacks, each with the values at which it would do nothing.
-_UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
-    "bad_words": (None,),
-    "best_of": (None, 1),
-    "extra_args": (None,),
-    "guided_decoding": (None,),
-    "logits_processors": (None,),
-    "logprob_token_ids": (None,),
-    "structured_outputs": (None,),
-    "truncate_prompt_tokens": (None,),
+# vLLM's options that Hotshoe lacks, each with the values besides None at which it would do nothing.
+UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "bad_words": (),
+    "best_of": (1,),
+    "extra_args": (),
+    "guided_choice": (),
+    "guided_decoding": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "logits_processors": (),
+    "logprob_token_ids": (),
+    "response_format": (),
+    "structured_outputs": (),
+    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 
@@ -38,7 +43,7 @@ class RequestOutputKind(enum.Enum):
     """Everything, once, at the end."""
 
 
-@refusing(_UNSUPPORTED_SAMPLING, InvalidRequestError)
+@refusing(UNSUPPORTED_SAMPLING, InvalidRequestError)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/python-api.md describes each field."""
@@ -103,7 +108,7 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
-@refusing({"normalize": (None,), "task": (None,)}, InvalidRequestError)
+@refusing({"normalize": (), "task": ("embed", "classify", "score")}, InvalidRequestError)
 @dataclass(kw_only=True)
 class PoolingParams:
     """How to embed, classify or score. docs/python-api.md describes each field."""

@@ -1,7 +1,10 @@
 """Progress bars. They go to stderr, and only when a person is there to see them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+ItemT = TypeVar("ItemT")
 
 
 @contextmanager
@@ -18,3 +21,10 @@ def progress_bar(description: str, total: int, *, enabled: bool) -> Iterator[Cal
                 yield lambda amount: bar.advance(task, amount)
             return
     yield lambda amount: None
+
+
+def with_progress(description: str, items: Collection[ItemT], *, enabled: bool) -> Iterator[ItemT]:
+    with progress_bar(description, len(items), enabled=enabled) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -1,6 +1,6 @@
 """BERT: a bidirectional post-norm encoder, for embeddings, classification and reranking."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ from hotshoe.layers import (
     ModelContext,
     QKVLinear,
 )
-from hotshoe.plugin import AttentionSpec, Batch, ModelLoadError
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ModelLoadError
 
 
 class BertEmbeddings(nn.Module):
@@ -38,7 +38,7 @@ class BertEmbeddings(nn.Module):
 
 
 class BertLayer(nn.Module):
-    def __init__(self, config: Any, context: ModelContext, index: int) -> None:
+    def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()
         size, heads = config.hidden_size, config.num_attention_heads
         head_size = size // heads
@@ -46,14 +46,14 @@ class BertLayer(nn.Module):
             heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5, causal=config.is_decoder
         )
         self.qkv_proj = QKVLinear(context, size, spec, bias=True)
-        self.attention = Attention(context, index, spec)
+        self.attention = Attention(context, spec)
         self.o_proj = Linear(context, size, size, bias=True)
         self.attention_norm = LayerNorm(context, size, config.layer_norm_eps)
         self.mlp = MLP(context, size, config.intermediate_size, config.hidden_act, bias=True)
         self.mlp_norm = LayerNorm(context, size, config.layer_norm_eps)
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        mixed = self.o_proj(self.attention(*self.qkv_proj(hidden), batch))
+    def forward(self, hidden: Tensor, inputs: AttentionInputs) -> Tensor:
+        mixed = self.o_proj(self.attention(*self.qkv_proj(hidden), inputs))
         hidden, _ = self.attention_norm.after_adding(mixed, hidden)
         return self.mlp_norm.after_adding(self.mlp(hidden), hidden)[0]
 
@@ -78,11 +78,17 @@ class Bert(Model):
         ignored=("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*"),
     )
     pooling_mode = "cls"
+    example_config: ClassVar = {
+        "model_type": "bert",
+        "hidden_size": 64,
+        "intermediate_size": 80,
+        "num_attention_heads": 2,
+    }
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
         self.embeddings = BertEmbeddings(config, context)
-        self.layers = nn.ModuleList(BertLayer(config, context, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(BertLayer(config, context) for _ in range(config.num_hidden_layers))
         if context.task == "classify":
             self.pooler = Linear(context, self.hidden_size, self.hidden_size, bias=True)
             self.activation = Activation(context, "tanh")
@@ -90,8 +96,8 @@ class Bert(Model):
 
     def forward(self, batch: Batch) -> Tensor:
         hidden: Tensor = self.embeddings(batch)
-        for layer in self.layers:
-            hidden = layer(hidden, batch)
+        for index, layer in enumerate(self.layers):
+            hidden = layer(hidden, batch.layer(index))
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """GPT-2: pre-norm blocks with learned positions."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ from hotshoe.layers import (
     OutputHead,
     QKVLinear,
 )
-from hotshoe.plugin import AttentionSpec, Batch
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch
 
 
 class GPT2Block(nn.Module):
@@ -29,14 +29,14 @@ class GPT2Block(nn.Module):
         spec = AttentionSpec(heads=heads, kv_heads=heads, head_size=size // heads, scale=scale)
         self.ln_1 = LayerNorm(context, size, config.layer_norm_epsilon)
         self.qkv_proj = QKVLinear(context, size, spec, bias=True)
-        self.attention = Attention(context, index, spec)
+        self.attention = Attention(context, spec)
         self.o_proj = Linear(context, size, size, bias=True)
         self.ln_2 = LayerNorm(context, size, config.layer_norm_epsilon)
         self.mlp = MLP(context, size, config.n_inner or 4 * size, config.activation_function, bias=True)
 
-    def forward(self, hidden: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, residual: Tensor, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         hidden, residual = self.ln_1.after_adding(hidden, residual)
-        hidden = self.o_proj(self.attention(*self.qkv_proj(hidden), batch))
+        hidden = self.o_proj(self.attention(*self.qkv_proj(hidden), inputs))
         hidden, residual = self.ln_2.after_adding(hidden, residual)
         return self.mlp(hidden), residual
 
@@ -49,6 +49,7 @@ class GPT2(Model):
         transposed=("qkv_proj", "o_proj", "up_proj", "down_proj"),
         ignored=("h.*.attn.bias", "h.*.attn.masked_bias"),
     )
+    example_config: ClassVar = {"model_type": "gpt2", "n_embd": 48, "n_head": 3}
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
@@ -65,8 +66,8 @@ class GPT2(Model):
     def forward(self, batch: Batch) -> Tensor:
         # The first norm adds the two embeddings, as later ones add a block's output to the residual.
         hidden, residual = self.wte(batch.token_ids), self.wpe(batch.positions)
-        for block in self.h:
-            hidden, residual = block(hidden, residual, batch)
+        for index, block in enumerate(self.h):
+            hidden, residual = block(hidden, residual, batch.layer(index))
         return self.ln_f.after_adding(hidden, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

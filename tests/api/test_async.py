@@ -82,8 +82,7 @@ def test_abort_ends_every_stream_with_that_id_and_no_other(engine):
         streams = [engine.generate("the", endless(), "same") for _ in range(2)]
         await anext(streams[0])
         others = [asyncio.create_task(collect(each)) for each in (streams[1], engine.generate("a", greedy(), "other"))]
-        while len(engine._labels) < 3:
-            await asyncio.sleep(0.001)
+        await asyncio.sleep(0)  # they have begun, and are being tokenised
         await engine.abort("same")
         await engine.abort(["unknown"])
         return [await collect(streams[0]), *await asyncio.gather(*others)]
@@ -98,7 +97,7 @@ def test_a_caller_that_leaves_frees_its_work(engine, how):
     async def main():
         stream = engine.generate("the", endless())
         await anext(stream)
-        (request,) = engine._labels
+        (request,) = [each.request for each in engine._streams]
         if how == "close":
             await stream.aclose()
         elif how == "cancel":

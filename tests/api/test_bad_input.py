@@ -70,7 +70,7 @@ def test_params_are_checked_again_after_assignment(llm):
         ({"prompt_token_ids": [5] * 513}, "513 tokens, but the context is 512"),
         ({"prompt_token_ids": [5] * 512}, "needs room for 1 more"),
         ({"prompt": "a", "multi_modal_data": {"image": 1}}, "'multi_modal_data' is not supported"),
-        ("bad \ud800", "lone surrogate at character 4"),
+        ("bad \ud800", "not valid Unicode at 'bad "),
         (None, "must be a string"),
         (b"bytes", "must be a string"),
         ({}, "must be a string"),
@@ -94,8 +94,15 @@ def test_params_must_match_the_prompts(llm):
 
 
 def test_vllms_options_pass_only_while_they_would_do_nothing(tiny_llama):
-    llm = LLM(tiny_llama, tensor_parallel_size=1, quantization=None, dtype=torch.float32, max_model_len=-1)
-    assert llm.generate("a", SamplingParams(best_of=None), lora_request=None)[0].finished
+    llm = LLM(
+        tiny_llama,
+        tensor_parallel_size=1,
+        quantization=None,
+        dtype=torch.float32,
+        max_model_len=-1,
+        enable_prefix_caching=None,
+    )
+    assert llm.generate("a", SamplingParams(best_of=None, bad_words=[]), lora_request=None, priority=[0])[0].finished
     with pytest.raises(InvalidRequestError, match="lora_request='adapter' is not supported"):
         llm.generate("a", lora_request="adapter")
 
@@ -126,6 +133,7 @@ def test_numpy_values_and_generators_are_taken(llm):
     params = greedy(np.int64(4), top_p=np.float32(0.5), stop_token_ids=np.array([3]))
     prompts = ({"prompt_token_ids": ids} for ids in np.array([[5, 6]]))
     assert tokens(llm.generate(prompts, params)) == tokens(llm.generate({"prompt_token_ids": [5, 6]}, greedy(4)))
+    assert llm.generate({"prompt_token_ids": torch.tensor([5, 6])})[0].prompt_token_ids == [5, 6]
     assert llm.generate([]) == []
 
 

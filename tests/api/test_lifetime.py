@@ -30,7 +30,7 @@ def test_closing_or_dropping_frees_the_memory_at_once(tiny_llama, no_cycle_colle
     results = llm.generate("the", greedy())
     results = asyncio.run(drain(results)) if kind is AsyncLLM else results
     worker = llm._calls.runtime.engine._executor
-    held = [weakref.ref(each) for each in (worker.model, worker.model.embed_tokens.matrix, worker._cache.layers[0])]
+    held = [weakref.ref(each) for each in (worker.model, worker.model.embed_tokens.weight, worker._cache.layers[0])]
     del worker
     if closes:
         llm.close()

@@ -105,6 +105,8 @@ def test_with_no_modules_json_the_first_or_last_token_is_normalised(tiny_bert, t
         ("1_Pooling/config.json", ('"include_prompt"', '"pooling_mode_new_tokens"'), "pooling_mode_new_tokens"),
         ("sentence_bert_config.json", ("last_hidden_state", "pooler_output"), "the output pooler_output"),
         ("sentence_bert_config.json", ('"modality_config"', '"processing_kwargs"'), "processing_kwargs"),
+        ("sentence_bert_config.json", ('"module_output_name"', '"max_seq_length"'), "max_seq_length must be"),
+        ("config_sentence_transformers.json", ('"prompts": {', '"prompts": [1], "other": {'), "malformed"),
         ("modules.json", ("dense.Dense", "cnn.CNN"), "CNN as module 2, which is not supported"),
         ("modules.json", ("sentence_transformers.base.modules.dense", "custom"), "custom.Dense as module 2"),
         ("modules.json", ('"2_Dense"', '"../2_Dense"'), "outside its folder"),
@@ -132,6 +134,8 @@ def test_overlong_input(tiny_bert):
     for options, length in (({}, 64), ({"truncate_prompt_tokens": 9}, 9)):
         token_ids = llm.embed(TEXTS[3], tokenization_kwargs=options)[0].prompt_token_ids
         assert (len(token_ids), token_ids[-1]) == (length, llm.get_tokenizer().sep_token_id)
+    with pytest.raises(InvalidRequestError, match="no room for the special tokens"):
+        llm.embed(TEXTS[3], tokenization_kwargs={"max_length": 1})
     with pytest.raises(InvalidRequestError, match="152 tokens, but the context is 64"):
         llm.embed(TEXTS[3], tokenization_kwargs={"truncation": False})
     with pytest.raises(InvalidRequestError, match="65 tokens, but the context is 64"):

@@ -17,6 +17,11 @@ GREEDY = ("--temperature", 0, "--max-tokens", 12, "--ignore-eos", "--dtype", "fl
 COMMAND = (sys.executable, "-m", "hotshoe")
 
 
+def hear_ctrl_c():
+    """A test run started in the background ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def records(outcome):
     return [json.loads(line) for line in outcome.out.split("\n") if line]
 
@@ -129,7 +134,9 @@ def test_output_streams_and_ctrl_c_or_a_closed_pipe_ends_quietly(tiny_llama, tmp
     (tmp_path / "many.txt").write_text("the cat\n" * 5000)
     command = (*COMMAND, "generate", tiny_llama, "--input", tmp_path / "many.txt", "--ignore-eos")
     for interrupts in (True, False):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_ctrl_c
+        ) as process:
             assert json.loads(process.stdout.readline())["index"] == 0
             if interrupts:
                 process.send_signal(signal.SIGINT)
@@ -155,3 +162,8 @@ def test_a_terminal_gets_progress_bars_on_stderr_only(tiny_bert):
         assert [len(json.loads(line)) for line in process.stdout] == [36, 36]
     assert b"Loading weights" in shown
     assert b"Running" in shown
+
+
+def test_the_default_length_gives_way_to_a_small_cache(hotshoe, tiny_llama):
+    (record,) = records(hotshoe("generate", tiny_llama, "a", "--num-gpu-blocks-override", 2, "--ignore-eos", "--json"))
+    assert len(record["token_ids"]) == 31

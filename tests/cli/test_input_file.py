@@ -11,6 +11,7 @@ FORMS = {
     "prompts.txt": PROMPTS,
     "prompts": PROMPTS,
     "prompts.jsonl": [json.dumps(prompt, ensure_ascii=False) for prompt in PROMPTS],
+    "mixed": [json.dumps(PROMPTS[0]), *(json.dumps({"input": prompt}) for prompt in PROMPTS[1:])],
     "prompts.data": [json.dumps({"text": prompt}, ensure_ascii=False) for prompt in PROMPTS],
 }
 SAVES = {
@@ -52,6 +53,7 @@ def test_a_txt_file_is_text_even_if_it_looks_like_json(tmp_path):
         (b'{"question": "a"}', "exactly one of: prompt, text, input, prompt_token_ids"),
         (b'{"prompt": "a", "text": "b"}', "exactly one of"),
         (b'{"prompt": 5}', "'prompt' must be a string"),
+        (b'{"prompt": "a", "id": NaN}', "NaN"),
         (b'"caf\xe9"', "0xe9 is not valid UTF-8"),
         (b'"a\0b"', "NUL"),
         pytest.param(b"[" * 100_000, "too deeply nested", id="nesting"),
@@ -69,7 +71,11 @@ def test_an_empty_file_is_an_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [('{"prompt_token_ids": [999999]}', "not a token id"), ('{"prompt": "a", "top_p": 0}', "top_p must be")],
+    [
+        ('{"prompt_token_ids": [999999]}', "not a token id"),
+        ('{"prompt": "a", "guided_choice": ["yes"]}', "guided_choice=['yes'] is not supported"),
+        ('{"prompt": "a", "top_p": 0}', "top_p must be"),
+    ],
 )
 def test_a_line_that_the_engine_refuses_is_reported_before_any_output(hotshoe, tiny_llama, line, message):
     outcome = hotshoe("generate", tiny_llama, "--input", "-", stdin=f'{{"prompt": "a"}}\n\n{line}\n'.encode())

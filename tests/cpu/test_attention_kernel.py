@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from hotshoe.plugin import AttentionSpec
-from hotshoe.portable import PortableAttention, PortableCache
+from hotshoe.portable import PortableAttention, PortableCache, PortableTransfer
 from hotshoe_cpu._attention import CpuAttention, CpuCache, step_layout
 from tests.support.attention import random_qkv, run_cacheless, run_paged
 
@@ -17,7 +17,7 @@ SPECS = [
     AttentionSpec(heads=13, kv_heads=1, head_size=80, scale=0.2, soft_cap=2.5),
 ]
 LENGTHS = (1, 16, 17, 83, 2)
-PORTABLE = PortableAttention(torch.device("cpu"))
+PORTABLE = PortableAttention(PortableTransfer(torch.device("cpu")))
 
 
 @pytest.mark.parametrize("spec", SPECS)

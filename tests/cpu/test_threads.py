@@ -7,6 +7,7 @@ import torch
 
 from hotshoe import LLM, ConfigurationError, DeviceError
 from hotshoe_cpu._kernels import Kernels
+from hotshoe_cpu._turns import take_turn
 from tests.support.reference import answers, greedy, random_prompts
 
 
@@ -65,3 +66,19 @@ def test_the_users_torch_threads_are_left_as_they_were(llm):
 def test_bad_options_are_named(tiny_llama, options, message):
     with pytest.raises((ConfigurationError, DeviceError), match=message):
         LLM(tiny_llama, **options)
+
+
+def test_a_thread_started_during_a_step_gets_the_users_torch_threads():
+    def threads_of_a_new_thread():
+        with ThreadPoolExecutor(1) as fresh:
+            return fresh.submit(torch.get_num_threads).result()
+
+    assert take_turn(7, lambda: (torch.get_num_threads(), threads_of_a_new_thread())) == (7, threads_of_a_new_thread())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_during_a_step_can_take_its_turn():
+    process = multiprocessing.get_context("fork").Process(target=take_turn, args=(1, int), daemon=True)
+    take_turn(1, process.start)
+    process.join(60)
+    assert process.exitcode == 0

@@ -110,7 +110,7 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(tiny_llama):
     def interrupted_after(lines):
         def trace(frame, event, argument):
             nonlocal lines
-            if "hotshoe/engine" not in frame.f_code.co_filename:
+            if not any(part in frame.f_code.co_filename for part in ("hotshoe/engine", "hotshoe_cpu/_runners")):
                 return None
             lines -= event == "line"
             if lines == 0:

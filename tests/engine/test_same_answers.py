@@ -32,8 +32,7 @@ def test_portable_ops_match_transformers(request, model, options):
     model = request.getfixturevalue(model)
     llm = LLM(model, dtype="float32", additional_config={"kernels": "portable"}, **options)
     for layer in llm._calls.runtime.engine._executor._cache.layers:
-        with torch.inference_mode():
-            layer[:64] = torch.nan
+        layer[:64] = torch.nan
     for result in llm.generate(PROMPTS, greedy(40, prompt_logprobs=1)):
         assert_matches_reference(model, result)
     assert bool(scheduler_of(llm).preemptions) == ("num_gpu_blocks_override" in options)
@@ -47,8 +46,7 @@ def test_the_kernels_give_identical_bits(tiny_llama, dtype, options):
     alone = LLM(tiny_llama, dtype=dtype, enable_prefix_caching=False, max_num_seqs=1).generate(PROMPTS, params)
     llm = LLM(tiny_llama, dtype=dtype, **options)
     for layer in llm._calls.runtime.engine._executor._cache.layers:
-        with torch.inference_mode():
-            layer[:64] = torch.nan
+        layer[:64] = torch.nan
     for _ in range(2):
         together = llm.generate(PROMPTS, params)
         assert answers(together) == answers(alone)

@@ -20,6 +20,7 @@ LIMITS = st.builds(
     chunked_prefill=st.booleans(),
     prompts_per_step=st.sampled_from([None, 1, 2]),
     prompt_buckets=st.sampled_from([(), (4, 8), (16,)]),
+    decode_blocks=st.sampled_from([None, 5]),
     overlaps_steps=st.booleans(),
 )
 
@@ -140,6 +141,8 @@ class Simulation:
             assert sum(chunk.end - chunk.start for chunk in chunks) <= config.step_tokens
         else:
             assert all(chunk.sample is not None for chunk in chunks)
+        decodes = [-(-chunk.end // config.block_size) for chunk in chunks if chunk not in prompts]
+        assert len(decodes) <= 1 or sum(decodes) <= (limits.decode_blocks or sum(decodes))
         if not limits.mixed_steps:
             assert len(prompts) in (0, len(chunks))
 

@@ -109,3 +109,36 @@ def test_a_plugin_can_bring_an_architecture(install_plugin, llama_copy, llm):
     )
     acme = LLM(llama_copy, dtype="float32", hf_overrides={"architectures": ["AcmeForCausalLM"]})
     assert answers(acme.generate(PROMPTS, greedy())) == answers(llm.generate(PROMPTS, greedy()))
+
+
+@pytest.mark.parametrize("old_spelling", [False, True])
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, {"factor": 4.0}),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, {"factor": 4.0}),
+        ({"rope_scaling": None}, {"factor": 1.0}),
+        ({"rope_theta": 50.0}, {"rope_theta": 50.0}),
+    ],
+)
+def test_overriding_one_part_of_rope_keeps_the_other(tmp_path, old_spelling, overrides, expected):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0}
+    stored = checkpoints.save_llama(tmp_path / "stored", rope_parameters=rope)
+    if old_spelling:
+        scaling = {"type": "linear", "factor": 2.0}
+        checkpoints.edit_json(stored / "config.json", rope_parameters=None, rope_theta=300.0, rope_scaling=scaling)
+    (result,) = LLM(stored, dtype="float32", hf_overrides=overrides).generate(PROMPTS, greedy())
+    assert_matches_reference(checkpoints.save_llama(tmp_path / "expected", rope_parameters=rope | expected), result)
+
+
+def test_a_single_file_beats_a_leftover_index(llama_copy, llm):
+    checkpoints.edit_json(llama_copy / "model.safetensors.index.json", weight_map={"lm_head.weight": "old.safetensors"})
+    assert answers(LLM(llama_copy, dtype="float32").generate(PROMPTS, greedy())) == answers(
+        llm.generate(PROMPTS, greedy())
+    )
+
+
+def test_dummy_weights_need_no_file_and_are_the_same_each_time(llama_copy):
+    (llama_copy / "model.safetensors").unlink()
+    first, second = (answers(LLM(llama_copy, load_format="dummy").generate(PROMPTS, greedy())) for _ in range(2))
+    assert first == second

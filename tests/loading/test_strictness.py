@@ -91,7 +91,7 @@ def test_a_damaged_file_is_named(llama_copy, file, change, message):
         ({"num_hidden_layers": 1}, "no place in the model for the tensors model.layers.1.* and 5 more"),
         ({"num_hidden_layers": 3}, "lacks the tensors model.layers.2"),
         ({"num_key_value_heads": 4}, "cannot share 4"),
-        ({"hidden_size": "wide"}, "config.json"),
+        ({"num_attention_heads": "many"}, "config.json"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"is_causal": False}, "bidirectional, so it cannot generate"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1.0}}, "'novel' is not supported"),

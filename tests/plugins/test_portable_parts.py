@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hotshoe.plugin import AttentionSpec, CacheSpec, Precision
-from hotshoe.portable import PortableAttention, PortableCache, PortableOps, _attention
+from hotshoe.portable import PortableAttention, PortableCache, PortableOps, PortableTransfer, _attention
 from hotshoe_cpu._attention import CpuCache
 from tests.support.attention import expected_attention, random_qkv, run_cacheless, run_paged
 
@@ -28,14 +28,14 @@ def small_tiles(monkeypatch):
 @pytest.mark.parametrize("chunk", [1, 6, 100])
 def test_paged_attention(spec, chunk):
     sequences = [random_qkv(length, spec) for length in (1, 19, 45, 7)]
-    results = run_paged(PortableAttention(HOST), PortableCache, spec, sequences, chunk, block_size=4)
+    results = run_paged(PortableAttention(PortableTransfer(HOST)), PortableCache, spec, sequences, chunk, block_size=4)
     assert_close(results, [expected_attention(*qkv, spec) for qkv in sequences])
 
 
 @pytest.mark.parametrize("spec", [*SPECS, *(replace(spec, causal=False) for spec in SPECS)])
 def test_cacheless_attention(spec):
     sequences = [random_qkv(length, spec) for length in (1, 19, 45, 1)]
-    results = run_cacheless(PortableAttention(HOST), spec, sequences)
+    results = run_cacheless(PortableAttention(PortableTransfer(HOST)), spec, sequences)
     assert_close(list(results), [expected_attention(*qkv, spec) for qkv in sequences])
 
 

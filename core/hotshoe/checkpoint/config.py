@@ -4,26 +4,25 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from hotshoe._discovery import Plugins
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import ConfigurationError, ModelLoadError, one_line
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
-from hotshoe.plugin import ModelSpec, Task
+from hotshoe.plugin import ModelSpec, Task, WeightFormat, WeightFormatSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 class ModelConfig:
-    def __init__(self, source: ModelSource, args: EngineArgs, registry: Mapping[str, ModelSpec]) -> None:
+    def __init__(self, source: ModelSource, args: EngineArgs, plugins: Plugins) -> None:
         stored = source.read_json("config.json")
         if stored is None:
             raise ModelLoadError(f"{source.name} has no config.json, so it is not a transformers checkpoint")
         self._name = source.name
-        self.fields: dict[str, Any] = {**stored, **(args.hf_overrides or {})}
-        self.spec = _find_model(source.name, self.fields, registry)
-        if quantization := self.fields.get("quantization_config"):
-            method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-            raise ModelLoadError(f"{source.name} is quantised ({method}), and no plugin reads that weight format")
+        self.fields: dict[str, Any] = _with_overrides(stored, args.hf_overrides or {})
+        self.spec = _find_model(source.name, self.fields, plugins.models)
+        self.weight_format = _find_format(source.name, self.fields.get("quantization_config"), plugins.formats)
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
         self.transformers = _transformers_config(source.name, self.fields)
         self._generation = source.read_json("generation_config.json") or {}
@@ -49,6 +48,23 @@ class ModelConfig:
         return {"max_tokens" if name == "max_new_tokens" else name: value for name, value in stated.items()}
 
 
+def _with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """RoPE has an old and a new spelling. An override in one must not hide, or be hidden by, the other."""
+    fields = {**stored, **overrides}
+    if not overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
+        return fields
+
+    def rope_of(source: Mapping[str, Any]) -> dict[str, Any]:
+        theta = {"rope_theta": source["rope_theta"]} if "rope_theta" in source else {}
+        return {**theta, **(source.get("rope_scaling") or source.get("rope_parameters") or {})}
+
+    kept = rope_of(stored)
+    if overrides.keys() & {"rope_parameters", "rope_scaling"}:
+        kept = {name: value for name, value in kept.items() if name in ("rope_theta", "partial_rotary_factor")}
+    others = {name: value for name, value in fields.items() if name not in ("rope_scaling", "rope_theta")}
+    return {**others, "rope_parameters": {**kept, **rope_of(overrides)}}
+
+
 def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, ModelSpec]) -> ModelSpec:
     architectures = fields.get("architectures")
     if not architectures or not isinstance(architectures, list):
@@ -60,6 +76,19 @@ def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, Mod
             return registry[architecture]
     supported = ", ".join(sorted(registry))
     raise ModelLoadError(f"{name} is a {architectures[0]}, which no plugin implements; supported are {supported}")
+
+
+def _find_format(name: str, settings: object, registry: Mapping[str, WeightFormatSpec]) -> WeightFormat | None:
+    if not settings:
+        return None
+    method = str(settings.get("quant_method", "unnamed") if isinstance(settings, dict) else settings)
+    if method not in registry:
+        raise ModelLoadError(f"{name} is quantised ({method}), and no plugin reads that weight format")
+    try:
+        reader: WeightFormat = pkgutil.resolve_name(registry[method].format)(settings)
+    except Exception as error:
+        raise ModelLoadError(f"the quantization_config of {name} cannot be used: {one_line(error)}") from error
+    return reader
 
 
 def _choose_task(spec: ModelSpec, args: EngineArgs, *, has_modules: bool) -> Task:

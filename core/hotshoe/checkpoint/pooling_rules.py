@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from hotshoe._errors import ConfigurationError, ModelLoadError
+from hotshoe._checks import Fields
+from hotshoe._errors import ConfigurationError, ModelLoadError, one_line
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.source import ModelSource
 
@@ -44,7 +45,7 @@ class PoolingRules:
     """Whether embeddings are normalised, or logits activated, unless a request says otherwise."""
     class_activation: str = "softmax"
     score_activation: str = "sigmoid"
-    max_length: int | None = None
+    max_seq_length: int | None = None
     lower_case: bool = False
     message_format: str | None = None
     """"flat" or "structured", if texts are wrapped in the chat template."""
@@ -57,15 +58,29 @@ class PoolingRules:
 
 
 def read_pooling_rules(source: ModelSource, config: ModelConfig, overrides: Mapping[str, Any] | None) -> PoolingRules:
+    try:
+        rules = _declared_rules(source, config)
+        fields = Fields(rules, lambda message, name: ModelLoadError(f"in {source.name}'s pooling files, {message}"))
+        fields.integer("max_seq_length", 1, optional=True)
+        fields.integer("truncate_dim", 1, optional=True)
+        fields.flag("include_prompt")
+    except (AttributeError, TypeError) as error:
+        raise ModelLoadError(
+            f"the sentence-transformers files of {source.name} are malformed: {one_line(error)}"
+        ) from error
+    return _with_overrides(rules, overrides or {})
+
+
+def _declared_rules(source: ModelSource, config: ModelConfig) -> PoolingRules:
     modules = source.read_json("modules.json", list)
     general = source.read_json("config_sentence_transformers.json") or {}
     encoder = _encoder_settings(source)
     chat = (encoder.get("modality_config") or {}).get("message")
     rules = PoolingRules(
-        max_length=encoder.get("max_seq_length"),
+        max_seq_length=encoder.get("max_seq_length"),
         message_format=None if chat is None else chat.get("format", "flat"),
         lower_case=bool(encoder.get("do_lower_case")),
-        prompts={name: text or "" for name, text in (general.get("prompts") or {}).items()},
+        prompts={name: str(text or "") for name, text in (general.get("prompts") or {}).items()},
         default_prompt_name=general.get("default_prompt_name"),
         truncate_dim=general.get("truncate_dim"),
     )
@@ -76,7 +91,7 @@ def read_pooling_rules(source: ModelSource, config: ModelConfig, overrides: Mapp
         rules = _with_activations(rules, config, general, source.name)
     elif after_encoder:
         rules = _with_modules(rules, after_encoder, source.name)
-    return _with_overrides(rules, overrides or {})
+    return rules
 
 
 def _encoder_settings(source: ModelSource) -> dict[str, Any]:

@@ -57,6 +57,12 @@ class ModelSource:
             return path
         if self._is_local:
             return None
+        # The hub's cache remembers what a commit lacks, which saves asking again when the network is down.
+        cache_dir = self._hub_options["cache_dir"]
+        if not isinstance(
+            huggingface_hub.try_to_load_from_cache(self.name, relative, cache_dir, self.folder.name), str | None
+        ):
+            return None
         # The snapshot's folder is named after its commit, so a push in the meantime cannot mix two revisions.
         with self._explaining_hub_errors():
             try:

@@ -1,5 +1,7 @@
 """The tensors in a model's weight files: listed from headers, read one at a time."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,13 +26,14 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype | str
     """The file's own word for it, unless it is one of the plain floating-point types."""
+    size: int
     read: Callable[[], Tensor]
 
 
-def list_tensors(source: ModelSource, folder: str = "") -> dict[str, StoredTensor]:
+def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: bool = False) -> dict[str, StoredTensor]:
     """List the tensors of the weight file in `folder`, or of all its shards."""
     tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(source, PurePosixPath(folder)):
+    for path in _weight_files(source, PurePosixPath(folder), _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES):
         with _explaining_damage(path):
             listed = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
         for tensor in listed:
@@ -39,17 +42,18 @@ def list_tensors(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
     return tensors
 
 
-def _weight_files(source: ModelSource, folder: PurePosixPath) -> list[Path]:
-    for name in _WEIGHT_FILES:
+def _weight_files(source: ModelSource, folder: PurePosixPath, names: tuple[str, ...]) -> list[Path]:
+    for name in names:
         index_name = str(folder / f"{name}.index.json")
-        if (index := source.read_json(index_name)) is not None:
+        # Saving a model in one file leaves an earlier index behind, so the one file wins, as in transformers.
+        if not (source.folder / folder / name).is_file() and (index := source.read_json(index_name)) is not None:
             if not isinstance(index.get("weight_map"), dict):
                 raise ModelLoadError(f"{index_name} of {source.name} has no weight_map")
             shards = sorted(set(map(str, index["weight_map"].values())))
             return [_shard(source, str(folder / shard), index_name) for shard in shards]
         if path := source.fetch(str(folder / name)):
             return [path]
-    raise ModelLoadError(f"{source.name} has no weights: there is no {folder / _WEIGHT_FILES[0]} or {_WEIGHT_FILES[1]}")
+    raise ModelLoadError(f"{source.name} has no weights: there is no {folder / ' or '.join(names)}")
 
 
 def _shard(source: ModelSource, name: str, index_name: str) -> Path:
@@ -64,9 +68,20 @@ def _list_safetensors(path: Path) -> list[StoredTensor]:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it cannot be iterated)
         headers = [(name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
     return [
-        StoredTensor(name, shape, _FLOAT_TYPES.get(dtype, dtype), partial(_read_safetensor, path, name))
+        StoredTensor(
+            name,
+            shape,
+            _FLOAT_TYPES.get(dtype, dtype),
+            math.prod(shape) * _bits(dtype) // 8,
+            partial(_read_safetensor, path, name),
+        )
         for name, shape, dtype in headers
     ]
+
+
+def _bits(dtype: str) -> int:
+    width = re.search(r"\d+", dtype)  # as in I32 or F8_E4M3; BOOL has none
+    return int(width[0]) if width else 8
 
 
 def _read_safetensor(path: Path, name: str) -> Tensor:
@@ -81,7 +96,9 @@ def _list_pickle(path: Path) -> list[StoredTensor]:
         mappable = file.read(2) == b"PK"  # saves older than torch 1.6 are not zip files
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     return [
-        StoredTensor(name, tuple(t.shape), t.dtype if t.dtype in _FLOAT_TYPES.values() else str(t.dtype), t.detach)
+        StoredTensor(
+            name, tuple(t.shape), t.dtype if t.dtype in _FLOAT_TYPES.values() else str(t.dtype), t.nbytes, t.detach
+        )
         for name, t in tensors.items()
     ]
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from hotshoe._calls import Calls
-from hotshoe._errors import EngineError, HotshoeError
-from hotshoe._params import SamplingParams
+from hotshoe._errors import EngineError, HotshoeError, InvalidRequestError
+from hotshoe._params import UNSUPPORTED_SAMPLING, SamplingParams
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked, run_in_order, write_json
 from hotshoe.cli.input_file import Item, read_items
@@ -27,7 +27,9 @@ _REPORT_FLAGS = {
     "logprobs": options.Flag(int, "Report each token's logprob and this many alternatives. Implies --json."),
     "prompt_logprobs": options.Flag(int, "The same for the prompt's tokens. Implies --json."),
 }
-_LINE_PARAMS = [field.name for field in fields(SamplingParams) if field.name != "output_kind"]
+_LINE_PARAMS = [field.name for field in fields(SamplingParams) if field.name != "output_kind"] + list(
+    UNSUPPORTED_SAMPLING
+)
 
 
 @options.with_flags(sampling=options.SAMPLING_FLAGS | _REPORT_FLAGS, engine=_ENGINE_FLAGS)
@@ -51,10 +53,22 @@ def generate(
 
     def request(item: Item) -> GenerationRequest:
         given = {**sampling, **item.params}
-        params = _params(calls, given, max(_DEFAULT_MAX_TOKENS, given.get("min_tokens", 0)))
-        if item.messages is None:
-            return calls.generate([item.prompt], params, None)[0]
-        return calls.chat([item.messages], params)[0]
+
+        def make(max_tokens: int | None) -> GenerationRequest:
+            params = _params(calls, given, max_tokens)
+            made = (
+                calls.generate([item.prompt], params, None)
+                if item.messages is None
+                else calls.chat([item.messages], params)
+            )
+            return made[0]
+
+        try:
+            return make(max(_DEFAULT_MAX_TOKENS, given.get("min_tokens", 0)))
+        except InvalidRequestError as error:
+            if error.param != "max_tokens":
+                raise
+            return make(None)  # the command's own length is no reason to refuse
 
     requests = checked(items, request)
     if input_file is None and not (as_json or asked.n > 1 or {asked.logprobs, asked.prompt_logprobs} != {None}):

@@ -15,6 +15,7 @@ from hotshoe._errors import HotshoeError
 _logger = logging.getLogger("hotshoe")
 
 _LINE_BREAK = re.compile(r"\r\n|\n|\r")
+_NEVER_IN_TEXT = re.compile(r"[\x00-\x06]")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "input")
 # UTF-32 first, since its little-endian mark begins with UTF-16's.
@@ -53,9 +54,9 @@ def read_items(path: str, param_names: Collection[str], *, takes_messages: bool)
     lines = [(f"{name}, line {number}", line) for number, line in numbered if line.strip()]
     if not lines:
         raise HotshoeError(f"{name} holds no prompts")
-    if binary := next((where for where, line in lines if "\0" in line), None):
-        raise HotshoeError(f"{binary}: this is not text (it holds a NUL byte)")
-    if not _is_json(Path(path).suffix.lower(), lines[0][1]):
+    if binary := next((where for where, line in lines if _NEVER_IN_TEXT.search(line)), None):
+        raise HotshoeError(f"{binary}: this is not text (it holds NUL or another control byte); save the file as UTF-8")
+    if not _is_json(Path(path).suffix.lower(), [line for _, line in lines]):
         return [Item(where, line) for where, line in lines]
 
     ignored: dict[str, None] = {}
@@ -81,20 +82,25 @@ def _decode(data: bytes, name: str) -> str:
         raise HotshoeError(f"{name}, line {line}: {reason}") from None
 
 
-def _is_json(suffix: str, first_line: str) -> bool:
-    return suffix in _JSON_SUFFIXES or (suffix != ".txt" and re.match(r'\s*\{\s*"', first_line) is not None)
+def _is_json(suffix: str, lines: list[str]) -> bool:
+    first_unquoted = next((line for line in lines if not line.lstrip().startswith('"')), "")
+    return suffix in _JSON_SUFFIXES or (suffix != ".txt" and re.match(r'\s*\{\s*"', first_unquoted) is not None)
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(name)
 
 
 def _parse(
     where: str, line: str, content_keys: Collection[str], param_names: Collection[str], ignored: dict[str, None]
 ) -> Item:
     try:
-        record = json.loads(line)
+        record = json.loads(line, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
         reason = f"not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one whole object a line"
         raise Item(where).error(reason) from None
     except (ValueError, RecursionError):
-        raise Item(where).error("the JSON is too deeply nested or holds too long a number") from None
+        raise Item(where).error("the JSON is too deeply nested, or holds NaN, infinity or too long a number") from None
     if isinstance(record, str):
         return Item(where, record)
     keys = [key for key in content_keys if record.get(key) is not None] if isinstance(record, dict) else []

@@ -71,6 +71,7 @@ ENGINE_FLAGS = {
     "revision": Flag(str, "A branch, tag or commit on the hub."),
     "tokenizer": Flag(str, "Take the tokenizer from another model or folder."),
     "download_dir": Flag(str, "Where to keep downloads."),
+    "load_format": Flag(str, "auto, or dummy for random weights."),
     "hf_overrides": _object("Fields that replace those of config.json."),
     "trust_remote_code": Flag(bool, "Allow a checkpoint's own tokenizer code to run."),
     "verbose": Flag(bool, "Log what start-up decides, and the tracebacks of errors."),
@@ -78,6 +79,7 @@ ENGINE_FLAGS = {
 GENERATION_FLAGS = {
     "kv_cache_memory_bytes": _size("The size of the cache."),
     "num_gpu_blocks_override": Flag(int, "The size of the cache, in blocks."),
+    "max_logprobs": Flag(int, "The most logprobs that may be asked for; -1 for no limit. Default: 20."),
     "block_size": Flag(int, "Tokens per cache block."),
     "swap_space": Flag(float, "GiB of host memory for preempted sequences."),
     "enable_prefix_caching": Flag(bool, "Reuse the cache between prompts that start alike. Default: on."),
@@ -134,4 +136,4 @@ def load(model: str, engine: Mapping[str, Any], **fixed: Any) -> Calls:
     if options.pop("verbose", False):
         logging.getLogger("hotshoe").setLevel(logging.DEBUG)
     # With no seed of its own, the engine gives another sample each time the command is run.
-    return Calls(EngineArgs(model, seed=None, **options, **fixed))
+    return Calls.load(EngineArgs(model, seed=None, **options, **fixed))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import InvalidRequestError, ModelLoadError
+from hotshoe._errors import ConfigurationError, InvalidRequestError, ModelLoadError
 from hotshoe._params import SamplingParams
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
@@ -30,7 +30,10 @@ class GenerationIntake:
         self._vocab_size = vocab_size
         self._eos_token_ids = frozenset(each for each in eos_token_ids if 0 <= each < vocab_size)
         self._most_logprobs = vocab_size if args.max_logprobs == -1 else args.max_logprobs
-        self._chat_template = read_template(args.chat_template)
+        try:
+            self._chat_template = read_template(args.chat_template)
+        except InvalidRequestError as error:
+            raise ConfigurationError(error.reason) from None
         self._seeds = random.Random(args.seed)
 
     def default_params(self) -> SamplingParams:
@@ -52,7 +55,7 @@ class GenerationIntake:
             special = tokenization.add_special_tokens is not False
             token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
         # The end of a prompt is what the model continues, so that is the part to keep.
-        if cut := tokenization.cut_at(self._context.planned - (checked.max_tokens != 0), by_default=False):
+        if cut := tokenization.cut_at(self._context.wanted - (checked.max_tokens != 0), by_default=False):
             token_ids = token_ids[-cut:]
         limit = self._limit(len(token_ids), checked)
         return GenerationRequest(
@@ -67,7 +70,7 @@ class GenerationIntake:
         )
 
     def _limit(self, length: int, params: SamplingParams) -> int:
-        """Say how long the sequence may get. The model's own context ends it early; a lack of memory never does."""
+        """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""
         context = self._context
         if length == 0:
             raise InvalidRequestError("the prompt is empty", "prompt")

@@ -62,7 +62,7 @@ def split_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:
         if isinstance(text, str) and ids is None:
             return text, None
         if isinstance(text, str | None) and isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping):
-            return text, list(ids)
+            return text, list(ids.tolist() if hasattr(ids, "tolist") else ids)
     expected = "a string, {'prompt': text} or {'prompt_token_ids': [...]}"
     raise InvalidRequestError(f"a prompt must be {expected}, not {reprlib.repr(prompt)}", "prompt")
 

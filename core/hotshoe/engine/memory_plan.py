@@ -1,5 +1,5 @@
-"""Works out what will fit before anything is allocated. Pure arithmetic: nothing is measured twice or profiled,
-so another process's use of the device cannot be charged to this engine.
+"""Works out what will fit before anything is allocated. It is pure arithmetic on one reading of the device's
+memory, so what another process takes in the meantime cannot be charged to this engine.
 """
 
 from collections.abc import Callable

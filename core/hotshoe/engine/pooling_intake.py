@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hotshoe._errors import InvalidRequestError
+from hotshoe._errors import ConfigurationError, InvalidRequestError
 from hotshoe._params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
@@ -36,6 +36,10 @@ class PoolingIntake:
         self._matryoshka_sizes = config.get("matryoshka_dimensions") or (
             range(1, output_size + 1) if config.get("is_matryoshka") else ()
         )
+        try:
+            self._finaliser(PoolingParams(), scores=False)
+        except InvalidRequestError as error:
+            raise ConfigurationError(f"pooler_config: {error}") from None
 
     def request(
         self, request_id: str, prompt: object, params: object, tokenization: Tokenization, *, pair: str | None = None

@@ -89,7 +89,8 @@ class Scheduler(Generic[SequenceT]):
             sequence.computed = sequence.awaited = 0
 
     def _draft(self, in_flight: bool, *, prompts_only: bool) -> StepDraft[SequenceT]:
-        draft = StepDraft[SequenceT](self.config.step_tokens, self.config.limits, prompts_only=prompts_only)
+        config = self.config
+        draft = StepDraft[SequenceT](config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only)
         preemptions = self.preemptions
         for sequence in list(self._running):
             if sequence not in self._running:
@@ -103,7 +104,7 @@ class Scheduler(Generic[SequenceT]):
 
         while self._waiting and draft.takes_prompts and self.preemptions == preemptions:
             sequence = next(iter(self._waiting))
-            if len(self._running) >= self.config.sequences or not self._admit(sequence):
+            if len(self._running) >= config.sequences or not self._admit(sequence):
                 break
             if count := draft.offer(sequence):
                 draft.add(sequence, count)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
+from hotshoe._discovery import Plugins
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, InvalidRequestError, one_line
 from hotshoe.checkpoint.config import ModelConfig
@@ -17,7 +18,7 @@ from hotshoe.engine.pooling_flow import PoolingFlow
 from hotshoe.engine.pooling_intake import PoolingIntake
 from hotshoe.engine.scheduler import SchedulerConfig
 from hotshoe.engine.worker import Worker
-from hotshoe.plugin import ModelSpec, Platform, Task
+from hotshoe.plugin import Platform, Task
 from hotshoe.text.tokenizer import Tokenizer
 
 _logger = logging.getLogger("hotshoe")
@@ -49,21 +50,21 @@ class Runtime:
         return InvalidRequestError(f"{self.name} is loaded to {self.task}, so it cannot {wanted}{advice}", "model")
 
 
-def start(args: EngineArgs, device: str, platform: Platform, models: dict[str, ModelSpec]) -> Runtime:
+def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
     try:
-        return _start(args, device, platform, models)
+        return _start(args, device, platform, plugins)
     except HotshoeError:
         raise
     except Exception as error:
         raise DeviceError(f"{args.model} failed to start on {device!r}: {one_line(error)}") from error
 
 
-def _start(args: EngineArgs, device: str, platform: Platform, models: dict[str, ModelSpec]) -> Runtime:
+def _start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
     capabilities = platform.capabilities()
     if args.dtype not in ("auto", *capabilities.dtypes):
         raise ConfigurationError(f"the device {device!r} has no {args.dtype}; it has {', '.join(capabilities.dtypes)}")
     source = _source(args, args.model, args.revision)
-    config = ModelConfig(source, args, models)
+    config = ModelConfig(source, args, plugins)
     if config.task not in capabilities.tasks:
         raise DeviceError(f"the device {device!r} cannot {config.task}; it can {', '.join(capabilities.tasks)}")
     if config.task == "generate" and args.pooler_config:
@@ -73,8 +74,11 @@ def _start(args: EngineArgs, device: str, platform: Platform, models: dict[str, 
 
     worker = Worker(platform, source, config, args, rules)
     wanted = _wanted_context(args, worker.model.max_positions, tokenizer, rules)
-    footprint = worker.footprint()
-    plan = plan_memory(footprint, platform.memory(), capabilities, args, wanted)
+    footprint, memory = worker.footprint(), platform.memory()
+    plan = plan_memory(footprint, memory, capabilities, args, wanted)
+    worker.load()
+    if measured := worker.profile(plan.size):
+        plan = plan_memory(measured, memory, capabilities, args, wanted)
     _logger.info("%s on %s: %s", args.model, device, plan.summary)
     if plan.concession:
         _logger.warning("%s", plan.concession)
@@ -133,4 +137,4 @@ def _wanted_context(args: EngineArgs, positions: int, tokenizer: Tokenizer, rule
         if args.max_model_len > positions:
             raise ConfigurationError(f"max_model_len={args.max_model_len} exceeds the model's {positions} positions")
         return args.max_model_len
-    return min(positions, int(rules.max_length or tokenizer.transformers.model_max_length)) if rules else positions
+    return min(positions, int(rules.max_seq_length or tokenizer.transformers.model_max_length)) if rules else positions

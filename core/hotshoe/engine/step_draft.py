@@ -9,19 +9,22 @@ from hotshoe.plugin import SchedulingLimits
 class StepDraft(Generic[SequenceT]):
     """Sequences apply oldest first. Once one prompt is turned away, so are all younger ones."""
 
-    def __init__(self, budget: int, limits: SchedulingLimits, *, prompts_only: bool) -> None:
+    def __init__(self, budget: int, limits: SchedulingLimits, block_size: int, *, prompts_only: bool) -> None:
         self.chunks: list[Chunk[SequenceT]] = []
         self.takes_prompts = True
         self.owes_prompts_a_turn = False
         """Decodes kept a prompt out, and would go on doing so."""
         self._takes_decodes = not prompts_only
         self._limits = limits
+        self._block_size = block_size
         self._left = budget
-        self._prompts = self._samples = 0
+        self._prompts = self._samples = self._decode_blocks = 0
 
     def offer(self, sequence: SequenceT) -> int:
         """Say how many tokens the sequence may compute."""
         if not self._is_prompt(sequence):
+            if self._decode_blocks and self._limits.decode_blocks:
+                self._takes_decodes &= self._decode_blocks + self._blocks(sequence) <= self._limits.decode_blocks
             return 1 if self._takes_decodes and self._left > 0 else 0
         if not self.takes_prompts:
             return 0
@@ -39,6 +42,7 @@ class StepDraft(Generic[SequenceT]):
             self._takes_decodes &= self._limits.mixed_steps
         else:
             self._left -= 1
+            self._decode_blocks += self._blocks(sequence)
         self.takes_prompts &= self._left > 0 and self._prompts != self._limits.prompts_per_step
 
         start, end = sequence.computed, sequence.computed + count
@@ -49,6 +53,9 @@ class StepDraft(Generic[SequenceT]):
             sequence.last_sample = self._samples
             sequence.awaited += 1
             self._samples += 1
+
+    def _blocks(self, sequence: SequenceT) -> int:
+        return -(-sequence.length // self._block_size)
 
     @staticmethod
     def _is_prompt(sequence: SequenceT) -> bool:

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import ConfigurationError
-from hotshoe._progress import progress_bar
+from hotshoe._progress import progress_bar, with_progress
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.pooling_head import PoolingHead
 from hotshoe.checkpoint.pooling_rules import PoolingRules
+from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import list_tensors
 from hotshoe.engine.memory_plan import Footprint, MemoryPlan
@@ -30,7 +33,7 @@ from hotshoe.plugin import (
     StepHandle,
     StepSize,
 )
-from hotshoe.portable import Pooler, PortableAttention, PortableOps, Sampler
+from hotshoe.portable import Pooler, PortableAttention, PortableOps, Sampler, blank_generation_step, blank_pooling_step
 
 _logger = logging.getLogger("hotshoe")
 
@@ -39,12 +42,14 @@ _HIDDEN_STATES_ALIVE = 8
 
 
 class Worker:
-    """Constructing one checks the checkpoint's headers and allocates nothing; `start` does the rest."""
+    """Constructing one checks the checkpoint's headers and allocates nothing. Then come `load` and `start`."""
 
     def __init__(
         self, platform: Platform, source: ModelSource, config: ModelConfig, args: EngineArgs, rules: PoolingRules | None
     ) -> None:
         self._args = args
+        self._platform = platform
+        self._transfer = platform.transfer()
         precision = platform.precision(args.dtype)
         self._context = context = ModelContext(
             task=config.task,
@@ -54,9 +59,14 @@ class Worker:
             precision=precision,
         )
         self.model = model = config.build(context)
-        self._loaders = [WeightLoader(model, model.names, list_tensors(source), source.name)]
-        layers = sorted((each for each in model.modules() if isinstance(each, Attention)), key=lambda each: each.index)
-        self._attention_specs = tuple(layer.spec for layer in layers)
+        if args.load_format == "dummy":
+            loader = WeightLoader(model, model.names, random_tensors(model), source.name)
+        else:
+            kinds = platform.capabilities().weights
+            tensors = list_tensors(source, safetensors_only=args.load_format == "safetensors")
+            loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds)
+        self._loaders = [loader]
+        self._attention_specs = tuple(each.spec for each in model.modules() if isinstance(each, Attention))
         widest = max(
             (each.inputs + sum(each.outputs) for each in model.modules() if isinstance(each, Linear)), default=0
         )
@@ -70,6 +80,7 @@ class Worker:
             self._pooling_runner(platform, source, config, rules) if rules else self._generation_runner(platform)
         )
         self.limits = self._runner.limits()
+        self._weight_bytes = sum(loader.size for loader in self._loaders)
 
     @property
     def host_blocks(self) -> int:
@@ -78,7 +89,7 @@ class Worker:
     def footprint(self) -> Footprint:
         cache = self._cache
         return Footprint(
-            weights=sum(loader.size for loader in self._loaders),
+            weights=self._weight_bytes,
             activations=self._activation_bytes,
             graphs=self._runner.reserved_bytes,
             block_bytes=cache.block_bytes if cache else 0,
@@ -88,19 +99,31 @@ class Worker:
             chunks_prompts=cache is not None and self.limits.chunked_prefill and self._args.enable_chunked_prefill,
         )
 
-    @torch.inference_mode()
-    def start(self, plan: MemoryPlan) -> None:
+    @torch.no_grad()
+    def load(self) -> None:
         _logger.info("running on portable code: %s", ", ".join(self._portable_parts()) or "nothing")
-        total = sum(loader.size for loader in self._loaders)
-        with progress_bar("Loading weights", total, enabled=self._args.use_tqdm_on_load) as advance:
+        with progress_bar("Loading weights", self._weight_bytes, enabled=self._args.use_tqdm_on_load) as advance:
             while self._loaders:  # a loader keeps its files mapped, so each is dropped when done
                 self._loaders.pop(0).load(advance)
+
+    def profile(self, size: StepSize) -> Footprint | None:
+        """Have the platform measure the largest step. Return a corrected footprint if the estimate was too low."""
+        measured = self._platform.peak_bytes(partial(self._run_largest_step, size))
+        estimated = self._activation_bytes(size)
+        if measured is None or measured <= estimated:
+            return None
+        return replace(
+            self.footprint(), activations=lambda other: self._activation_bytes(other) * measured // estimated
+        )
+
+    @torch.no_grad()
+    def start(self, plan: MemoryPlan) -> None:
         if self._cache:
             self._cache.allocate(plan.blocks, self.host_blocks)
         self._runner.warm_up(plan.size)
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
-        with torch.inference_mode():
+        with torch.no_grad():
             for swap in swaps:
                 assert self._cache is not None
                 if swap.to_host:
@@ -109,11 +132,25 @@ class Worker:
                     self._cache.swap_in(swap.host_blocks, swap.blocks)
             return self._runner.submit(step)
 
+    def _run_largest_step(self, size: StepSize) -> None:
+        count = min(size.sequences, self.limits.prompts_per_step or size.sequences)
+        lengths = [min(size.context, size.tokens // count)] * count
+        lengths[0] = min(size.context, size.tokens - sum(lengths[1:]))
+        if self._cache is None:
+            self.submit(blank_pooling_step(lengths), ()).result()
+            return
+        self._cache.allocate(1, 0)
+        step = blank_generation_step(lengths, [size.context, *lengths[1:]], self._cache.spec.block_size)
+        self.submit(
+            replace(step, sampling=replace(step.sampling, temperature=step.sampling.top_p, logprobs=1)), ()
+        ).result()
+
     def _runner_setup(self) -> dict[str, Any]:
         return {
             "model": self.model,
             "attention": self._context.attention,
-            "device": self._context.device,
+            "transfer": self._transfer,
+            "progress": partial(with_progress, enabled=self._args.use_tqdm_on_load),
             "activation_bytes_per_token": self._bytes_per_token,
             "enforce_eager": self._args.enforce_eager,
         }
@@ -133,7 +170,7 @@ class Worker:
                 device=context.device,
             )
         )
-        self._sampler = Sampler(self.model.logits, self.model.vocab_size, context.ops, context.device)
+        self._sampler = Sampler(self.model.logits, self.model.vocab_size, context.ops, self._transfer)
         return platform.generation_runner(
             GenerationSetup(**self._runner_setup(), cache=self._cache, sampler=self._sampler)
         )
@@ -143,12 +180,12 @@ class Worker:
     ) -> ModelRunner[Any, Any]:
         context, modes = self._context, rules.modes or (self.model.pooling_mode,)
         if context.task == "classify":
-            pooler, self.output_size = Pooler(modes, self.model.logits, context.device), config.transformers.num_labels
+            pooler, self.output_size = Pooler(modes, self.model.logits, self._transfer), config.transformers.num_labels
         else:
             head = PoolingHead(context, source, rules.stages, len(modes) * self.model.hidden_size)
             self._loaders += head.loaders
             head.loaders = []
-            pooler, self.output_size = Pooler(modes, head, context.device), head.outputs
+            pooler, self.output_size = Pooler(modes, head, self._transfer), head.outputs
         return platform.pooling_runner(PoolingSetup(**self._runner_setup(), pooler=pooler))
 
     def _activation_bytes(self, size: StepSize) -> int:

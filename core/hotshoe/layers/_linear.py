@@ -11,7 +11,7 @@ from hotshoe.plugin import AttentionSpec, Matrix
 class Linear(WeightedLayer):
     """`x @ weight.T + bias`. Several `outputs` make one fused layer out of as many in the checkpoint."""
 
-    matrix: Matrix
+    weight: Matrix
 
     def __init__(self, context: ModelContext, inputs: int, outputs: int | Sequence[int], *, bias: bool) -> None:
         super().__init__(context)
@@ -22,17 +22,12 @@ class Linear(WeightedLayer):
         self.register_buffer("bias", None)
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        weight = WeightSpec("weight", tuple((size, self.inputs) for size in self.outputs))
+        weight = WeightSpec("weight", tuple((size, self.inputs) for size in self.outputs), is_matrix=True)
         bias = WeightSpec("bias", tuple((size,) for size in self.outputs))
         return (weight, bias) if self._has_bias else (weight,)
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        self.matrix = self.context.ops.dense(weights["weight"])
-        if self._has_bias:
-            super().load({"bias": weights["bias"]})
-
     def forward(self, x: Tensor) -> Tensor:
-        return self.matrix.linear(x, self.bias)
+        return self.weight.linear(x, self.bias)
 
 
 class QKVLinear(Linear):
@@ -50,26 +45,23 @@ class QKVLinear(Linear):
 
 
 class Embedding(WeightedLayer):
-    matrix: Matrix
+    weight: Matrix
 
     def __init__(self, context: ModelContext, entries: int, size: int) -> None:
         super().__init__(context)
         self.shape = (entries, size)
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        return (WeightSpec("weight", (self.shape,)),)
-
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        self.matrix = self.context.ops.dense(weights["weight"])
+        return (WeightSpec("weight", (self.shape,), is_matrix=True),)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.matrix.rows(ids)
+        return self.weight.rows(ids)
 
 
 class OutputHead(WeightedLayer):
     """Logits over the vocabulary. When `tied` it shares the embedding's matrix, unless the file has its own."""
 
-    matrix: Matrix
+    weight: Matrix
 
     def __init__(self, context: ModelContext, embedding: Embedding, *, tied: bool) -> None:
         super().__init__(context)
@@ -77,10 +69,10 @@ class OutputHead(WeightedLayer):
         self._tied = tied
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        return (WeightSpec("weight", (self._embedding[0].shape,), required=not self._tied),)
+        return (WeightSpec("weight", (self._embedding[0].shape,), required=not self._tied, is_matrix=True),)
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        self.matrix = self.context.ops.dense(weights["weight"]) if weights else self._embedding[0].matrix
+    def load(self, weights: Mapping[str, Tensor | Matrix]) -> None:
+        super().load(weights or {"weight": self._embedding[0].weight})
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.matrix.linear(hidden, None)
+        return self.weight.linear(hidden, None)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from hotshoe.plugin import AttentionBackend, Batch, Ops, Precision, Task
+from hotshoe.plugin import AttentionBackend, Batch, Matrix, Ops, Precision, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class WeightSpec:
     name: str
     shapes: tuple[tuple[int, ...], ...]
     required: bool = True
+    is_matrix: bool = False
+    """If so it may be quantised, and the layer gets a `Matrix`. Otherwise it gets a tensor, typed as activations."""
 
 
 class WeightedLayer(nn.Module):
@@ -59,10 +61,13 @@ class WeightedLayer(nn.Module):
         """List the tensors that this layer needs."""
         raise NotImplementedError
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Keep the checked host tensors. By default each becomes a buffer of its name, typed as activations."""
+    def load(self, weights: Mapping[str, Tensor | Matrix]) -> None:
+        """Keep the weights, which are checked and on the device. Each becomes an attribute of its name."""
         for name, weight in weights.items():
-            self.register_buffer(name, weight.to(self.context.device, self.context.precision.activations, copy=True))
+            if isinstance(weight, Tensor):
+                self.register_buffer(name, weight)
+            else:
+                object.__setattr__(self, name, weight)
 
 
 class Model(nn.Module):
@@ -74,6 +79,8 @@ class Model(nn.Module):
     names: ClassVar[CheckpointNames]
     pooling_mode: ClassVar[str] = "lasttoken"
     """What a classification head reads, and the embedding of a checkpoint that declares none."""
+    example_config: ClassVar[Mapping[str, Any] | None] = None
+    """config.json for a narrow model. The conformance suite adds depth, vocabulary, positions and random weights."""
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()

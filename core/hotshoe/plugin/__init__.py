@@ -3,10 +3,11 @@
 from hotshoe._errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
-from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, hookimpl
+from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl
 from hotshoe.plugin._ops import ActivationKind, Matrix, Ops
 from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
 from hotshoe.plugin._runner import (
+    AttentionInputs,
     Batch,
     GenerationSetup,
     ModelRunner,
@@ -30,12 +31,15 @@ from hotshoe.plugin._steps import (
     Step,
     TokenLogprobs,
 )
+from hotshoe.plugin._transfer import Transfer
+from hotshoe.plugin._weights import EightBitWeight, FourBitWeight, WeightFormat, WeightKind
 
 __all__ = [
     "API_VERSION",
     "ActivationKind",
     "AllowedTokens",
     "AttentionBackend",
+    "AttentionInputs",
     "AttentionSpec",
     "Availability",
     "Batch",
@@ -46,6 +50,8 @@ __all__ = [
     "ConfigurationError",
     "DeviceError",
     "DeviceMemory",
+    "EightBitWeight",
+    "FourBitWeight",
     "GenerationResult",
     "GenerationSetup",
     "GenerationStep",
@@ -72,5 +78,9 @@ __all__ = [
     "StepSize",
     "Task",
     "TokenLogprobs",
+    "Transfer",
+    "WeightFormat",
+    "WeightFormatSpec",
+    "WeightKind",
     "hookimpl",
 ]

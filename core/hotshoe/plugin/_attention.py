@@ -35,7 +35,10 @@ class AttentionBackend(ABC, Generic[MetadataT]):
 
     @abstractmethod
     def prepare(self, step: Step) -> MetadataT:
-        """Build, once for all layers, what the two methods below need to know about a step."""
+        """Build, once for all layers, what the two methods below need to know about a step.
+
+        It gets steps within the limits of the platform's own runners, with or without their padding.
+        """
 
     @abstractmethod
     def paged(

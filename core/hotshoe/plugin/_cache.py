@@ -32,6 +32,8 @@ class CacheEngine(ABC):
 
     def __init__(self, spec: CacheSpec) -> None:
         self.spec = spec
+        self.blocks = 0
+        """How many blocks the core has, and so the first spare one's number. `allocate` sets it."""
 
     @property
     @abstractmethod
@@ -45,7 +47,10 @@ class CacheEngine(ABC):
 
     @abstractmethod
     def allocate(self, blocks: int, host_blocks: int) -> None:
-        """Allocate `blocks` (at least one) and the spare ones on the device, and `host_blocks` to swap to."""
+        """Allocate `blocks` (at least one) and the spare ones on the device, and `host_blocks` to swap to.
+
+        It may be called again before `warm_up`, and then replaces what it allocated before.
+        """
 
     @abstractmethod
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import pluggy
 
@@ -39,6 +39,8 @@ class PlatformSpec:
     """Looks for the device. An engine calls it before importing torch, so it may set the vendor's environment."""
     priority: int = 0
     """The usable platform with the highest is the default. The host is 0; a negative one runs only by name."""
+    tested_on: Literal["hardware", "simulation"] | None = None
+    """Where this release of the plugin has passed the conformance suite. `hotshoe devices` shows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,15 @@ class ModelSpec:
     """What checkpoints of this architecture can do. The first is the default."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class WeightFormatSpec:
+    """Announces a reader for checkpoints whose `quantization_config` has this `quant_method`."""
+
+    method: str
+    format: str
+    """`module:Class` of the `WeightFormat`, imported only when a checkpoint needs it."""
+
+
 class Hooks:
     @_hookspec
     def hotshoe_platforms(self) -> Sequence[PlatformSpec]:
@@ -61,4 +72,9 @@ class Hooks:
     @_hookspec
     def hotshoe_models(self) -> Sequence[ModelSpec]:
         """Return the architectures that this plugin implements."""
+        raise NotImplementedError
+
+    @_hookspec
+    def hotshoe_weight_formats(self) -> Sequence[WeightFormatSpec]:
+        """Return the quantised formats that this plugin reads."""
         raise NotImplementedError

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hotshoe.plugin._weights import EightBitWeight, FourBitWeight
+
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 
 
@@ -33,6 +35,14 @@ class Ops(ABC):
     @abstractmethod
     def dense(self, weight: Tensor) -> Matrix:
         """Take over a floating-point host tensor, already in the type that `Precision.weights` names."""
+
+    @abstractmethod
+    def eight_bit(self, weight: EightBitWeight) -> Matrix:
+        """Take over an int8 or fp8 weight from the host, keeping it compressed."""
+
+    @abstractmethod
+    def four_bit(self, weight: FourBitWeight) -> Matrix:
+        """Take over a 4-bit weight from the host, keeping it compressed."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:

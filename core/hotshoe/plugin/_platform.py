@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hotshoe.plugin._ops import Ops
     from hotshoe.plugin._runner import GenerationSetup, ModelRunner, PoolingSetup
     from hotshoe.plugin._steps import GenerationResult, GenerationStep, PoolingResult, PoolingStep
+    from hotshoe.plugin._transfer import Transfer
+    from hotshoe.plugin._weights import WeightKind
 
 Task = Literal["generate", "embed", "classify"]
 
@@ -36,12 +38,15 @@ class Capabilities:
     tasks: tuple[Task, ...] = ("generate", "embed", "classify")
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
     """The values of `dtype` that it takes, the best first."""
+    weights: tuple[WeightKind, ...] = ("dense", "int8", "fp8", "4bit")
     block_sizes: tuple[int, ...] = (16, 1, 2, 4, 8, 32, 64, 128)
     """Tokens per cache block, the default first."""
     step_tokens: int = 2048
     """The default token budget of a step."""
     step_sequences: int = 256
     """The default number of sequences that run at once."""
+    collectives: str = "gloo"
+    """The `torch.distributed` backend for several of these devices."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +89,14 @@ class Platform(ABC):
     def memory(self) -> DeviceMemory:
         """Measure the device's memory."""
 
+    def peak_bytes(self, work: Callable[[], object]) -> int | None:
+        """Run `work` and return the most memory that it took beyond what was in use, counting no other process.
+
+        The core passes the largest step, before `warm_up`, and plans again if that exceeds its estimate.
+        The default runs nothing and returns None, so the estimate stands.
+        """
+        return None
+
     @abstractmethod
     def capabilities(self) -> Capabilities:
         """Say what the device can do."""
@@ -91,6 +104,10 @@ class Platform(ABC):
     @abstractmethod
     def precision(self, dtype: str) -> Precision:
         """Interpret `dtype`, which is "auto" or one of `capabilities().dtypes`."""
+
+    @abstractmethod
+    def transfer(self) -> Transfer:
+        """Say how arrays reach the device and results leave it."""
 
     @abstractmethod
     def ops(self, precision: Precision) -> Ops:

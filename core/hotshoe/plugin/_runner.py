@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,11 +14,19 @@ if TYPE_CHECKING:
 
     from hotshoe.plugin._attention import AttentionBackend
     from hotshoe.plugin._cache import CacheEngine
+    from hotshoe.plugin._transfer import Transfer
     from hotshoe.portable import Pooler, Sampler
 
 StepT = TypeVar("StepT", bound=Step)
 ResultT = TypeVar("ResultT")
 ResultT_co = TypeVar("ResultT_co", covariant=True)
+
+
+class AttentionInputs(NamedTuple):
+    """What one attention layer needs of a batch. Layers differ only in tensors, so they can share a compiled graph."""
+
+    metadata: Any
+    cache: Any
 
 
 class Batch(NamedTuple):
@@ -31,6 +39,10 @@ class Batch(NamedTuple):
     cache: Sequence[Any] | None = None
     """`CacheEngine.layers` for generation, None for pooling."""
     token_types: torch.Tensor | None = None
+
+    def layer(self, index: int) -> AttentionInputs:
+        """Return the inputs of the model's `index`-th attention layer."""
+        return AttentionInputs(self.attention, None if self.cache is None else self.cache[index])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +66,8 @@ class SchedulingLimits:
     prompts_per_step: int | None = None
     prompt_buckets: tuple[int, ...] = ()
     """Ascending lengths that prompts are padded to; a prompt is charged its bucket against the budget."""
+    decode_blocks: int | None = None
+    """The most cache blocks that a step's decodes may read between them. The oldest runs even if it needs more."""
     overlaps_steps: bool = False
     """Whether to submit the next step before reading this one's result. See `CarriedTokens`."""
 
@@ -67,11 +81,13 @@ class RunnerSetup:
     model: Callable[[Batch], torch.Tensor]
     """A `torch.nn.Module`. It has no weights until just before `warm_up`."""
     attention: AttentionBackend[Any]
-    device: torch.device
+    transfer: Transfer
     activation_bytes_per_token: int
     """The core's estimate for an eager forward pass, which the plan already counts."""
     enforce_eager: bool
     """The user wants nothing compiled, captured or replayed."""
+    progress: Callable[[str, Collection[Any]], Iterable[Any]]
+    """Wraps a slow loop, such as warm-up, in a progress bar: `for shape in progress("Warming up", shapes)`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,25 @@
 """Every plugin interface in plain torch: the default on any device, and the reference for faster parts."""
 
-from hotshoe.portable._attention import PortableAttention
+from hotshoe.portable._attention import PortableAttention, masked_attention, visible_keys
 from hotshoe.portable._cache import PortableCache
-from hotshoe.portable._ops import PortableMatrix, PortableOps
+from hotshoe.portable._matrices import PortableMatrix, dequantize
+from hotshoe.portable._ops import PortableOps
 from hotshoe.portable._platform import PortablePlatform
 from hotshoe.portable._pooler import Pooler
 from hotshoe.portable._runners import PortableGenerationRunner, PortablePoolingRunner
 from hotshoe.portable._sampler import PendingSamples, Sampler
+from hotshoe.portable._shapes import (
+    Buckets,
+    blank_generation_step,
+    blank_pooling_step,
+    pad_decodes,
+    pad_inputs,
+    pad_prompts,
+)
+from hotshoe.portable._transfer import PortableTransfer
 
 __all__ = [
+    "Buckets",
     "PendingSamples",
     "Pooler",
     "PortableAttention",
@@ -18,5 +29,14 @@ __all__ = [
     "PortableOps",
     "PortablePlatform",
     "PortablePoolingRunner",
+    "PortableTransfer",
     "Sampler",
+    "blank_generation_step",
+    "blank_pooling_step",
+    "dequantize",
+    "masked_attention",
+    "pad_decodes",
+    "pad_inputs",
+    "pad_prompts",
+    "visible_keys",
 ]

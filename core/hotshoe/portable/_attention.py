@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize
-from hotshoe.portable._transfer import to_device
+from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize, Transfer
 
 # A tile stays within these, so memory is linear in the context. Only a single query's context can exceed them.
 _TILE_SCORES = 1 << 18
@@ -35,12 +34,12 @@ class _Metadata(NamedTuple):
 class PortableAttention(AttentionBackend[_Metadata]):
     """Reads the layout of `PortableCache`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, transfer: Transfer) -> None:
+        self.transfer = transfer
 
     def prepare(self, step: Step) -> _Metadata:
         def moved(array: NDArray[np.integer]) -> Tensor:
-            return to_device(array.astype(np.int64), self.device)
+            return self.transfer.upload(array.astype(np.int64))
 
         paged = step if isinstance(step, GenerationStep) else None
         context_lens = paged.context_lens if paged else step.query_lens
@@ -114,20 +113,30 @@ def _attend(
     result: Tensor, query: Tensor, key: Tensor, value: Tensor, tile: _Tile, context_lens: Tensor, spec: AttentionSpec
 ) -> None:
     """Fill the tile's rows of `result` from keys and values of shape [sequences, keys, kv_heads, size]."""
-    distance = tile.positions[:, :, None] - tile.keys
-    visible = distance >= 0 if spec.causal else (tile.keys < context_lens)[:, None].expand_as(distance)
-    if spec.window is not None:
-        visible = visible & (distance.abs() < spec.window)
+    visible = visible_keys(tile.positions, tile.keys, spec) & (tile.keys < context_lens)[:, None]
+    mixed = masked_attention(
+        query[tile.rows].transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, spec
+    )
+    result.index_copy_(0, tile.rows.flatten(), mixed.transpose(1, 2).flatten(0, 1))
 
+
+def visible_keys(query_positions: Tensor, key_positions: Tensor, spec: AttentionSpec) -> Tensor:
+    """Say which keys each query may see by causality and window alone: [..., queries, keys]."""
+    distance = query_positions[..., :, None] - key_positions[..., None, :]
+    visible = distance >= 0 if spec.causal else torch.ones_like(distance, dtype=torch.bool)
+    return visible if spec.window is None else visible & (distance.abs() < spec.window)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
+    """Attend over [sequences, heads, tokens, size] tensors where `visible`, [sequences, queries, keys], allows."""
     # The heads that share a key become extra queries, so keys are never repeated in memory.
     group = spec.heads // spec.kv_heads
-    queries = query[tile.rows].transpose(1, 2).unflatten(1, (spec.kv_heads, group)).flatten(2, 3)
+    queries = query.unflatten(1, (spec.kv_heads, group)).flatten(2, 3)
     visible = visible.repeat(1, group, 1)[:, None]
-    key, value = key.transpose(1, 2), value.transpose(1, 2)
     if spec.soft_cap is None:
         mixed = functional.scaled_dot_product_attention(queries, key, value, visible, scale=spec.scale)
     else:
         scores = torch.tanh((queries @ key.mT).float() * (spec.scale / spec.soft_cap)) * spec.soft_cap
         mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
-    mixed = mixed.unflatten(2, (group, -1)).flatten(1, 2).transpose(1, 2)
-    result.index_copy_(0, tile.rows.flatten(), mixed.flatten(0, 1))
+    grouped: Tensor = mixed.unflatten(2, (group, -1))
+    return grouped.flatten(1, 2)

@@ -32,6 +32,7 @@ class PortableCache(CacheEngine):
         return self._layers
 
     def allocate(self, blocks: int, host_blocks: int) -> None:
+        self.blocks, self._layers = blocks, []
         shapes = [self.block_shape(layer) for layer in self.spec.layers]
         self._layers = self.new_storage([(blocks + self.spare_blocks, *shape) for shape in shapes])
         self._host_layers = [torch.empty((host_blocks, *shape), dtype=self.spec.dtype) for shape in shapes]

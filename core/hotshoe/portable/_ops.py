@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import ActivationKind, Matrix, Ops, Precision
+from hotshoe.plugin import ActivationKind, EightBitWeight, FourBitWeight, Matrix, Ops, Precision
+from hotshoe.portable._matrices import PortableMatrix
 
 _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -19,20 +20,6 @@ _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
 }
 
 
-class PortableMatrix(Matrix):
-    """A plain tensor on the device."""
-
-    def __init__(self, weight: Tensor, activations: torch.dtype) -> None:
-        self.weight = weight
-        self.activations = activations
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, self.weight.to(x.dtype), bias)
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self.weight).to(self.activations)
-
-
 class PortableOps(Ops):
     """Fused ops call their parts through `self`, so overriding a part speeds them up too."""
 
@@ -41,8 +28,13 @@ class PortableOps(Ops):
         self.precision = precision
 
     def dense(self, weight: Tensor) -> Matrix:
-        # The copy lets go of the checkpoint file, which `weight` may be mapped from.
-        return PortableMatrix(weight.contiguous().to(self.device, copy=True), self.precision.activations)
+        return PortableMatrix(weight, self.device, self.precision.activations)
+
+    def eight_bit(self, weight: EightBitWeight) -> Matrix:
+        return PortableMatrix(weight, self.device, self.precision.activations)
+
+    def four_bit(self, weight: FourBitWeight) -> Matrix:
+        return PortableMatrix(weight, self.device, self.precision.activations)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

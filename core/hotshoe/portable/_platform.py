@@ -17,11 +17,13 @@ from hotshoe.plugin import (
     PoolingSetup,
     PoolingStep,
     Precision,
+    Transfer,
 )
 from hotshoe.portable._attention import PortableAttention
 from hotshoe.portable._cache import PortableCache
 from hotshoe.portable._ops import PortableOps
 from hotshoe.portable._runners import PortableGenerationRunner, PortablePoolingRunner
+from hotshoe.portable._transfer import PortableTransfer
 
 
 class PortablePlatform(Platform):
@@ -34,11 +36,14 @@ class PortablePlatform(Platform):
         chosen = getattr(torch, self.capabilities().dtypes[0] if dtype == "auto" else dtype)
         return Precision(weights=chosen, activations=chosen, cache=chosen)
 
+    def transfer(self) -> Transfer:
+        return PortableTransfer(self.device)
+
     def ops(self, precision: Precision) -> Ops:
         return PortableOps(self.device, precision)
 
     def attention(self, precision: Precision) -> AttentionBackend[Any]:
-        return PortableAttention(self.device)
+        return PortableAttention(self.transfer())
 
     def cache_engine(self, spec: CacheSpec) -> CacheEngine:
         return PortableCache(spec)

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hotshoe.plugin import PoolingResult, PoolingStep
-from hotshoe.portable._transfer import to_device, to_host
+from hotshoe.plugin import PoolingResult, PoolingStep, StepHandle, Transfer
 
 
 @dataclass(frozen=True)
 class _PendingVectors:
-    vectors: Tensor
+    read: Callable[[], list[NDArray[Any]]]
+    count: int
 
     def result(self) -> PoolingResult:
-        return PoolingResult(vectors=to_host(self.vectors))
+        return PoolingResult(vectors=self.read()[0][: self.count])
 
 
 class Pooler:
@@ -26,39 +27,41 @@ class Pooler:
     The results of `modes`, which have sentence-transformers' names, are joined and passed through `head`.
     """
 
-    def __init__(self, modes: Sequence[str], head: Callable[[Tensor], Tensor], device: torch.device) -> None:
+    def __init__(self, modes: Sequence[str], head: Callable[[Tensor], Tensor], transfer: Transfer) -> None:
         self._modes = modes
         self._head = head
-        self._device = device
+        self._transfer = transfer
 
-    def __call__(self, hidden: Tensor, step: PoolingStep) -> _PendingVectors:
-        pooled = torch.cat([self._pool(mode, hidden, step) for mode in self._modes], dim=-1)
-        return _PendingVectors(self._head(pooled.to(hidden.dtype)).float())
+    def __call__(self, hidden: Tensor, step: PoolingStep, pad_to: int | None = None) -> StepHandle[PoolingResult]:
+        """Rows past the step's own are ignored. Shapes follow from `hidden`'s and from `pad_to` sequences."""
+        count = len(step.query_lens)
+        pooled = torch.cat([self._pool(mode, hidden, step, pad_to or count) for mode in self._modes], dim=-1)
+        return _PendingVectors(self._transfer.download([self._head(pooled.to(hidden.dtype)).float()]), count)
 
-    def _pool(self, mode: str, hidden: Tensor, step: PoolingStep) -> Tensor:
+    def _pool(self, mode: str, hidden: Tensor, step: PoolingStep, count: int) -> Tensor:
         ends = np.cumsum(step.query_lens)
         if mode in ("cls", "lasttoken"):
             rows = ends - step.query_lens + step.skipped if mode == "cls" else ends - 1
-            return hidden.index_select(0, to_device(rows, self._device)).float()
+            return hidden.index_select(0, self._transfer.upload(np.pad(rows, (0, count - len(rows))))).float()
 
         # Scattering, unlike a masked matmul, keeps one sequence's NaN out of the others.
-        # Skipped tokens go to an extra line that is then dropped.
-        count, width = len(ends), hidden.shape[-1]
-        owners = np.repeat(np.arange(count), step.query_lens)
+        # Skipped tokens and padding go to an extra line that is then dropped.
+        (tokens, width), padding = hidden.shape, (0, len(hidden) - len(step.positions))
+        owners = np.repeat(np.arange(len(ends)), step.query_lens)
         owners[step.positions < step.skipped[owners]] = count
-        lines = to_device(owners, self._device)
-        wide = hidden.float()
+        owners = np.pad(owners, padding, constant_values=count)
+        lines, wide = self._transfer.upload(owners), hidden.float()
         if mode == "max":
             lowest = wide.new_full((count + 1, width), -torch.inf)
-            return lowest.scatter_reduce_(0, lines[:, None].expand_as(wide), wide, "amax")[:count]
+            return lowest.scatter_reduce_(0, lines[:, None].expand(tokens, width), wide, "amax")[:count]
 
         weights = None
         if mode == "weightedmean":
-            weights = step.positions + 1
+            weights = np.pad(step.positions + 1, padding)
             wide = wide * self._column(weights)
-        totals = np.bincount(owners, weights)[:count]
+        totals = np.bincount(owners, weights, minlength=count)[:count].clip(min=1)
         sums = wide.new_zeros((count + 1, width)).index_add_(0, lines, wide)[:count]
         return sums / self._column(np.sqrt(totals) if mode == "mean_sqrt_len_tokens" else totals)
 
     def _column(self, values: NDArray[np.number]) -> Tensor:
-        return to_device(values.astype(np.float32)[:, None], self._device)
+        return self._transfer.upload(values.astype(np.float32)[:, None])

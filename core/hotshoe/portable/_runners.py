@@ -13,7 +13,6 @@ from hotshoe.plugin import (
     PoolingStep,
     StepHandle,
 )
-from hotshoe.portable._transfer import to_device
 
 
 class PortableGenerationRunner(ModelRunner[GenerationStep, GenerationResult]):
@@ -24,19 +23,23 @@ class PortableGenerationRunner(ModelRunner[GenerationStep, GenerationResult]):
 
     def prepare(self, step: GenerationStep) -> Batch:
         """Move a step to the device, filling in the tokens that the host has not seen yet."""
-        device = self.setup.device
-        token_ids = to_device(step.token_ids, device)
+        upload = self.setup.transfer.upload
+        token_ids = upload(step.token_ids)
         if step.carried:
             assert self._last_sampled is not None
-            sampled = self._last_sampled[to_device(step.carried.samples, device)]
-            token_ids = token_ids.index_put((to_device(step.carried.rows, device),), sampled)
-        metadata = self.setup.attention.prepare(step)
-        return Batch(token_ids, to_device(step.positions, device), metadata, self.setup.cache.layers)
+            token_ids = token_ids.index_put(
+                (upload(step.carried.rows),), self._last_sampled[upload(step.carried.samples)]
+            )
+        return Batch(token_ids, upload(step.positions), self.setup.attention.prepare(step), self.setup.cache.layers)
 
-    def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
-        samples = self.setup.sampler(self.model(self.prepare(step)), step)
+    def sample(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> StepHandle[GenerationResult]:
+        """Call the sampler, and keep its tokens for `prepare`."""
+        samples = self.setup.sampler(hidden, step, pad_to)
         self._last_sampled = samples.token_ids
         return samples
+
+    def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
+        return self.sample(self.model(self.prepare(step)), step)
 
 
 class PortablePoolingRunner(ModelRunner[PoolingStep, PoolingResult]):
@@ -46,10 +49,10 @@ class PortablePoolingRunner(ModelRunner[PoolingStep, PoolingResult]):
 
     def prepare(self, step: PoolingStep) -> Batch:
         """Move a step to the device."""
-        token_ids, positions, token_types = (
-            to_device(array, self.setup.device) for array in (step.token_ids, step.positions, step.token_types)
+        token_ids, positions, types = map(
+            self.setup.transfer.upload, (step.token_ids, step.positions, step.token_types)
         )
-        return Batch(token_ids, positions, self.setup.attention.prepare(step), token_types=token_types)
+        return Batch(token_ids, positions, self.setup.attention.prepare(step), token_types=types)
 
     def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
         return self.setup.pooler(self.model(self.prepare(step)), step)

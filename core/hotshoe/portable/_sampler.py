@@ -1,110 +1,156 @@
 """From hidden states to tokens and logprobs, on the device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hotshoe.plugin import GenerationResult, GenerationStep, Ops, PromptScoring, Sampling, StepSize, TokenLogprobs
-from hotshoe.portable._transfer import to_device, to_host
+from hotshoe.plugin import (
+    AllowedTokens,
+    GenerationResult,
+    GenerationStep,
+    LogitBias,
+    Ops,
+    Penalties,
+    PromptScoring,
+    Sampling,
+    StepSize,
+    TokenLogprobs,
+    Transfer,
+)
 
 _SCORED_ROWS = 64  # prompt positions whose logits exist at once
 _LOGIT_COPIES = 8  # a sort's values and int64 indices, cumulative sums and masks, beside the logits
+# With fixed shapes, biases and penalties are applied this many at a time, and logprobs come in multiples of this.
+_FIXED_EDITS = 2048
+_FIXED_LOGPROBS = 20
 
 
-class _DeviceLogprobs(NamedTuple):
-    token_ids: Tensor
-    logprobs: Tensor
-    ranks: Tensor
-
-    def read(self) -> TokenLogprobs:
-        token_ids, logprobs, ranks = map(to_host, self)
-        return TokenLogprobs(token_ids=token_ids, logprobs=logprobs, ranks=ranks)
-
-
-@dataclass(frozen=True)
 class PendingSamples:
     """A step's handle. `token_ids` is still on the device, ready to feed the next step."""
 
-    token_ids: Tensor
-    _finite: Tensor
-    _logprobs: _DeviceLogprobs | None
-    _prompt_logprobs: _DeviceLogprobs | None
+    def __init__(self, token_ids: Tensor, step: GenerationStep, read: Callable[[], list[NDArray[Any]]]) -> None:
+        self.token_ids = token_ids
+        self._step = step
+        self._read = read
 
     def result(self) -> GenerationResult:
+        sampling, scoring = self._step.sampling, self._step.prompt_scoring
+        count = len(sampling.rows)
+        token_ids, finite, *reports = self._read()
+        own = 3 if count and sampling.logprobs is not None else 0
         return GenerationResult(
-            token_ids=to_host(self.token_ids),
-            finite=to_host(self._finite),
-            logprobs=self._logprobs.read() if self._logprobs else None,
-            prompt_logprobs=self._prompt_logprobs.read() if self._prompt_logprobs else None,
+            token_ids=token_ids[:count],
+            finite=finite[:count],
+            logprobs=_join_reports(reports[:own], count) if own else None,
+            prompt_logprobs=_join_reports(reports[own:], len(scoring.rows)) if scoring else None,
         )
 
 
 class Sampler:
     """The core's sampling rules. A runner calls it on the model's output; it never waits for the device."""
 
-    def __init__(self, logits: Callable[[Tensor], Tensor], vocab_size: int, ops: Ops, device: torch.device) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], vocab_size: int, ops: Ops, transfer: Transfer) -> None:
         self._logits = logits
         self._vocab_size = vocab_size
         self._ops = ops
-        self._device = device
+        self._transfer = transfer
 
     def workspace_bytes(self, size: StepSize) -> int:
         """Bound the temporary memory of one call."""
-        rows = min(size.tokens, max(size.sequences, _SCORED_ROWS))
+        rows = max(size.sequences, min(size.tokens, _SCORED_ROWS))
         return rows * self._vocab_size * 4 * _LOGIT_COPIES
 
-    def __call__(self, hidden: Tensor, step: GenerationStep) -> PendingSamples:
-        prompt_logprobs = self._score_prompts(hidden, step.prompt_scoring) if step.prompt_scoring else None
-        sampling = step.sampling
-        if not len(sampling.rows):
-            nothing = to_device(sampling.rows, self._device)
-            return PendingSamples(nothing, nothing.bool(), None, prompt_logprobs)
+    def __call__(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> PendingSamples:
+        """With `pad_to` samples, every shape on the device follows from that number and from `hidden`'s shape."""
+        if len(step.sampling.rows):
+            outputs = self._sample(hidden, step.sampling, pad_to)
+        else:
+            outputs = [self._transfer.upload(np.zeros(1, dtype)) for dtype in (np.int32, np.bool_)]
+        if step.prompt_scoring:
+            outputs += self._score_prompts(hidden, step.prompt_scoring, fixed=pad_to is not None)
+        return PendingSamples(outputs[0], step, self._transfer.download(outputs))
 
-        logits = self._logits(hidden.index_select(0, to_device(sampling.rows, self._device))).float()
+    def warm_up(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> None:
+        """Run a blank step's samples greedily, and then with every option that a request could bring."""
+        zeros, ones = np.zeros_like(step.sampling.rows), np.ones_like(step.sampling.top_p)
+        demanding = replace(
+            step.sampling,
+            temperature=ones,
+            bias=LogitBias(samples=zeros, token_ids=zeros, values=ones),
+            penalties=Penalties(samples=zeros, token_ids=zeros, repetition=ones, amounts=ones),
+            allowed=AllowedTokens(samples=zeros[:1], mask=np.ones((1, self._vocab_size), np.bool_)),
+            logprobs=1,
+        )
+        rows = np.zeros(min(len(hidden), _SCORED_ROWS), np.int32)
+        scoring = PromptScoring(rows=rows, targets=rows, logprobs=1)
+        self(hidden, replace(step, sampling=replace(step.sampling, rows=zeros[:0])), pad_to).result()
+        self(hidden, step, pad_to).result()
+        self(hidden, replace(step, sampling=demanding, prompt_scoring=scoring), pad_to).result()
+
+    def _sample(self, hidden: Tensor, sampling: Sampling, pad_to: int | None) -> list[Tensor]:
+        (rows,) = self._upload((sampling.rows,), pad_to)
+        logits = self._logits(hidden.index_select(0, rows)).float()
         finite = logits.sum(-1).isfinite()
         # Logprobs describe the model, so they are taken before biases, penalties and temperature.
         raw = None if sampling.logprobs is None else self._ops.log_softmax(logits)
-        self._adjust(logits, sampling)
+        self._adjust(logits, sampling, fixed=pad_to is not None)
         if sampling.temperature.any():
             settings = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, sampling.uniform)
-            token_ids = self._ops.sample(logits, *(to_device(values, self._device) for values in settings))
+            token_ids = self._ops.sample(logits, *self._upload(settings, pad_to))
         else:
             token_ids = self._ops.argmax(logits)
-        logprobs = None if raw is None else _report(raw, token_ids, sampling.logprobs or 0)
-        return PendingSamples(token_ids, finite, logprobs, prompt_logprobs)
+        report = [] if raw is None else self._report(raw, token_ids, sampling.logprobs or 0, fixed=pad_to is not None)
+        return [token_ids, finite, *report]
 
-    def _adjust(self, logits: Tensor, sampling: Sampling) -> None:
-        device = self._device
+    def _adjust(self, logits: Tensor, sampling: Sampling, *, fixed: bool) -> None:
+        size = _FIXED_EDITS if fixed else None
         if bias := sampling.bias:
-            where = (to_device(bias.samples, device), to_device(bias.token_ids, device))
-            logits[where] = logits[where] + to_device(bias.values, device)
+            for samples, ids, values in self._slices((bias.samples, bias.token_ids, bias.values), size, fixed=fixed):
+                logits[samples, ids] = logits[samples, ids] + values
         if penalties := sampling.penalties:
-            where = (to_device(penalties.samples, device), to_device(penalties.token_ids, device))
-            seen, repetition = logits[where], to_device(penalties.repetition, device)
-            shrunk = torch.where(seen > 0, seen / repetition, seen * repetition)
-            logits[where] = shrunk - to_device(penalties.amounts, device)
+            columns = (penalties.samples, penalties.token_ids, penalties.repetition, penalties.amounts)
+            for samples, ids, repetition, amounts in self._slices(columns, size, fixed=fixed):
+                seen = logits[samples, ids]
+                logits[samples, ids] = torch.where(seen > 0, seen / repetition, seen * repetition) - amounts
         if allowed := sampling.allowed:
-            samples = to_device(allowed.samples, device)
-            logits[samples] = logits[samples].masked_fill(~to_device(allowed.mask, device), -torch.inf)
+            samples, mask = self._upload((allowed.samples, allowed.mask), len(logits) if fixed else None)
+            logits[samples] = logits[samples].masked_fill(~mask, -torch.inf)
 
-    def _score_prompts(self, hidden: Tensor, scoring: PromptScoring) -> _DeviceLogprobs:
-        rows, targets = to_device(scoring.rows, self._device), to_device(scoring.targets, self._device)
-        slices = []
-        for start in range(0, len(scoring.rows), _SCORED_ROWS):
-            part = slice(start, start + _SCORED_ROWS)
-            logits = self._logits(hidden.index_select(0, rows[part])).float()
-            slices.append(_report(self._ops.log_softmax(logits), targets[part], scoring.logprobs))
-        return _DeviceLogprobs(*(torch.cat(column) for column in zip(*slices, strict=True)))
+    def _score_prompts(self, hidden: Tensor, scoring: PromptScoring, *, fixed: bool) -> list[Tensor]:
+        outputs = []
+        for rows, targets in self._slices((scoring.rows, scoring.targets), min(len(hidden), _SCORED_ROWS), fixed=fixed):
+            logprobs = self._ops.log_softmax(self._logits(hidden.index_select(0, rows)).float())
+            outputs += self._report(logprobs, targets, scoring.logprobs, fixed=fixed)
+        return outputs
+
+    def _report(self, logprobs: Tensor, actual: Tensor, likeliest: int, *, fixed: bool) -> list[Tensor]:
+        if fixed:
+            likeliest = min(self._vocab_size, max(1, -(-likeliest // _FIXED_LOGPROBS)) * _FIXED_LOGPROBS)
+        token_ids = actual.long()[:, None]
+        values = logprobs.gather(-1, token_ids)
+        ranks = (logprobs > values).sum(-1, dtype=torch.int32) + 1
+        if likeliest:
+            top = logprobs.topk(likeliest, dim=-1)
+            token_ids, values = torch.cat((token_ids, top.indices), -1), torch.cat((values, top.values), -1)
+        return [token_ids.int(), values, ranks]
+
+    def _upload(self, columns: Sequence[NDArray[Any]], length: int | None) -> list[Tensor]:
+        """Padding repeats the last entry, which then counts once."""
+        if length is not None:
+            columns = [column[np.minimum(np.arange(length), len(column) - 1)] for column in columns]
+        return [self._transfer.upload(column) for column in columns]
+
+    def _slices(self, columns: Sequence[NDArray[Any]], size: int | None, *, fixed: bool) -> Iterator[list[Tensor]]:
+        size = size or len(columns[0])
+        for start in range(0, len(columns[0]), size):
+            yield self._upload([column[start : start + size] for column in columns], size if fixed else None)
 
 
-def _report(logprobs: Tensor, actual: Tensor, likeliest: int) -> _DeviceLogprobs:
-    token_ids = actual.long()[:, None]
-    values = logprobs.gather(-1, token_ids)
-    ranks = (logprobs > values).sum(-1, dtype=torch.int32) + 1
-    if likeliest:
-        top = logprobs.topk(likeliest, dim=-1)
-        token_ids, values = torch.cat((token_ids, top.indices), -1), torch.cat((values, top.values), -1)
-    return _DeviceLogprobs(token_ids.int(), values, ranks)
+def _join_reports(arrays: Sequence[NDArray[Any]], count: int) -> TokenLogprobs:
+    token_ids, logprobs, ranks = (np.concatenate(arrays[part::3])[:count] for part in range(3))
+    return TokenLogprobs(token_ids=token_ids, logprobs=logprobs, ranks=ranks)

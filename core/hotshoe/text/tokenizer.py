@@ -49,7 +49,8 @@ class Tokenizer:
             try:
                 each.encode()
             except UnicodeEncodeError as error:
-                reason = f"the text is not valid Unicode: it has a lone surrogate at character {error.start}"
+                around = each[max(0, error.start - 12) : error.start + 1]
+                reason = f"the text is not valid Unicode at {around!a}; was it in another encoding than UTF-8?"
                 raise InvalidRequestError(reason, "prompt") from None
         with self._encoding:
             # As a batch of one, because otherwise an empty second text would be taken for none.
@@ -62,6 +63,8 @@ class Tokenizer:
                 return_attention_mask=False,
                 verbose=False,
             )
+        if max_length and len(batch["input_ids"][0]) > max_length:
+            raise InvalidRequestError(f"a length of {max_length} leaves no room for the special tokens", "max_length")
         return Encoded(batch["input_ids"][0], batch["token_type_ids"][0] if "token_type_ids" in batch else None)
 
     def decode(self, token_ids: Sequence[int]) -> str:

@@ -11,4 +11,8 @@ def _probe() -> Availability:
 
 @hookimpl
 def hotshoe_platforms() -> list[PlatformSpec]:
-    return [PlatformSpec(name="cpu", api_version=1, platform="hotshoe_cpu._platform:CpuPlatform", probe=_probe)]
+    return [
+        PlatformSpec(
+            name="cpu", api_version=1, platform="hotshoe_cpu._platform:CpuPlatform", probe=_probe, tested_on="hardware"
+        )
+    ]

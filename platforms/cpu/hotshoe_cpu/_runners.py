@@ -1,9 +1,9 @@
 """The portable runners, with the forward pass replayed and torch's own threads kept out of the way."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,9 +26,11 @@ from hotshoe_cpu._attention import step_layout
 from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._recording import NotReplayableError
 from hotshoe_cpu._replay import Replay
+from hotshoe_cpu._turns import take_turn
 
 _logger = logging.getLogger("hotshoe.cpu")
-_cores = threading.Lock()
+
+ResultT = TypeVar("ResultT")
 
 
 class Cores:
@@ -39,16 +41,8 @@ class Cores:
         # Two pools that spin on the same cores ruin both, so beside the kernels torch gets no workers.
         self._torch_threads = 1 if kernels else threads
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Have the cores for one step. Engines take turns, and the user's torch setting is put back after each."""
-        with _cores:
-            users_threads = torch.get_num_threads()
-            try:
-                torch.set_num_threads(self._torch_threads)
-                yield
-            finally:
-                torch.set_num_threads(users_threads)
+    def run(self, work: Callable[[], ResultT]) -> ResultT:
+        return take_turn(self._torch_threads, work)
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
         """Return the fastest way to the model's own bits."""
@@ -65,8 +59,7 @@ class Cores:
             return Batch(below(2), below(size.context), layout, cache, None if cache else below(1))
 
         try:
-            with self.turn():
-                return Replay(setup.model, make_batch, self._kernels, size.tokens)
+            return self.run(partial(Replay, setup.model, make_batch, self._kernels, size.tokens))
         except NotReplayableError as reason:
             _logger.warning("this model runs eagerly, which is slower, because %s", reason)
             return setup.model
@@ -81,8 +74,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
         self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
 
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
-        with self._cores.turn():
-            return super().submit(step)
+        return self._cores.run(partial(super().submit, step))
 
 
 class CpuPoolingRunner(PortablePoolingRunner):
@@ -94,5 +86,4 @@ class CpuPoolingRunner(PortablePoolingRunner):
         self.model = self._cores.speed_up(self.setup, size, None)
 
     def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
-        with self._cores.turn():
-            return super().submit(step)
+        return self._cores.run(partial(super().submit, step))
