@@ -1,0 +1,29 @@
+from typing import Any
+
+import torch
+
+from hotshoe.plugin import DeviceError
+from hotshoe_triton.chip import Chip
+from hotshoe_triton.platform import TritonPlatform
+
+
+class CudaPlatform(TritonPlatform):
+    name = "cuda"
+
+    @staticmethod
+    def describe(properties: Any) -> Chip:
+        capability = (properties.major, properties.minor)
+        if capability < (7, 5):
+            raise DeviceError(
+                f"{properties.name} has compute capability {properties.major}.{properties.minor}, and the kernels "
+                "need 7.5 or later; use the device 'cpu'"
+            )
+        ampere = capability >= (8, 0)
+        return Chip(
+            processors=properties.multi_processor_count,
+            lanes=32,
+            shared_bytes=(99 if ampere else 64) << 10,  # the least of any such card
+            matrix_units=ampere,
+            bfloat16=ampere,  # torch's own query also says yes where bfloat16 is emulated
+            fp8=torch.float8_e4m3fn if capability >= (8, 9) else None,
+        )

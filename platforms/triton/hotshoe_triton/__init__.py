@@ -1,0 +1,5 @@
+"""What the GPU plugins share: Triton kernels, and a runner that replays decodes as graphs.
+
+A vendor's entry point uses `hotshoe_triton.probe`, which imports neither torch nor triton. Its platform subclasses
+`hotshoe_triton.platform.TritonPlatform`.
+"""

@@ -1,0 +1,138 @@
+"""Kernels in which a program takes [ROWS, COLUMNS] of a [count, WIDTH] result."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return rows, columns, (rows < count) & (columns < WIDTH)
+
+
+@triton.jit
+def _load(pointers, mask):
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def tanh(x):
+    return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm(
+    result,
+    total,
+    source,
+    residual,
+    weight,
+    bias,
+    source_stride,
+    residual_stride,
+    eps,
+    count,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Layer norm with a bias, RMS norm without. A residual is added first, and the sum goes to `total`."""
+    rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    x = _load(source + rows * source_stride + columns, inside)
+    if residual is not None:
+        # The norm is of the rounded sum, as it would be if the two were separate ops.
+        rounded = (x + _load(residual + rows * residual_stride + columns, inside)).to(total.dtype.element_ty)
+        tl.store(total + rows * WIDTH + columns, rounded, inside)
+        x = rounded.to(tl.float32)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * _load(weight + columns, columns < WIDTH)
+    if bias is not None:
+        x += _load(bias + columns, columns < WIDTH)
+    tl.store(result + rows * WIDTH + columns, x, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rotary(
+    result,
+    source,
+    angles,
+    source_stride,
+    count,
+    HEAD_SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    features = columns % HEAD_SIZE
+    turns, first = inside & (features < 2 * HALF), features < HALF
+    own = source + rows * source_stride + columns
+    x, partner = _load(own, inside), _load(own + tl.where(first, HALF, -HALF), turns)
+    cosines = angles + rows * (2 * HALF) + features % HALF
+    turned = x * _load(cosines, turns) + tl.where(first, -partner, partner) * _load(cosines + HALF, turns)
+    tl.store(result + rows * WIDTH + columns, tl.where(turns, turned, x), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def activation(
+    result,
+    source,
+    source_stride,
+    count,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    own = source + rows * source_stride + columns
+    x = _load(own, inside)
+    if KIND == "silu":
+        x /= 1 + tl.exp(-x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        x *= 0.5 + 0.5 * tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)  # `maximum` would hide a NaN
+    elif KIND == "tanh":
+        x = tanh(x)
+    else:
+        tl.static_assert(KIND == "sigmoid")
+        x = 1 / (1 + tl.exp(-x))
+    if GATED:
+        x *= _load(own + WIDTH, inside)
+    tl.store(result + rows * WIDTH + columns, x, inside)
+
+
+@triton.jit
+def _saturated(x, LARGEST: tl.constexpr):
+    if LARGEST is not None:
+        x = x.to(tl.float32)
+        x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+    return x
+
+
+@triton.jit(do_not_specialize=["count"])
+def write_cache(
+    cache,
+    key,
+    value,
+    slots,
+    key_stride,
+    value_stride,
+    count,
+    LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A slot is a token's keys, then its values."""
+    rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    targets = cache + tl.load(slots + rows, rows < count, 0).to(tl.int64) * (2 * WIDTH) + columns
+    tl.store(targets, _saturated(tl.load(key + rows * key_stride + columns, inside), LARGEST), inside)
+    tl.store(targets + WIDTH, _saturated(tl.load(value + rows * value_stride + columns, inside), LARGEST), inside)

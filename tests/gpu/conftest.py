@@ -1,0 +1,36 @@
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.gpu.chips import PROPERTIES
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    from tests.gpu import interpreter
+
+    interpreter.install(monkeypatch)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def vendor_plugins(install_plugin, monkeypatch):
+    for name in ("cuda", "rocm"):
+        install_plugin(f"hotshoe-{name}", f"from hotshoe_{name} import hotshoe_platforms", name)
+    for name in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name in ("cuda", "hip"):
+        monkeypatch.setattr(torch.version, name, None)
+
+
+@pytest.fixture
+def simulate(interpreted, vendor_plugins, monkeypatch):
+    """Gives the machine simulated cards, for the real plugins to find."""
+    from tests.gpu.simulated_cuda import SimulatedCuda
+
+    with ExitStack() as stack:
+        yield lambda name, count=1: stack.enter_context(SimulatedCuda(monkeypatch, PROPERTIES[name], count))

@@ -1,0 +1,50 @@
+"""Runs kernels in Triton's interpreter.
+
+TRITON_INTERPRET is read when triton is first imported, which torch may have done already, so launches are redirected.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+
+
+def run(kernel, *args, **options):
+    with np.errstate(all="ignore"):  # a card overflows in silence
+        _interpreted(kernel.fn).run(*args, **options)
+
+
+def call(helper, *args, **options):
+    function = _interpreted(helper.fn)
+    # Each call patches the language anew, which is slow, and needed only for Triton's own helpers.
+    return (function if helper.fn.__module__.startswith("triton.") else function.rewrite())(*args, **options)
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr(JITFunction, "__call__", call)
+    _mend_bfloat16(monkeypatch)
+
+
+def _mend_bfloat16(monkeypatch):
+    """The interpreter multiplies bfloat16's bits as integers, and truncates where a card rounds."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def rounding_cast(self, source, target):
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+            return cast(self, source, target)
+        with torch._C.DisableTorchFunction():
+            bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+
+    def widening_dot(self, a, b, *rest):
+        return dot(self, *(cast(self, x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b)), *rest)
+
+    monkeypatch.setattr(builder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(builder, "create_dot", widening_dot)

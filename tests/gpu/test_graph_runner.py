@@ -1,0 +1,120 @@
+"""Whole engines on simulated cards: the real plugins, the interpreter and the stand-in for `torch.cuda`."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel
+
+from hotshoe import LLM, EngineError
+from hotshoe_triton import _graphs
+from hotshoe_triton._runner import GraphRunner
+from hotshoe_triton._transfer import PinnedTransfer
+from tests.support.reference import assert_matches_reference, greedy, random_prompts, reference_logits
+
+pytestmark = pytest.mark.slow
+
+SMALL = dict(dtype="float32", max_num_seqs=4, max_model_len=64, max_num_batched_tokens=32, num_gpu_blocks_override=16)
+
+
+def check_generation(llm, model, lengths=(3, 40, 14), tokens=(7, 3, 5)):
+    results = llm.generate(random_prompts(*lengths), [greedy(count) for count in tokens])
+    for result in results:
+        assert_matches_reference(model, result)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    submitted, submit = [], GraphRunner.submit
+    monkeypatch.setattr(GraphRunner, "submit", lambda self, step: submitted.append(step) or submit(self, step))
+    return submitted
+
+
+@pytest.mark.parametrize(("model", "card", "device"), [("tiny_llama", "sm80", "cuda"), ("tiny_gpt2", "gfx942", "rocm")])
+def test_generation_replays_decodes_and_waits_once_a_step(simulate, request, steps, model, card, device):
+    model, cuda = request.getfixturevalue(model), simulate(card)
+    llm = LLM(model, device=device, **SMALL)
+    steps.clear()
+    syncs = cuda.syncs
+    check_generation(llm, model)
+
+    decodes = [len(step.query_lens) for step in steps if step.query_lens.max() == 1]
+    assert {1, 2, 3} <= set(decodes)
+    assert any(step.query_lens.min() == 1 < step.query_lens.max() for step in steps)
+    assert any(step.carried for step in steps)
+    assert cuda.syncs - syncs == len(steps)
+    four, two, one = (capture.id for capture in cuda.captures)
+    assert cuda.replays == [{1: one, 2: two, 3: four}[count] for count in decodes]
+    assert len({capture.pool for capture in cuda.captures}) == 1
+
+
+@pytest.mark.parametrize("stale", range(5))
+def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, tiny_llama, monkeypatch, stale):
+    simulate("sm80")
+    llm = LLM(tiny_llama, device="cuda", **{**SMALL, "max_num_seqs": 1})
+    inputs = _graphs._inputs
+    monkeypatch.setattr(
+        _graphs, "_inputs", lambda batch: [each[:0] if i == stale else each for i, each in enumerate(inputs(batch))]
+    )
+    with pytest.raises((AssertionError, EngineError)):  # a slot that was never written holds NaN
+        check_generation(llm, tiny_llama, lengths=(18,), tokens=(3,))
+
+
+def test_one_graph_serves_short_and_split_contexts(simulate, tiny_llama):
+    cuda = simulate("sm90")
+    options = dict(max_num_seqs=1, max_model_len=300, max_num_batched_tokens=300, num_gpu_blocks_override=20)
+    llm = LLM(tiny_llama, device="cuda", **{**SMALL, **options})
+    assert cuda.launches["merge", 0]
+    check_generation(llm, tiny_llama, lengths=(270, 2), tokens=(3, 3))
+    assert len(cuda.replays) == 4
+
+
+def test_enforce_eager_captures_and_reserves_nothing(simulate, tiny_llama):
+    cuda = simulate("sm75")
+    llm = LLM(tiny_llama, device="cuda", enforce_eager=True, **SMALL)
+    check_generation(llm, tiny_llama, lengths=(5,), tokens=(3,))
+    assert not cuda.captures
+    assert "graphs" not in llm._calls.runtime.plan.summary
+
+
+def test_two_engines_keep_to_their_own_cards(simulate, tiny_llama):
+    cuda = simulate("sm80", count=2)
+    engines = [LLM(tiny_llama, device=device, **{**SMALL, "max_num_seqs": 1}) for device in ("cuda:1", "cuda:0")]
+    for card, llm in zip((1, 0), engines, strict=True):
+        cuda.launches.clear()
+        check_generation(llm, tiny_llama, lengths=(5,), tokens=(3,))
+        assert {where for _, where in cuda.launches} == {card}
+    assert len(cuda.replays) == 4
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("sm75", torch.float16), ("sm90", torch.bfloat16)])
+def test_the_default_dtype_stays_near_float32(simulate, tiny_llama, card, dtype):
+    simulate(card)
+    llm = LLM(tiny_llama, device="cuda", **{**SMALL, "dtype": "auto", "max_num_seqs": 1})
+    (result,) = llm.generate(random_prompts(9), greedy(3))
+    sample = result.outputs[0]
+    expected = reference_logits(tiny_llama, result.prompt_token_ids + sample.token_ids).log_softmax(-1)[8:]
+    errors = [abs(e.logprob - expected[i, token]) for i, row in enumerate(sample.logprobs) for token, e in row.items()]
+    assert 1e-5 < max(errors) < 20 * torch.finfo(dtype).eps
+
+
+def test_embeddings(simulate, tiny_bert):
+    cuda = simulate("sm80")
+    llm = LLM(tiny_bert, device="cuda", dtype="float32", max_num_batched_tokens=64, max_num_seqs=4)
+    prompts, syncs = random_prompts(3, 30, 1, vocabulary=range(5, 100)), cuda.syncs
+    results = llm.embed(prompts)
+    assert cuda.syncs - syncs == 1
+    assert cuda.launches["attend", 0]
+    reference = AutoModel.from_pretrained(tiny_bert)
+    for prompt, result in zip(prompts, results, strict=True):
+        first = reference(torch.tensor([prompt["prompt_token_ids"]])).last_hidden_state[0, 0]
+        torch.testing.assert_close(torch.tensor(result.outputs.embedding), first / first.norm(), rtol=0, atol=1e-5)
+
+
+def test_transfers_wait_only_when_read(simulate):
+    cuda, transfer = simulate("sm80", count=2), PinnedTransfer(torch.device("cuda", 1))
+    tensor = transfer.upload(np.arange(6, dtype=np.int32)[::2])
+    read = transfer.download([tensor, tensor > 0])
+    tensor += 1
+    assert (tensor.device, cuda.syncs) == (torch.device("cuda", 1), 0)
+    assert [each.tolist() for each in read()] == [[0, 2, 4], [False, True, True]]
+    assert cuda.syncs == 1
