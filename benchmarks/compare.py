@@ -16,7 +16,9 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from benchmarks.contestant import Contestant
-from benchmarks.workloads import MODEL, WORKLOADS, Job, Workload
+from hotshoe.conformance._workloads import WORKLOADS, Job, Workload
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ROOT = Path(__file__).parents[1]
 _PEER_PACKAGES = ("llama-cpp-python==0.3.38", "gguf", "safetensors")

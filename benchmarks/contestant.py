@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.workloads import Job
-
+Job = tuple[list[int], int]  # a prompt, and how many tokens to generate
 Generate = Callable[[list[Job], int], list[list[int]]]
 
 
@@ -26,7 +25,7 @@ class Contestant:
         root = Path(__file__).parents[1]
         self.process = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def run(self, jobs: list[Job], clients: int) -> Outcome:
+    def run(self, jobs: Sequence[Job], clients: int) -> Outcome:
         assert self.process.stdin
         assert self.process.stdout
         print(json.dumps([jobs, clients]), file=self.process.stdin, flush=True)
@@ -34,7 +33,7 @@ class Contestant:
         if not reply:
             raise SystemExit(f"{self.name} has died")
         outcome = Outcome(*json.loads(reply))
-        if [len(output) for output in outcome.outputs] != [job.new_tokens for job in jobs]:
+        if [len(output) for output in outcome.outputs] != [new_tokens for _, new_tokens in jobs]:
             raise SystemExit(f"{self.name} generated another number of tokens than it was asked for")
         return outcome
 
@@ -45,8 +44,7 @@ class Contestant:
 def serve(generate: Generate) -> None:
     """The child's end: time each line of jobs that arrives."""
     for line in sys.stdin:
-        listed, clients = json.loads(line)
-        jobs = [Job(*job) for job in listed]
+        jobs, clients = json.loads(line)
         start = time.perf_counter()
         outputs = generate(jobs, clients)
         print(json.dumps([time.perf_counter() - start, outputs]), flush=True)

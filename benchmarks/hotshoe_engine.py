@@ -4,8 +4,7 @@ import asyncio
 import json
 import sys
 
-from benchmarks.contestant import serve
-from benchmarks.workloads import Job
+from benchmarks.contestant import Job, serve
 from hotshoe import AsyncLLM, RequestOutputKind, SamplingParams
 
 CACHE_BYTES = 256 << 20
@@ -15,11 +14,12 @@ async def generate(llm: AsyncLLM, jobs: list[Job], clients: int) -> list[list[in
     free_clients = asyncio.Semaphore(clients)
 
     async def complete(job: Job) -> list[int]:
+        prompt, new_tokens = job
         params = SamplingParams(
-            temperature=0, max_tokens=job.new_tokens, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
         )
         async with free_clients:
-            (result,) = [each async for each in llm.generate({"prompt_token_ids": job.prompt}, params)]
+            (result,) = [each async for each in llm.generate({"prompt_token_ids": prompt}, params)]
         return result.outputs[0].token_ids
 
     return await asyncio.gather(*map(complete, jobs))

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import llama_cpp
 import numpy as np
 
-from benchmarks.contestant import serve
-from benchmarks.workloads import Job
+from benchmarks.contestant import Job, serve
 
 _STEP_TOKENS = 512
 _SEATS = 16
@@ -46,8 +45,8 @@ class LlamaCpp:
         seated: dict[int, _Client] = {}
         while queue or seated:
             for seat in sorted(set(range(clients)) - set(seated))[: len(queue)]:
-                job, output = queue.popleft()
-                seated[seat] = _Client(seat, job.prompt, job.new_tokens, output)
+                (prompt, new_tokens), output = queue.popleft()
+                seated[seat] = _Client(seat, prompt, new_tokens, output)
             # Decodes first, and in the order of their seats, which llama.cpp batches best.
             self._step(sorted(seated.values(), key=lambda client: (len(client.unfed) > 1, client.seat)))
             for client in [client for client in seated.values() if len(client.output) == client.wanted]:

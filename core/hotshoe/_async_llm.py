@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -157,6 +158,7 @@ class AsyncLLM:
         """Free the model's memory. Calls that are under way raise `EngineError`."""
         self._loaded = None
         self._stop()
+        gc.collect()  # compiled modules refer to themselves
 
     def shutdown(self) -> None:
         """vLLM's name for `close`."""

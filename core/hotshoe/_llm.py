@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -151,6 +152,7 @@ class LLM:
         """Free the model's memory, once any call in another thread has ended. Dropping the object does the same."""
         with self._running:
             self._loaded = None
+        gc.collect()  # compiled modules refer to themselves
 
     def __enter__(self) -> LLM:
         return self

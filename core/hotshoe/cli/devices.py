@@ -9,6 +9,8 @@ from hotshoe._discovery import Plugins
 from hotshoe._errors import DeviceError
 from hotshoe.cli import options
 
+_TESTED = {"hardware": "on real hardware", "simulation": "only in simulation", None: "not stated"}
+
 
 def devices(
     device: Annotated[str | None, typer.Option(help="Say whether this one could be chosen.")] = None,
@@ -29,6 +31,7 @@ def devices(
             "usable": each.availability.usable,
             "chosen": chosen is not None and each.spec is chosen,
             "priority": each.spec.priority if each.spec else None,
+            "tested_on": each.spec.tested_on if each.spec else None,
             "detail": each.availability.detail,
         }
         for each in found
@@ -37,10 +40,18 @@ def devices(
         report = {"chosen": chosen.name if chosen else None, "error": str(failure) if failure else None}
         print(json.dumps({**report, "devices": rows}, indent=2))
     else:
-        table = [("DEVICE", "STATUS", "PACKAGE", "DETAIL")]
+        table = [("DEVICE", "STATUS", "PACKAGE", "TESTED", "DETAIL")]
         for each, row in zip(found, rows, strict=True):
             status = "chosen" if row["chosen"] else "usable" if row["usable"] else "unusable"
-            table.append((each.name, status, each.package, each.availability.detail))
+            table.append(
+                (
+                    each.name,
+                    status,
+                    each.package,
+                    _TESTED[each.spec.tested_on if each.spec else None],
+                    each.availability.detail,
+                )
+            )
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         for line in table:
             print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

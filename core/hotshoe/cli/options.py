@@ -132,8 +132,12 @@ def _parameter(name: str, flag: Flag) -> inspect.Parameter:
 
 
 def load(model: str, engine: Mapping[str, Any], **fixed: Any) -> Calls:
+    return Calls.load(engine_args(model, {**engine, **fixed}))
+
+
+def engine_args(model: str, engine: Mapping[str, Any]) -> EngineArgs:
     options = dict(engine)
     if options.pop("verbose", False):
         logging.getLogger("hotshoe").setLevel(logging.DEBUG)
     # With no seed of its own, the engine gives another sample each time the command is run.
-    return Calls.load(EngineArgs(model, seed=None, **options, **fixed))
+    return EngineArgs(model, seed=None, **options)

@@ -8,7 +8,7 @@ from hotshoe.engine.loop import Work
 from hotshoe.engine.scheduler import Scheduler, SchedulerConfig
 from hotshoe.plugin import GenerationResult, TokenLogprobs
 
-_NOT_FINITE = "the model's logits are NaN or infinite; its weights may be damaged, or overflow in this dtype"
+_NOT_FINITE = "the model's logits are NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 
 
 class GenerationFlow:

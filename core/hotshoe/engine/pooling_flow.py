@@ -13,7 +13,7 @@ from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
 
 Vector = NDArray[np.float32]
 
-_NOT_FINITE = "the model's output is NaN or infinite; its weights may be damaged, or overflow in this dtype"
+_NOT_FINITE = "the model's output is NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 
 
 @dataclass(eq=False, kw_only=True)

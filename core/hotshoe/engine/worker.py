@@ -195,5 +195,7 @@ class Worker:
 
     def _portable_parts(self) -> list[str]:
         ops = type(self._context.ops)
-        parts = [name for name in sorted(Ops.__abstractmethods__) if getattr(ops, name) is getattr(PortableOps, name)]
+        parts = [
+            name for name in sorted(Ops.__abstractmethods__) if getattr(ops, name, None) is getattr(PortableOps, name)
+        ]
         return parts + ["attention"] * (type(self._context.attention) is PortableAttention)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -73,7 +74,8 @@ class SchedulingLimits:
 
     def prompt_cost(self, tokens: int) -> int:
         """Return how much of the step's budget a prompt of this length takes."""
-        return next((bucket for bucket in self.prompt_buckets if bucket >= tokens), tokens)
+        index = bisect.bisect_left(self.prompt_buckets, tokens)
+        return self.prompt_buckets[index] if index < len(self.prompt_buckets) else tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,6 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 class Job(NamedTuple):
     prompt: list[int]

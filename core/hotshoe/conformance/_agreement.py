@@ -1,0 +1,54 @@
+"""Whether two engines that hold the same model give the same answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from hotshoe._calls import Calls
+from hotshoe._outputs import RequestOutput
+from hotshoe._params import PoolingParams, SamplingParams
+from hotshoe.conformance._compare import require, require_close
+from hotshoe.engine.loop import Request
+
+
+def finish(calls: Calls, requests: Sequence[Request]) -> None:
+    for _ in calls.runtime.engine.run(requests):
+        pass
+    for request in requests:
+        require(request.error is None, f"a request failed in the runner: {request.error}")
+
+
+def generate(calls: Calls, prompts: Sequence[object], params: object) -> list[RequestOutput]:
+    requests = calls.generate(prompts, params, None)
+    finish(calls, requests)
+    return [request.take_news() for request in requests]
+
+
+def pool(calls: Calls, prompts: Sequence[object]) -> torch.Tensor:
+    requests = calls.pool(calls.runtime.task, prompts, PoolingParams(use_activation=False), None)
+    finish(calls, requests)
+    return torch.from_numpy(np.stack([request.vector for request in requests]))
+
+
+def require_same_vectors(ours: Calls, reference: Calls, prompts: Sequence[object], tolerance: float) -> None:
+    require_close("the pooling runner's output", pool(ours, prompts), pool(reference, prompts), tolerance)
+
+
+def require_same_logprobs(result: RequestOutput, reference: Calls, tolerance: float, *, greedy: bool = True) -> None:
+    """Have the reference score the same tokens, so that one near tie cannot send the two engines apart."""
+    sample, prompt_length = result.outputs[0], len(result.prompt_token_ids)
+    token_ids = result.prompt_token_ids + sample.token_ids
+    (scored,) = generate(reference, [{"prompt_token_ids": token_ids}], SamplingParams(max_tokens=0, prompt_logprobs=1))
+    rows = [*(result.prompt_logprobs or [None] * prompt_length), *(sample.logprobs or ())]
+    for position, (token_id, ours, theirs) in enumerate(
+        zip(token_ids, rows, scored.prompt_logprobs or (), strict=True)
+    ):
+        if ours is None or theirs is None:
+            continue
+        stage = "a prompt step" if position <= prompt_length else "a decode step"
+        where = f"in {stage} of the generation runner, token {position} of a request with a prompt of {prompt_length}"
+        error = abs(ours[token_id].logprob - theirs[token_id].logprob)
+        require(error <= tolerance, f"{where} has a logprob that is off by {error:.2g}; {tolerance:g} is allowed")
+        lead = max(entry.logprob for entry in theirs.values()) - theirs[token_id].logprob
+        require(not greedy or position < prompt_length or lead <= 2 * tolerance, f"{where} is not the greedy choice")

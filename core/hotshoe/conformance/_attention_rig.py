@@ -1,0 +1,111 @@
+"""Drives a platform's attention and cache by hand, with steps that keep to its runners' limits."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotshoe.conformance._compare import require_close, value_tolerance
+from hotshoe.conformance._subject import Subject
+from hotshoe.plugin import AttentionSpec, CacheSpec, GenerationStep
+from hotshoe.portable import blank_generation_step, blank_pooling_step
+
+LAYERS = 2
+
+
+@dataclass
+class Stream:
+    """A sequence's queries, keys and values for each layer, fused as [layers, tokens, heads, size]."""
+
+    qkv: Tensor
+    expected: Tensor | None
+    blocks: list[int]
+
+    def __len__(self) -> int:
+        return self.qkv.shape[1]
+
+
+class Span(NamedTuple):
+    stream: Stream
+    start: int
+    end: int
+
+
+class Rig:
+    def __init__(
+        self, subject: Subject, dtype: str, spec: AttentionSpec, *, paged: bool, block_size: int | None = None
+    ):
+        self._subject, self._spec = subject, spec
+        self._precision = subject.platform.precision(dtype)
+        self._limits = subject.limits("generate" if paged else "embed")
+        self._backend = subject.platform.attention(self._precision)
+        self._tolerance = value_tolerance(*subject.loosest_types(dtype, cached=paged))
+        self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+        self.block_size = block_size or subject.capabilities.block_sizes[0]
+        if paged:
+            device, layers = subject.platform.device, (spec,) * LAYERS
+            self.cache = subject.platform.cache_engine(
+                CacheSpec(layers=layers, block_size=self.block_size, dtype=self._precision.cache, device=device)
+            )
+
+    def stream(self, length: int, blocks: Iterable[int] = (), *, broken: bool = False) -> Stream:
+        """A broken stream is all NaN, and its results are not looked at."""
+        qkv = torch.randn(LAYERS, length, sum(self._heads), self._spec.head_size).to(self._precision.activations)
+        if broken:
+            return Stream(qkv.fill_(torch.nan), None, list(blocks))
+        reference = self._subject.reference.attention(self._precision)
+        metadata = reference.prepare(blank_pooling_step([length]))
+        split = (layer.float().split_with_sizes(self._heads, dim=1) for layer in qkv)
+        expected = torch.stack(
+            [reference.cacheless(query, key, value, metadata, self._spec) for query, key, value in split]
+        )
+        return Stream(qkv, expected, list(blocks))
+
+    def paged(self, what: str, *spans: Span) -> None:
+        """Compute these spans, in as few steps as the runner's limits allow, and check every result."""
+        decodes = [span for span in spans if span.start and span.end - span.start == 1]
+        steps = self._group([span for span in spans if not span.start or span.end - span.start > 1])
+        if steps and self._limits.mixed_steps:
+            steps[0][1:1] = decodes
+        elif decodes:
+            steps.append(decodes)
+        for members in steps:
+            metadata = self._backend.prepare(self._generation_step(members))
+            for layer in range(LAYERS):
+                query, key, value = self._packed(members, layer)
+                mixed = self._backend.paged(query, key, value, self.cache.layers[layer], metadata, self._spec)
+                self._verify(f"{what}: AttentionBackend.paged", members, layer, mixed)
+
+    def cacheless(self, what: str, streams: Sequence[Stream]) -> None:
+        for members in self._group([Span(stream, 0, len(stream)) for stream in streams]):
+            metadata = self._backend.prepare(blank_pooling_step([span.end for span in members]))
+            query, key, value = self._packed(members, 0)
+            mixed = self._backend.cacheless(query, key, value, metadata, self._spec)
+            self._verify(f"{what}: AttentionBackend.cacheless", members, 0, mixed)
+
+    def _group(self, prompts: list[Span]) -> list[list[Span]]:
+        size = self._limits.prompts_per_step or max(1, len(prompts))
+        return [prompts[start : start + size] for start in range(0, len(prompts), size)]
+
+    def _generation_step(self, members: Sequence[Span]) -> GenerationStep:
+        size = self.block_size
+        step = blank_generation_step([span.end - span.start for span in members], [span.end for span in members], size)
+        for table, span in zip(step.block_tables, members, strict=True):
+            used = -(-span.end // size)
+            table[:used] = span.stream.blocks[:used]
+        blocks = step.block_tables[np.repeat(np.arange(len(members)), step.query_lens), step.positions // size]
+        return replace(step, slots=step.slots + blocks * np.int32(size))
+
+    def _packed(self, members: Sequence[Span], layer: int) -> tuple[Tensor, ...]:
+        fused = torch.cat([span.stream.qkv[layer, span.start : span.end] for span in members])
+        return fused.to(self._subject.platform.device).split_with_sizes(self._heads, dim=1)
+
+    def _verify(self, what: str, members: Sequence[Span], layer: int, mixed: Tensor) -> None:
+        parts = mixed.cpu().split_with_sizes([span.end - span.start for span in members])
+        for (stream, start, end), part in zip(members, parts, strict=True):
+            if stream.expected is not None:
+                where = f"{what}, for positions {start} to {end - 1} in a step of {len(members)} sequences,"
+                require_close(where, part, stream.expected[layer, start:end], self._tolerance)

@@ -1,0 +1,144 @@
+"""Whole engines: every architecture and task, and all that scheduling and sampling ask of a runner."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from hotshoe._calls import Calls
+from hotshoe._params import SamplingParams
+from hotshoe.conformance._agreement import generate, require_same_logprobs, require_same_vectors
+from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
+from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
+from hotshoe.engine.generation_flow import GenerationFlow
+from hotshoe.plugin import Task
+
+_NEW_TOKENS = 6
+
+
+def engine_checks(subject: Subject) -> Iterator[Check]:
+    dtypes = subject.capabilities.dtypes
+    exact = "float32" if "float32" in dtypes else dtypes[0]
+    # Architectures that share a model file and a task run the same code, so they share a check.
+    cases: dict[tuple[str, Task], str] = {}
+    for spec in subject.plugins.models.values():
+        for task in spec.tasks:
+            cases.setdefault((spec.model, task), spec.architecture)
+
+    tasks_seen = set()
+    for (model, task), architecture in sorted(cases.items(), key=lambda case: "Llama" not in case[1]):
+        name, example = f"models/{model.rpartition(':')[2]}/{task}", _example_config(model)
+        if task not in subject.capabilities.tasks:
+            yield Check(name, None, "the platform does not declare this task")
+        elif example is None:
+            yield Check(name, None, "the model cannot be imported or has no example_config")
+        else:
+            config = {
+                "architectures": [architecture],
+                "num_hidden_layers": 2,
+                "max_position_embeddings": 1024,
+                **example,
+            }
+            scenarios = partial(_Scenarios, subject, config, task)
+            for dtype in (exact,) if task in tasks_seen else dtypes:
+                yield Check(f"{name}/{dtype}", scenarios(dtype).batch if task == "generate" else scenarios(dtype).pool)
+            if task == "generate" and task not in tasks_seen:
+                for scenario in (scenarios(exact).prefix_cache, scenarios(exact).preemption, scenarios(exact).sampling):
+                    yield Check(f"engine/{scenario.__name__.replace('_', '-')}", scenario)
+            tasks_seen.add(task)
+
+
+def _example_config(model: str) -> Mapping[str, Any] | None:
+    try:
+        example: Mapping[str, Any] | None = pkgutil.resolve_name(model).example_config
+    except ImportError:  # another plugin's fault is no verdict on this platform
+        return None
+    return example
+
+
+def _prompts(*lengths: int) -> list[dict[str, list[int]]]:
+    return [{"prompt_token_ids": torch.randint(3, VOCAB_SIZE, (length,)).tolist()} for length in lengths]
+
+
+def _params(**fields: Any) -> SamplingParams:
+    defaults: dict[str, Any] = {"temperature": 0, "max_tokens": _NEW_TOKENS, "ignore_eos": True, "logprobs": 1}
+    return SamplingParams(**defaults | fields)
+
+
+class _Scenarios:
+    def __init__(self, subject: Subject, config: Mapping[str, Any], task: Task, dtype: str) -> None:
+        self._subject, self._config, self._task, self._dtype = subject, config, task, dtype
+        # Lengths are in these units, so that sequences cross blocks whatever their size.
+        self._unit = max(16, subject.capabilities.block_sizes[0])
+
+    def batch(self) -> None:
+        """More requests than run at once, with prompts that are cut into chunks and decodes that cross blocks."""
+        prompts = _prompts(self._unit - 2, 1, max(self._unit, 32) + 9, 7, 20)
+        params = [_params(max_tokens=_NEW_TOKENS + index, prompt_logprobs=1) for index in range(len(prompts))]
+        self._compare(generate(self._engine(), prompts, params))
+
+    def prefix_cache(self) -> None:
+        engine, (prompt,) = self._engine(), _prompts(self._unit + 5)
+        fork = {"prompt_token_ids": [*prompt["prompt_token_ids"][: self._unit], 5]}
+        generate(engine, [prompt], _params())
+        results = generate(engine, [prompt, fork], _params())
+        require(all(result.num_cached_tokens for result in results), "no prompt came from the prefix cache")
+        self._compare(results)
+
+    def preemption(self) -> None:
+        blocks = 3 * self._unit // self._subject.capabilities.block_sizes[0]
+        for swap_space in (0, 0.01):
+            engine = self._engine(num_gpu_blocks_override=blocks, swap_space=swap_space, max_num_batched_tokens=256)
+            self._compare(generate(engine, _prompts(*[self._unit - 2] * 3), _params(max_tokens=10)))
+            flow = engine.runtime.engine.flow
+            require(isinstance(flow, GenerationFlow) and flow.scheduler.preemptions > 0, "nothing was preempted")
+
+    def sampling(self) -> None:
+        engine, prompts = self._engine(), _prompts(5, 9, 3, 12)
+        params = [
+            _params(temperature=2, seed=1, top_k=3),
+            _params(temperature=1, seed=2, allowed_token_ids=[7, 8]),
+            _params(logit_bias={9: 100}),
+            _params(
+                allowed_token_ids=range(10, 10 + _NEW_TOKENS),
+                logit_bias=dict.fromkeys(range(VOCAB_SIZE), 50),
+                repetition_penalty=100,
+            ),
+        ]
+        results = generate(engine, prompts, params)
+        self._compare(results, greedy=False)
+        top_k, allowed, biased, penalised = (result.outputs[0] for result in results)
+        ranks = {row[token].rank for token, row in zip(top_k.token_ids, top_k.logprobs or (), strict=True)}
+        require(ranks <= {1, 2, 3} and ranks != {1}, f"the sampler drew ranks {ranks} with top_k=3")
+        require(set(allowed.token_ids) <= {7, 8}, "the sampler ignored allowed_token_ids")
+        require(set(biased.token_ids) == {9}, "the sampler ignored logit_bias")
+        require(len(set(penalised.token_ids)) >= _NEW_TOKENS - 1, "the sampler ignored repetition_penalty")
+        again = generate(engine, prompts[:1], params[:1])[0].outputs[0]
+        require(again.token_ids == top_k.token_ids, "a seeded request drew other tokens when it ran alone")
+
+    def pool(self) -> None:
+        prompts = _prompts(19, 1, 40, 7, 19)
+        # A few layers add up their rounding.
+        tolerance = 3 * value_tolerance(*self._subject.loosest_types(self._dtype, cached=False))
+        for pooler in (None, {"pooling_type": "MEAN"}) if self._task == "embed" else (None,):
+            options: dict[str, Any] = {"pooler_config": pooler, "max_model_len": 64, "max_num_batched_tokens": 64}
+            options["hf_overrides"] = {"num_labels": 8}
+            ours = self._subject.engine(self._config, self._task, dtype=self._dtype, **options)
+            require_same_vectors(
+                ours, self._subject.engine(self._config, self._task, on_reference=True, **options), prompts, tolerance
+            )
+
+    def _engine(self, **options: Any) -> Calls:
+        context = max(self._unit, 32) + 32
+        blocks = 4 * -(-context // self._subject.capabilities.block_sizes[0])
+        sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}
+        limit = min(context, options.get("num_gpu_blocks_override", blocks) * self._subject.capabilities.block_sizes[0])
+        return self._subject.engine(self._config, "generate", dtype=self._dtype, max_model_len=limit, **sizes | options)
+
+    def _compare(self, results: list[Any], *, greedy: bool = True) -> None:
+        reference = self._subject.engine(self._config, "generate", on_reference=True)
+        tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
+        for result in results:
+            require_same_logprobs(result, reference, tolerance, greedy=greedy)

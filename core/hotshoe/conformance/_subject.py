@@ -1,0 +1,77 @@
+"""The device under test, and engines with random weights on it and on the reference."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tokenizers import Tokenizer, models
+
+from hotshoe._calls import Calls
+from hotshoe._discovery import Plugins
+from hotshoe._engine_args import EngineArgs
+from hotshoe.checkpoint.config import ModelConfig
+from hotshoe.checkpoint.pooling_rules import PoolingRules
+from hotshoe.checkpoint.source import ModelSource
+from hotshoe.conformance._compare import MismatchError
+from hotshoe.conformance._platforms import ReferencePlatform
+from hotshoe.engine.startup import start
+from hotshoe.engine.worker import Worker
+from hotshoe.plugin import Platform, SchedulingLimits, Task
+
+VOCAB_SIZE = 211
+_ANY_DECODER = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], None] | None
+    skipped_because: str = ""
+
+
+class Subject:
+    def __init__(self, name: str, platform: Platform, plugins: Plugins) -> None:
+        self.name = name
+        self.platform = platform
+        self.plugins = plugins
+        self.reference = ReferencePlatform()
+        self.capabilities = platform.capabilities()
+        self._scratch = tempfile.TemporaryDirectory(prefix="hotshoe-")
+
+    def loosest_types(self, dtype: str, *, cached: bool) -> tuple[torch.dtype, ...]:
+        """The types that set a check's tolerance. A platform's word does not loosen what "float32" promises."""
+        if dtype == "float32":
+            return (torch.float32,)
+        precision = self.platform.precision(dtype)
+        return (precision.activations, precision.cache) if cached else (precision.activations,)
+
+    def engine(self, config: Mapping[str, Any], task: Task, *, on_reference: bool = False, **options: Any) -> Calls:
+        platform = self.reference if on_reference else self.platform
+        return Calls(start(self._arguments(config, task, options), self.name, platform, self.plugins))
+
+    def limits(self, task: Task) -> SchedulingLimits:
+        """Ask the task's runner, which takes a model to construct but loads nothing."""
+        args = self._arguments(_ANY_DECODER, task, {})
+        source = ModelSource(args.model)
+        config, rules = ModelConfig(source, args, self.plugins), None if task == "generate" else PoolingRules()
+        try:
+            return Worker(self.platform, source, config, args, rules).limits
+        except Exception as error:
+            runner = "generation_runner" if task == "generate" else "pooling_runner"
+            raise MismatchError(
+                f"the platform declares its task, but {runner} or a part it needs raised {error!r}"
+            ) from error
+
+    def _arguments(self, config: Mapping[str, Any], task: Task, options: Mapping[str, Any]) -> EngineArgs:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+        special = {"bos_token_id": 1, "eos_token_id": 2}
+        (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, **special, **config}))
+        # Prompts are token ids, so any tokenizer will do.
+        Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+        path = str(folder)
+        return EngineArgs(
+            path, tokenizer=path, task=task, load_format="dummy", **{"use_tqdm_on_load": False, **options}
+        )

@@ -1,0 +1,248 @@
+"""Runs a real model on a device beside the portable float32 path, and finds the first op that goes wrong.
+
+Each op's reference gets the device's own inputs, so rounding does not pile up from layer to layer.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from hotshoe._calls import Calls
+from hotshoe._discovery import Plugins
+from hotshoe._engine_args import EngineArgs
+from hotshoe._params import SamplingParams
+from hotshoe.checkpoint.quantised import kind_of
+from hotshoe.conformance._agreement import generate, pool, require_same_logprobs
+from hotshoe.conformance._compare import (
+    FP8_TOLERANCE,
+    MismatchError,
+    logprob_tolerance,
+    on_host,
+    require_close,
+    value_tolerance,
+)
+from hotshoe.conformance._platforms import ReferencePlatform
+from hotshoe.engine.startup import start
+from hotshoe.plugin import (
+    AttentionBackend,
+    AttentionSpec,
+    GenerationSetup,
+    GenerationStep,
+    Matrix,
+    Ops,
+    Platform,
+    PoolingSetup,
+    Precision,
+    Step,
+    StepSize,
+)
+from hotshoe.portable import blank_pooling_step
+
+_GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+_MATRIX_OPS = ("dense", "eight_bit", "four_bit")
+_UNCOMPARED_OPS = ("argmax", "sample")  # their tokens are judged from end to end
+_DEPTH_ALLOWANCE = 5  # a real model's many layers add up their rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence:
+    layer: str
+    op: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    device: str
+    ops_checked: int
+    divergence: Divergence | None
+
+
+def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str) -> Verdict:
+    watcher = _Watcher(platform, platform.precision(args.dtype))
+    watched = Calls(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
+    watcher.enabled = True
+    try:
+        _answer(watched, prompt)
+    except MismatchError as error:
+        watcher.divergence = watcher.divergence or Divergence(
+            layer="the whole model", op="the runner", detail=str(error)
+        )
+    watcher.model = watched = None  # type: ignore[assignment]  # make room for the next engine
+    divergence = watcher.divergence or _compare_whole_runs(args, name, platform, plugins, prompt)
+    return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
+
+
+def _answer(calls: Calls, prompt: str) -> Any:
+    return generate(calls, [prompt], _GREEDY)[0] if calls.runtime.task == "generate" else pool(calls, [prompt])
+
+
+def _compare_whole_runs(
+    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str
+) -> Divergence | None:
+    """This time with the runner's padding, graphs and compilation, which lie between the ops."""
+    precision = platform.precision(args.dtype)
+    types = (precision.activations, precision.cache)
+    try:
+        ours = _answer(Calls(start(args, name, platform, plugins)), prompt)
+        plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
+        reference = Calls(start(plain, "the host", ReferencePlatform(), plugins))
+        if isinstance(ours, Tensor):
+            require_close("the output", ours, _answer(reference, prompt), _DEPTH_ALLOWANCE * value_tolerance(types[0]))
+        else:
+            require_same_logprobs(ours, reference, _DEPTH_ALLOWANCE * logprob_tolerance(*types))
+    except MismatchError as error:
+        return Divergence(layer="the whole model", op="the runner", detail=f"every op is right, but {error}")
+    return None
+
+
+class _Watcher:
+    """Stands in for a platform, and compares each op that the model calls with the reference's."""
+
+    def __init__(self, platform: Platform, precision: Precision) -> None:
+        self.enabled = False
+        self.count = 0
+        self.rows = 0
+        """How many of the step's rows are the prompt's own, and not padding."""
+        self.divergence: Divergence | None = None
+        self.model: Any = None
+        self.tolerance = value_tolerance(precision.activations)
+        self._platform = platform
+        self._reference = ReferencePlatform()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._platform, name)
+
+    def ops(self, precision: Precision) -> Any:
+        reference = self._reference.ops(self._reference.precision("auto"))
+        return _WatchedOps(self, self._platform.ops(precision), reference)
+
+    def attention(self, precision: Precision) -> AttentionBackend[Any]:
+        return _WatchedAttention(
+            self, self._platform.attention(precision), self._reference.attention(precision), precision
+        )
+
+    def generation_runner(self, setup: GenerationSetup) -> Any:
+        self.model = setup.model
+        return self._platform.generation_runner(setup)
+
+    def pooling_runner(self, setup: PoolingSetup) -> Any:
+        self.model = setup.model
+        return self._platform.pooling_runner(setup)
+
+    def call(
+        self, op: str, ours: Callable[..., Any], theirs: Callable[..., Any], tolerance: float, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = ours(*args, **kwargs)
+        if self.enabled and not self.divergence:
+            expected = theirs(*map(_host_value, args), **{name: _host_value(each) for name, each in kwargs.items()})
+            for pair in zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]:
+                self.compare(op, pair[0], pair[1], tolerance)
+            self.count += 1
+        return result
+
+    def compare(self, op: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+        actual, expected = on_host(actual)[: self.rows], expected[: self.rows]
+        try:
+            if not expected.isfinite().all():
+                raise MismatchError("its result is not finite even in float32, so the model's weights are at fault")
+            require_close("its result", actual, expected, tolerance)
+        except MismatchError as error:
+            self.divergence = self.divergence or Divergence(layer=self._calling_layer(), op=op, detail=str(error))
+
+    def _calling_layer(self) -> str:
+        paths = {id(module): path for path, module in self.model.named_modules()}
+        frame = inspect.currentframe()
+        while frame:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module):
+                return paths.get(id(owner)) or type(owner).__name__
+            frame = frame.f_back
+        return "the sampler"
+
+
+def _host_value(value: Any) -> Any:
+    return on_host(value) if isinstance(value, Tensor) else value
+
+
+class _WatchedOps:
+    def __init__(self, watcher: _Watcher, ours: Ops, theirs: Ops) -> None:
+        for op in Ops.__abstractmethods__:
+            own, reference = getattr(ours, op), getattr(theirs, op)
+            if op in _MATRIX_OPS:
+                setattr(self, op, partial(_WatchedMatrix, watcher, own, reference))
+            elif op in _UNCOMPARED_OPS:
+                setattr(self, op, own)
+            else:
+                setattr(self, op, partial(watcher.call, op, own, reference, watcher.tolerance))
+
+
+class _WatchedMatrix(Matrix):
+    def __init__(self, watcher: _Watcher, ours: Callable[[Any], Matrix], theirs: Callable[[Any], Matrix], weight: Any):
+        self._watcher, self._theirs, self._ours = watcher, theirs(weight), ours(weight)
+        self._tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return cast(
+            Tensor, self._watcher.call("linear", self._ours.linear, self._theirs.linear, self._tolerance, x, bias)
+        )
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return cast(Tensor, self._watcher.call("embedding", self._ours.rows, self._theirs.rows, self._tolerance, ids))
+
+
+class _WatchedAttention(AttentionBackend[Any]):
+    """Keeps the one sequence's queries, keys and values on the host, since the device's cache is opaque."""
+
+    def __init__(
+        self, watcher: _Watcher, ours: AttentionBackend[Any], theirs: AttentionBackend[Any], precision: Precision
+    ):
+        self._watcher, self._ours, self._theirs, self._precision = watcher, ours, theirs, precision
+        self._history: dict[int, list[list[Tensor]]] = defaultdict(list)
+        self._layer = 0
+        self._context = 0
+
+    def prepare(self, step: Step) -> Any:
+        self._layer, self._watcher.rows = 0, int(step.query_lens[0])
+        self._context = int(step.context_lens[0]) if isinstance(step, GenerationStep) else self._watcher.rows
+        return self._ours.prepare(step)
+
+    def paged(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any, spec: AttentionSpec
+    ) -> Tensor:
+        mixed = self._ours.paged(query, key, value, cache, metadata, spec)
+        self._compare("paged attention", mixed, (query, key, value), spec, self._precision.cache)
+        return mixed
+
+    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Any, spec: AttentionSpec) -> Tensor:
+        mixed = self._ours.cacheless(query, key, value, metadata, spec)
+        self._compare("cacheless attention", mixed, (query, key, value), spec, self._precision.activations)
+        return mixed
+
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        return self._ours.workspace_bytes(spec, size)
+
+    def _compare(
+        self, op: str, mixed: Tensor, qkv: tuple[Tensor, ...], spec: AttentionSpec, stored: torch.dtype
+    ) -> None:
+        watcher = self._watcher
+        if not watcher.enabled or watcher.divergence:
+            return
+        history = self._history[self._layer]
+        history.append([on_host(each)[: watcher.rows].clone() for each in qkv])
+        self._layer += 1
+        query, key, value = (torch.cat(parts) for parts in zip(*history, strict=True))
+        # Rounded as the cache rounds them: sharp attention magnifies that, and it is no fault of the op.
+        largest = torch.finfo(stored).max
+        key, value = (each.clamp(-largest, largest).to(stored).float() for each in (key, value))
+        expected = self._theirs.cacheless(
+            query, key, value, self._theirs.prepare(blank_pooling_step([self._context])), spec
+        )
+        watcher.compare(op, mixed, expected[-watcher.rows :], value_tolerance(self._precision.activations, stored))
+        watcher.count += 1
