@@ -1,26 +1,20 @@
-"""Cards as `torch.cuda.get_device_properties` describes them."""
+"""Cards by the name of their architecture, such as sm90 or gfx942."""
 
 from types import SimpleNamespace
 
 
-def nvidia(major, minor, processors=40):
-    return SimpleNamespace(name="Simulated card", major=major, minor=minor, multi_processor_count=processors)
-
-
-def amd(architecture, processors=304):
-    return SimpleNamespace(name="Simulated card", gcnArchName=architecture, multi_processor_count=processors)
-
-
-PROPERTIES = {
-    "sm75": nvidia(7, 5),
-    "sm80": nvidia(8, 0, 108),
-    "sm90": nvidia(9, 0, 132),
-    "gfx942": amd("gfx942:sramecc+:xnack-"),
-}
+def properties(name):
+    """What `torch.cuda.get_device_properties` would say."""
+    if name.startswith("sm"):
+        fields = dict(major=int(name[2:-1]), minor=int(name[-1]))
+    else:
+        fields = dict(gcnArchName=f"{name}:sramecc+:xnack-")
+    return SimpleNamespace(name="Simulated card", multi_processor_count=100, **fields)
 
 
 def chip(name):
+    # These import triton, which conftest.py must do without.
     from hotshoe_cuda._platform import CudaPlatform
     from hotshoe_rocm._platform import RocmPlatform
 
-    return (CudaPlatform if name.startswith("sm") else RocmPlatform).describe(PROPERTIES[name])
+    return (CudaPlatform if name.startswith("sm") else RocmPlatform).describe(properties(name))

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.gpu.chips import PROPERTIES
+from tests.gpu.chips import properties
 
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
@@ -33,4 +33,4 @@ def simulate(interpreted, vendor_plugins, monkeypatch):
     from tests.gpu.simulated_cuda import SimulatedCuda
 
     with ExitStack() as stack:
-        yield lambda name, count=1: stack.enter_context(SimulatedCuda(monkeypatch, PROPERTIES[name], count))
+        yield lambda name, count=1: stack.enter_context(SimulatedCuda(monkeypatch, properties(name), count))

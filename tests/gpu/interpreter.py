@@ -4,8 +4,8 @@ TRITON_INTERPRET is read when triton is first imported, which torch may have don
 """
 
 import functools
+import warnings
 
-import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -15,7 +15,8 @@ _interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
 def run(kernel, *args, **options):
-    with np.errstate(all="ignore"):  # a card overflows in silence
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, of overflow and NaN, where a card is silent
         _interpreted(kernel.fn).run(*args, **options)
 
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.gpu.chips import PROPERTIES, chip
-
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", PROPERTIES)]
+from tests.gpu.chips import chip
 
 # The most shared memory that one program can have, from the makers' specifications.
 LIMITS = {"sm75": 64 << 10, "sm80": 163 << 10, "sm90": 227 << 10, "gfx942": 64 << 10}
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", LIMITS)]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def reports():
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     with ThreadPoolExecutor(2) as pool:
-        futures = {name: pool.submit(compile_for, name) for name in PROPERTIES}
+        futures = {name: pool.submit(compile_for, name) for name in LIMITS}
     return lambda name: futures[name].result()
 
 

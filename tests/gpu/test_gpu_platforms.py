@@ -8,10 +8,8 @@ import torch
 
 from hotshoe._discovery import Plugins
 from hotshoe.plugin import DeviceError
-from hotshoe_cuda._platform import CudaPlatform
-from hotshoe_rocm._platform import RocmPlatform
 from hotshoe_triton import probe
-from tests.gpu.chips import amd, nvidia
+from tests.gpu.chips import chip
 from tests.gpu.simulated_cuda import MEMORY
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -114,23 +112,22 @@ def test_float16_where_there_is_no_bfloat16(simulate, card, dtype):
     assert ("bfloat16" in platform.capabilities().dtypes) == (dtype == torch.bfloat16)
 
 
-@pytest.mark.parametrize(("capability", "fp8"), [((7, 5), None), ((8, 6), None), ((8, 9), FN), ((12, 0), FN)])
-def test_nvidia_fp8(capability, fp8):
-    assert CudaPlatform.describe(nvidia(*capability)).fp8 == fp8
+@pytest.mark.parametrize(("name", "fp8"), [("sm75", None), ("sm86", None), ("sm89", FN), ("sm120", FN)])
+def test_nvidia_fp8(name, fp8):
+    assert chip(name).fp8 == fp8
 
 
 def test_an_old_nvidia_card_is_refused():
     with pytest.raises(DeviceError, match=r"capability 6\.1"):
-        CudaPlatform.describe(nvidia(6, 1))
+        chip("sm61")
 
 
 @pytest.mark.parametrize(
     ("architecture", "lanes", "fp8"),
-    [("gfx90a:xnack-", 64, None), ("gfx942", 64, FNUZ), ("gfx950", 64, FN), ("gfx1100", 32, None), ("gfx1201", 32, FN)],
+    [("gfx90a", 64, None), ("gfx942", 64, FNUZ), ("gfx950", 64, FN), ("gfx1100", 32, None), ("gfx1201", 32, FN)],
 )
 def test_amd_architectures(architecture, lanes, fp8):
-    chip = RocmPlatform.describe(amd(architecture))
-    assert (chip.lanes, chip.fp8) == (lanes, fp8)
+    assert (chip(architecture).lanes, chip(architecture).fp8) == (lanes, fp8)
 
 
 def test_memory_counts_what_torch_has_cached_as_free(simulate):

@@ -61,11 +61,11 @@ def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, tiny_llam
 
 def test_one_graph_serves_short_and_split_contexts(simulate, tiny_llama):
     cuda = simulate("sm90")
-    options = dict(max_num_seqs=1, max_model_len=300, max_num_batched_tokens=300, num_gpu_blocks_override=20)
+    options = dict(max_num_seqs=1, max_model_len=274, max_num_batched_tokens=274, num_gpu_blocks_override=20)
     llm = LLM(tiny_llama, device="cuda", **{**SMALL, **options})
     assert cuda.launches["merge", 0]
-    check_generation(llm, tiny_llama, lengths=(270, 2), tokens=(3, 3))
-    assert len(cuda.replays) == 4
+    check_generation(llm, tiny_llama, lengths=(270, 2), tokens=(4, 3))
+    assert len(cuda.replays) == 5
 
 
 def test_enforce_eager_captures_and_reserves_nothing(simulate, tiny_llama):

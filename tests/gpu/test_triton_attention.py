@@ -1,13 +1,14 @@
 """The attention kernels, in the interpreter, against attention worked out one query at a time."""
 
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from hotshoe.plugin import AttentionSpec, ConfigurationError, GenerationStep, StepSize
-from hotshoe.portable import PortableCache, PortableTransfer
+from hotshoe.plugin import AttentionSpec, ConfigurationError, StepSize
+from hotshoe.portable import PortableCache, PortableTransfer, blank_generation_step
 from hotshoe_triton._attention import TritonAttention
 from tests.gpu.chips import chip
 from tests.support.attention import expected_attention, random_qkv, run_cacheless, run_paged
@@ -37,10 +38,7 @@ def assert_attends(results, sequences, spec):
 def decode_step(contexts, tables, block_size):
     contexts, tables = np.array(contexts, np.int32), np.array(tables, np.int32)
     slots = tables[np.arange(len(tables)), (contexts - 1) // block_size] * block_size + (contexts - 1) % block_size
-    unused = dict(token_ids=None, positions=None, sampling=None)
-    return GenerationStep(
-        query_lens=np.ones_like(contexts), context_lens=contexts, slots=slots, block_tables=tables, **unused
-    )
+    return replace(blank_generation_step([1] * len(tables), contexts, block_size), slots=slots, block_tables=tables)
 
 
 CASES = [
@@ -63,7 +61,7 @@ def test_paged(name, dtype, spec, chunk, block_size):
 @pytest.mark.parametrize(("name", "dtype", "spec"), CASES)
 @pytest.mark.parametrize("causal", [True, False])
 def test_cacheless(name, dtype, spec, causal):
-    spec = AttentionSpec(**{**vars(spec), "causal": causal})
+    spec = replace(spec, causal=causal)
     sequences = problems(spec, [1, 70, 9], dtype)
     assert_attends(run_cacheless(backend(name, dtype), spec, sequences), sequences, spec)
 
