@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from hotshoe import LLM
 from tests.support import checkpoints, platforms
 
+pytest_plugins = ["tests.support.command"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -38,7 +40,7 @@ def tiny_bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_llama):
-    return LLM(tiny_llama, dtype="float32")
+    return LLM(tiny_llama, device="cpu", dtype="float32")
 
 
 @pytest.fixture
@@ -73,12 +75,19 @@ def install_plugin(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def on_platform(install_plugin, monkeypatch):
-    """Loads a model on a platform class that the test defines."""
+def as_test_device(install_plugin, monkeypatch):
+    """Offers a platform class that the test defines as a device, and returns that device's name."""
     install_plugin("hotshoe-test", "from tests.support.platforms import hotshoe_platforms")
 
-    def load(platform, model, **options):
+    def offer(platform):
         monkeypatch.setattr(platforms, "under_test", platform)
-        return LLM(model, device="test", **{"dtype": "float32", **options})
+        return "test"
 
-    return load
+    return offer
+
+
+@pytest.fixture
+def on_platform(as_test_device):
+    return lambda platform, model, **options: LLM(
+        model, device=as_test_device(platform), **{"dtype": "float32", **options}
+    )

@@ -125,13 +125,22 @@ def test_the_devices_command_lists_everything(install_plugin):
     assert [(each["name"], each["usable"], each["chosen"]) for each in report["devices"]] == [
         ("absent", False, False),
         ("cpu", True, True),
+        ("sim", True, False),
         ("broken", False, False),
     ]
     assert done.stderr == "warning: the plugin 'broken' from hotshoe-broken failed to load: ImportError: no library\n"
 
     done = hotshoe("devices", "--device", "hpu")
     assert done.returncode == 1
-    assert done.stdout.splitlines()[1].split(maxsplit=3) == ["absent", "unusable", "hotshoe-absent", "no card"]
+    assert done.stdout.splitlines()[1].split() == [
+        "absent",
+        "unusable",
+        "hotshoe-absent",
+        "not",
+        "stated",
+        "no",
+        "card",
+    ]
     assert "pip install hotshoe-hpu" in done.stderr
 
 

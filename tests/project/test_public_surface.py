@@ -14,7 +14,7 @@ import typer
 from hotshoe.cli.app import app
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ["", ".sampling_params", ".entrypoints.llm", ".plugin", ".portable", ".layers"]
+MODULES = ["", ".sampling_params", ".entrypoints.llm", ".plugin", ".portable", ".layers", ".conformance"]
 
 
 def describe_function(path, function):

@@ -58,6 +58,7 @@ def run_paged(backend, cache_class, spec, sequences, chunk, block_size=16, dtype
             context_lens=np.array([span[-1] + 1 for span in spans.values()], np.int32),
             slots=np.concatenate(slots).astype(np.int32),
             block_tables=tables[list(spans)],
+            block_size=block_size,
             sampling=None,
         )
         packed = [torch.cat([sequences[i][part][span] for i, span in spans.items()]) for part in range(3)]

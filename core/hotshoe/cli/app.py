@@ -13,6 +13,7 @@ from hotshoe._errors import HotshoeError, one_line
 from hotshoe.cli.devices import devices
 from hotshoe.cli.embed import embed
 from hotshoe.cli.generate import chat, generate
+from hotshoe.cli.new_plugin import new_plugin
 from hotshoe.cli.proving import conformance, verify
 
 _logger = logging.getLogger("hotshoe")
@@ -27,7 +28,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-for _command in (generate, chat, embed, devices, verify, conformance):
+for _command in (generate, chat, embed, devices, verify, conformance, new_plugin):
     app.command()(_command)
 
 

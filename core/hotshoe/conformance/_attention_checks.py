@@ -129,28 +129,32 @@ def _stray_writes(subject: Subject) -> None:
     rig.paged("before any other write", Span(bystander, 0, 3 * size))
     writer.qkv[:, :, _GROUPED.heads + _GROUPED.kv_heads :] *= 1000
     writer.expected = None
-    rig.paged("", Span(writer, 0, size + 1))
-    for position in sorted({size + 1, 2 * size - 1, 2 * size} - {size}):
-        rig.paged("", Span(writer, min(position, 2 * size), min(position, 2 * size) + 1))
+    for start, end in ((0, 2 * size - 1), (2 * size - 1, 2 * size), (2 * size, 2 * size + 1)):
+        rig.paged("", Span(writer, start, end))
     rig.paged("after writes to other blocks, which strayed from their slots", Span(bystander, 3 * size, 3 * size + 1))
 
 
 def _copy(subject: Subject) -> None:
     rig = _allocated(subject, 6)
-    size = rig.block_size
-    stream, other = rig.stream(2 * size + 1, (1, 4, 0)), rig.stream(2 * size, (5, 2))
-    rig.paged("before copying", Span(stream, 0, 2 * size), Span(other, 0, 2 * size))
+    end = _partly_filled(rig)
+    stream, other = rig.stream(end + 1, (1, 4)), rig.stream(end, (5, 2))
+    rig.paged("before copying", Span(stream, 0, end), Span(other, 0, end))
     rig.cache.copy([1, 4], [5, 2])
-    rig.paged("the source of CacheEngine.copy", Span(stream, 2 * size, 2 * size + 1))
-    rig.paged("the target of CacheEngine.copy", Span(replace(stream, blocks=[5, 2, 3]), 2 * size, 2 * size + 1))
+    rig.paged("the source of CacheEngine.copy", Span(stream, end, end + 1))
+    rig.paged("the target of CacheEngine.copy", Span(replace(stream, blocks=[5, 2]), end, end + 1))
 
 
 def _swap(subject: Subject) -> None:
     rig = _allocated(subject, 5, host_blocks=3)
-    size = rig.block_size
-    stream = rig.stream(2 * size + 1, (1, 4))
-    rig.paged("before swapping", Span(stream, 0, 2 * size))
+    end = _partly_filled(rig)
+    stream, size = rig.stream(end + 1, (1, 4)), rig.block_size
+    rig.paged("before swapping", Span(stream, 0, end))
     rig.cache.swap_out([1, 4], [2, 0])
     rig.paged("overwriting what was swapped out", Span(rig.stream(5 * size, range(5)), 0, 5 * size))
     rig.cache.swap_in([2, 0], [3, 1])
-    rig.paged("after CacheEngine.swap_out and swap_in", Span(replace(stream, blocks=[3, 1, 0]), 2 * size, 2 * size + 1))
+    rig.paged("after CacheEngine.swap_out and swap_in", Span(replace(stream, blocks=[3, 1]), end, end + 1))
+
+
+def _partly_filled(rig: Rig) -> int:
+    """A length of one and a half blocks. Attention could not tell if two full ones changed places."""
+    return rig.block_size * 3 // 2

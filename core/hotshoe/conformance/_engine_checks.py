@@ -133,7 +133,7 @@ class _Scenarios:
     def _engine(self, **options: Any) -> Calls:
         context = max(self._unit, 32) + 32
         blocks = 4 * -(-context // self._subject.capabilities.block_sizes[0])
-        sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}
+        sizes: dict[str, Any] = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}
         limit = min(context, options.get("num_gpu_blocks_override", blocks) * self._subject.capabilities.block_sizes[0])
         return self._subject.engine(self._config, "generate", dtype=self._dtype, max_model_len=limit, **sizes | options)
 

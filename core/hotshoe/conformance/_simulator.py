@@ -80,7 +80,7 @@ class Simulator:
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         packet, tensors = operation.overloadpacket, _tensors((args, kwargs))
-        wrappers = {id(each.inner): each for each in tensors if isinstance(each, _DeviceTensor)}
+        wrappers = {id(each.on_host): each for each in tensors if isinstance(each, _DeviceTensor)}
         strangers = [each for each in tensors if each.device.type != self.name and each.ndim]
         if strangers and packet not in _COPIES:
             raise RuntimeError(f"{operation} was given tensors on both {self.name} and {strangers[0].device}")
@@ -90,7 +90,7 @@ class Simulator:
         result = operation(*host_args, **host_kwargs)
 
         if not any(isinstance(each, FakeTensor) for each in _tensors((host_args, result))):  # else only being traced
-            waits = leaves or _waits_for_values(operation, args)
+            waits = leaves or isinstance(result, bool | int | float) or _waits_for_values(operation, args)
             self.syncs += waits
             if self._tape is not None:
                 if waits or strangers:
@@ -98,7 +98,7 @@ class Simulator:
                 self._tape.append((operation, host_args, host_kwargs, result))
             if packet in _UNINITIALISED and result.is_floating_point():
                 result.fill_(torch.nan)
-            elif not (operation.is_view or leaves or strangers):
+            elif not (operation.is_view or leaves or strangers or _is_plain_copy(operation, args)):
                 self.shapes.add((str(operation), *((each.shape, each.dtype) for each in _tensors((args, result)))))
             if not leaves:
                 self._count_memory(result)
@@ -112,7 +112,7 @@ class Simulator:
 
     def _to_host(self, value: Any) -> Any:
         if isinstance(value, _DeviceTensor):
-            return value.inner
+            return value.on_host
         if isinstance(value, FakeTensor):
             return value.cpu()
         return torch.device("cpu") if isinstance(value, torch.device) else value
@@ -143,18 +143,18 @@ class Simulator:
 
 
 class _DeviceTensor(Tensor):
-    inner: Tensor
+    on_host: Tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, inner: Tensor, device: torch.device) -> Any:
+    def __new__(cls: Any, inner: Tensor, device: torch.device) -> _DeviceTensor:
         # Torch refuses to make a view of an ordinary tensor out of one that was made in inference mode.
         with torch.inference_mode(False):
-            wrapper: Any = Tensor._make_wrapper_subclass(
+            wrapper: _DeviceTensor = Tensor._make_wrapper_subclass(
                 cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
             )
-        wrapper.inner = inner
+        wrapper.on_host = inner
         return wrapper
 
     @classmethod
@@ -163,21 +163,33 @@ class _DeviceTensor(Tensor):
         return Simulator._installed.run(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.device]:
-        return ["inner"], self.device
+        return ["on_host"], self.device
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], device: torch.device, size: Any, stride: Any) -> Tensor:
-        return _DeviceTensor(parts["inner"], device)
+        return _DeviceTensor(parts["on_host"], device)
 
     def tolist(self) -> Any:
         return self.cpu().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"{self.inner!r} on {self.device}"
+        return f"{self.on_host!r} on {self.device}"
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _is_plain_copy(operation: Any, args: Any) -> bool:
+    """Moving bytes needs no kernel, and so no compilation."""
+    if operation.overloadpacket is not _aten.copy_:
+        return False
+    target, source = args[:2]
+    return (target.shape, target.dtype, True) == (
+        source.shape,
+        source.dtype,
+        target.is_contiguous() and source.is_contiguous(),
+    )
 
 
 def _waits_for_values(operation: Any, args: Any) -> bool:

@@ -59,6 +59,7 @@ def build_step(chunks: Sequence[Chunk[Sample]], block_size: int, vocab_size: int
         context_lens=_ints([chunk.end for chunk in chunks]),
         slots=_ints(slots),
         block_tables=block_tables,
+        block_size=block_size,
         sampling=_sampling(sampled, sampled_rows, vocab_size),
         prompt_scoring=scoring if scored_rows else None,
         carried=CarriedTokens(rows=_ints(carried_rows), samples=_ints(carried_samples)) if carried_rows else None,

@@ -95,6 +95,7 @@ class GenerationStep(Step):
     """Where each token's key and value go in the cache."""
     block_tables: Ints
     """[sequences, blocks]: each sequence's blocks in order, padded with zeros."""
+    block_size: int
     sampling: Sampling
     prompt_scoring: PromptScoring | None = None
     carried: CarriedTokens | None = None

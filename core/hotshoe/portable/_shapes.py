@@ -31,6 +31,10 @@ class Buckets:
             raise ValueError(f"{size} exceeds the largest bucket, {self.sizes[-1]}")
         return self.sizes[bisect.bisect_left(self.sizes, size)]
 
+    def up_to(self, size: int) -> list[int]:
+        """List the buckets that sizes from 1 to `size` fall into, largest first."""
+        return [bucket for bucket in self if size > 0 and bucket <= self.fit(size)]
+
     def __iter__(self) -> Iterator[int]:
         """Largest first: the order to warm up in, so that smaller graphs reuse the memory of larger ones."""
         return reversed(self.sizes)
@@ -83,6 +87,7 @@ def blank_generation_step(query_lens: Sequence[int], context_lens: Sequence[int]
         context_lens=contexts,
         slots=positions % np.int32(block_size),
         block_tables=np.zeros((len(queries), -(-max(context_lens) // block_size)), np.int32),
+        block_size=block_size,
         sampling=Sampling(
             rows=last_rows, temperature=zeros, min_p=zeros, top_k=np.ones_like(queries), top_p=ones, uniform=zeros
         ),

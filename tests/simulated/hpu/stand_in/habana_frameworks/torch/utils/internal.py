@@ -1,0 +1,5 @@
+from habana_frameworks.torch import Machine
+
+
+def is_lazy():
+    return Machine.lazy

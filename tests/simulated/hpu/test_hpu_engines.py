@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from hotshoe import LLM
+from hotshoe.conformance import run_checks
+from tests.support import checkpoints
+from tests.support.reference import assert_matches_reference, greedy, random_prompts, scheduler_of, tokens
+from tests.support.watching import mixed_requests, syncs_in_forward_passes
+
+SMALL = {"device": "hpu", "dtype": "float32", "gpu_memory_utilization": 0.9}
+
+
+def compiled_so_far(bridge):
+    return len(bridge.simulator.shapes), bridge.calls["compilations"], bridge.calls["graph captures"]
+
+
+def test_it_conforms(mode, bridge):
+    bridge.calls.clear()
+    report = run_checks("hpu")
+    assert report.failures == []
+    assert report.conforms
+    assert {result.status for result in report.results} == {"passed"}
+    used = {"compiled": {"compilations"}, "lazy": {"graph captures", "graph replays", "mark_step"}}
+    assert set(bridge.calls) == used[mode]
+
+
+def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, tiny_llama):
+    options = {"max_model_len": 90, "max_num_seqs": 4, "max_num_batched_tokens": 64, "block_size": 16}
+    bridge.simulator.shapes.clear()
+    llm = LLM(tiny_llama, **SMALL, **options, num_gpu_blocks_override=8, swap_space=0.001)
+    warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
+    prompts, params = mixed_requests(200, 90)
+    results = llm.generate(prompts, params)
+    assert compiled_so_far(bridge) == warm
+    assert set(syncs) == {0}
+    assert scheduler_of(llm).preemptions
+    assert any(result.num_cached_tokens for result in results)
+    assert tokens(results) == tokens(
+        LLM(tiny_llama, device="cpu", dtype="float32", **options).generate(prompts, params)
+    )
+
+
+def test_embedding_compiles_nothing_new(mode, bridge, tiny_bert):
+    bridge.simulator.shapes.clear()
+    llm = LLM(tiny_bert, **SMALL, pooler_config={"pooling_type": "MEAN"})
+    warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
+    llm.embed(random_prompts(*range(1, 65, 3), vocabulary=range(5, 100)))
+    assert compiled_so_far(bridge) == warm
+    assert set(syncs) == {0}
+
+
+def test_warm_up_does_not_grow_with_depth(bridge, tmp_path):
+    checkpoints.save_llama(tmp_path, num_hidden_layers=7, intermediate_size=11)
+    before = bridge.calls["compilations"]
+    LLM(tmp_path, **SMALL, runner="pooling", max_model_len=32)
+    assert bridge.calls["compilations"] - before == 2  # the first block has no residual yet
+
+
+def test_enforce_eager_compiles_and_captures_nothing(mode, bridge, tiny_gpt2):
+    before = compiled_so_far(bridge)[1:]
+    llm = LLM(tiny_gpt2, **SMALL, enforce_eager=True, max_model_len=32, max_num_seqs=1, num_gpu_blocks_override=1)
+    assert_matches_reference(tiny_gpt2, llm.generate(random_prompts(9), greedy())[0])
+    assert compiled_so_far(bridge)[1:] == before
+
+
+def test_a_bidirectional_decoder_embeds_as_on_the_host(llama_copy):
+    checkpoints.edit_json(llama_copy / "config.json", is_causal=False)
+    options = {"runner": "pooling", "max_model_len": 64, "pooler_config": {"pooling_type": "MEAN"}}
+    ours, hosts = (
+        LLM(llama_copy, **SMALL | {"device": device}, **options).embed(random_prompts(40, 7))
+        for device in ("hpu", "cpu")
+    )
+    np.testing.assert_allclose(
+        [each.outputs.embedding for each in ours], [each.outputs.embedding for each in hosts], atol=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_smollm2_generates_as_on_the_host():
+    name, prompts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["The capital of France is", "Water boils at"]
+    with LLM(name, **SMALL, max_model_len=32, max_num_seqs=2, num_gpu_blocks_override=2) as llm:
+        results = llm.generate(prompts, greedy(8))
+    assert tokens(results) == tokens(LLM(name, device="cpu", dtype="float32").generate(prompts, greedy(8)))
+    for result in results:
+        assert_matches_reference(name, result)
+
+
+@pytest.mark.slow
+def test_minilm_embeds_as_on_the_host():
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Hello, this is a test", "", "a long text " * 200]
+    ours, hosts = (LLM(name, **SMALL | {"device": device}).embed(texts) for device in ("hpu", "cpu"))
+    np.testing.assert_allclose(
+        [each.outputs.embedding for each in ours], [each.outputs.embedding for each in hosts], atol=1e-5
+    )
