@@ -117,9 +117,10 @@ def test_nvidia_fp8(name, fp8):
     assert chip(name).fp8 == fp8
 
 
-def test_an_old_nvidia_card_is_refused():
-    with pytest.raises(DeviceError, match=r"capability 6\.1"):
-        chip("sm61")
+@pytest.mark.parametrize(("name", "reason"), [("sm61", r"capability 6\.1"), ("gfx1030", "is a gfx1030,")])
+def test_an_old_card_is_refused(name, reason):
+    with pytest.raises(DeviceError, match=reason):
+        chip(name)
 
 
 @pytest.mark.parametrize(
