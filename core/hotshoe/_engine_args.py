@@ -15,18 +15,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "data_parallel_size": (1,),
     "disable_log_requests": (True,),
     "disable_log_stats": (True,),
-    "distributed_executor_backend": ("uni",),
     "enable_log_requests": (False,),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
     "limit_mm_per_prompt": (),
     "mm_processor_kwargs": (),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
     "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,),
-    "speculative_config": (),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto",),
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -48,10 +44,14 @@ class EngineArgs:
     convert: str = "auto"
     task: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     seed: int | None = 0
     enforce_eager: bool = False
     additional_config: Mapping[str, Any] | None = None
     use_tqdm_on_load: bool = True
+    speculative_config: Mapping[str, Any] | None = None
+    tensor_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
 
     revision: str | None = None
     tokenizer: str | None = None
@@ -86,8 +86,9 @@ class EngineArgs:
             raise fields.refuse("model", "a hub name or a folder", self.model)
         for name in ("device", "revision", "tokenizer", "tokenizer_revision", "download_dir", "chat_template"):
             fields.instance(name, str, "a string", optional=True)
-        for name in ("additional_config", "hf_overrides", "pooler_config"):
+        for name in ("additional_config", "hf_overrides", "pooler_config", "speculative_config"):
             fields.instance(name, Mapping, "a dict", optional=True)
+        fields.instance("quantization", str, "a string", optional=True)
         fields.instance("hf_token", str | bool, "a string", optional=True)
         fields.flag("enforce_eager", "use_tqdm_on_load", "trust_remote_code")
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
@@ -98,6 +99,8 @@ class EngineArgs:
         fields.choice("convert", ("auto", "none", "embed", "classify"))
         fields.choice("task", ("auto", "generate", "embed", "embedding", "classify", "score"))
         fields.choice("load_format", ("auto", "hf", "safetensors", "dummy"))
+        if self.distributed_executor_backend is not None:
+            fields.choice("distributed_executor_backend", ("uni", "mp", "ray"))
         fields.choice("generation_config", ("auto", "vllm"))
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
@@ -107,6 +110,7 @@ class EngineArgs:
             self.max_model_len = None
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"):
             fields.integer(name, 1, 2**31 - 1, optional=True)
+        fields.integer("tensor_parallel_size", 1, 1024)
         fields.integer("kv_cache_memory_bytes", 1, optional=True)
         fields.integer("num_gpu_blocks_override", 1, optional=True)
         fields.integer("seed", -(2**63), 2**63 - 1, optional=True)

@@ -26,7 +26,7 @@ class BertEmbeddings(nn.Module):
         if positions != "absolute":
             raise ModelLoadError(f"position_embedding_type {positions!r} is not supported; only 'absolute' is")
         size = config.hidden_size
-        self.word_embeddings = Embedding(context, config.vocab_size, size)
+        self.word_embeddings = Embedding(context, config.vocab_size, size, split=True)
         self.token_type_embeddings = Embedding(context, config.type_vocab_size, size)
         self.position_embeddings = Embedding(context, config.max_position_embeddings, size)
         self.norm = LayerNorm(context, size, config.layer_norm_eps)
@@ -47,7 +47,7 @@ class BertLayer(nn.Module):
         )
         self.qkv_proj = QKVLinear(context, size, spec, bias=True)
         self.attention = Attention(context, spec)
-        self.o_proj = Linear(context, size, size, bias=True)
+        self.o_proj = Linear(context, size, size, bias=True, split="inputs")
         self.attention_norm = LayerNorm(context, size, config.layer_norm_eps)
         self.mlp = MLP(context, size, config.intermediate_size, config.hidden_act, bias=True)
         self.mlp_norm = LayerNorm(context, size, config.layer_norm_eps)

@@ -30,7 +30,7 @@ class GPT2Block(nn.Module):
         self.ln_1 = LayerNorm(context, size, config.layer_norm_epsilon)
         self.qkv_proj = QKVLinear(context, size, spec, bias=True)
         self.attention = Attention(context, spec)
-        self.o_proj = Linear(context, size, size, bias=True)
+        self.o_proj = Linear(context, size, size, bias=True, split="inputs")
         self.ln_2 = LayerNorm(context, size, config.layer_norm_epsilon)
         self.mlp = MLP(context, size, config.n_inner or 4 * size, config.activation_function, bias=True)
 
@@ -53,7 +53,7 @@ class GPT2(Model):
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
-        self.wte = Embedding(context, self.vocab_size, self.hidden_size)
+        self.wte = Embedding(context, self.vocab_size, self.hidden_size, split=True)
         self.wpe = Embedding(context, self.max_positions, self.hidden_size)
         self.h = nn.ModuleList(GPT2Block(config, context, index) for index in range(config.n_layer))
         self.ln_f = LayerNorm(context, self.hidden_size, config.layer_norm_epsilon)

@@ -33,7 +33,9 @@ class LlamaAttention(nn.Module):
         )
         self.qkv_proj = QKVLinear(context, config.hidden_size, spec, bias=config.attention_bias)
         self.attention = Attention(context, spec)
-        self.o_proj = Linear(context, spec.heads * spec.head_size, config.hidden_size, bias=config.attention_bias)
+        self.o_proj = Linear(
+            context, spec.heads * spec.head_size, config.hidden_size, bias=config.attention_bias, split="inputs"
+        )
 
     def forward(self, hidden: Tensor, rotate: Callable[[Tensor], Tensor], inputs: AttentionInputs) -> Tensor:
         query, key, value = self.qkv_proj(hidden)
@@ -76,7 +78,7 @@ class Llama(Model):
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
-        self.embed_tokens = Embedding(context, self.vocab_size, self.hidden_size)
+        self.embed_tokens = Embedding(context, self.vocab_size, self.hidden_size, split=True)
         self.rotary = Rotary(context, config, config.head_dim)
         self.layers = nn.ModuleList(LlamaLayer(config, context) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(context, self.hidden_size, config.rms_norm_eps)

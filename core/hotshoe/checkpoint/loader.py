@@ -61,6 +61,7 @@ class WeightLoader:
         weight_format: WeightFormat | None = None,
         device_kinds: Collection[WeightKind] = (),
     ) -> None:
+        self._root = root
         self._names = names
         self._origin = origin
         self._format = weight_format
@@ -90,6 +91,9 @@ class WeightLoader:
         for layer, weights in self._layers.items():
             layer.load({spec.name: _to_device(layer, spec, [part.read() for part in parts]) for spec, parts in weights})
             advance(sum(part.size for _, parts in weights for part in parts))
+        for module in self._root.modules():
+            if isinstance(module, WeightedLayer):
+                module.after_loading()
 
     def _by_plain_name(self, tensors: Collection[StoredTensor]) -> dict[str, StoredTensor]:
         found: dict[str, StoredTensor] = {}

@@ -1,10 +1,12 @@
 """What models are made of. Layers call the platform's ops, and allocate nothing until the loader fills them."""
 
 from hotshoe.layers._attention import Attention
+from hotshoe.layers._experts import Experts
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, QKVLinear
 from hotshoe.layers._mlp import MLP, Activation, GatedMLP
-from hotshoe.layers._model import CheckpointNames, Model, ModelContext, WeightedLayer, WeightSpec
+from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, WeightedLayer, WeightSpec
 from hotshoe.layers._norms import LayerNorm, RMSNorm
+from hotshoe.layers._ranks import Ranks
 from hotshoe.layers._rotary import Rotary
 
 __all__ = [
@@ -12,7 +14,9 @@ __all__ = [
     "Activation",
     "Attention",
     "CheckpointNames",
+    "Cut",
     "Embedding",
+    "Experts",
     "GatedMLP",
     "LayerNorm",
     "Linear",
@@ -21,6 +25,7 @@ __all__ = [
     "OutputHead",
     "QKVLinear",
     "RMSNorm",
+    "Ranks",
     "Rotary",
     "WeightSpec",
     "WeightedLayer",

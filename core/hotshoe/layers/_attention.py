@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from hotshoe.layers._model import ModelContext
@@ -13,7 +15,10 @@ class Attention(nn.Module):
             raise ModelLoadError(f"{spec.heads} attention heads cannot share {spec.kv_heads} key-value heads evenly")
         if context.task == "generate" and not spec.causal:
             raise ModelLoadError("this model's attention is bidirectional, so it cannot generate; use runner='pooling'")
-        self.spec = spec
+        ranks = context.ranks
+        heads, kv_heads = ranks.share(spec.heads, "attention heads"), ranks.heads(spec.kv_heads)
+        self.spec = replace(spec, heads=len(heads), kv_heads=len(kv_heads))
+        """With only this rank's heads. The projection that follows needs `split="inputs"`."""
         self._backend = context.attention
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:

@@ -1,42 +1,69 @@
-"""Layers that hold a matrix."""
+"""Layers that hold a matrix. Their sizes are the whole model's, however many ranks share it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
+import torch
 from torch import Tensor
 
-from hotshoe.layers._model import ModelContext, WeightedLayer, WeightSpec
+from hotshoe.layers._model import Cut, ModelContext, WeightedLayer, WeightSpec
 from hotshoe.plugin import AttentionSpec, Matrix
 
 
 class Linear(WeightedLayer):
-    """`x @ weight.T + bias`. Several `outputs` make one fused layer out of as many in the checkpoint."""
+    """`x @ weight.T + bias`. Several `outputs` make one fused layer out of as many in the checkpoint.
+
+    With `split="outputs"` each rank computes its share of every part. With `split="inputs"` each takes such a share,
+    and all get the whole result. Otherwise every rank holds the whole layer.
+    """
 
     weight: Matrix
 
-    def __init__(self, context: ModelContext, inputs: int, outputs: int | Sequence[int], *, bias: bool) -> None:
+    def __init__(
+        self,
+        context: ModelContext,
+        inputs: int,
+        outputs: int | Sequence[int],
+        *,
+        bias: bool,
+        split: Literal["outputs", "inputs"] | None = None,
+    ) -> None:
         super().__init__(context)
         self.inputs = inputs
         self.outputs = (outputs,) if isinstance(outputs, int) else tuple(outputs)
         self._has_bias = bias
         self.bias: Tensor | None
         self.register_buffer("bias", None)
+        self._cut: Cut | None = None
+        if split and context.ranks.count > 1:
+            sizes = self.outputs if split == "outputs" else [inputs] * len(self.outputs)
+            self._cut = Cut(int(split == "inputs"), tuple(context.ranks.share(size, "features") for size in sizes))
+        self._sums_ranks = self._cut is not None and split == "inputs"
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        weight = WeightSpec("weight", tuple((size, self.inputs) for size in self.outputs), is_matrix=True)
-        bias = WeightSpec("bias", tuple((size,) for size in self.outputs))
+        shapes = tuple((size, self.inputs) for size in self.outputs)
+        weight = WeightSpec("weight", shapes, is_matrix=True, cut=self._cut)
+        bias = WeightSpec("bias", tuple((size,) for size in self.outputs), cut=None if self._sums_ranks else self._cut)
         return (weight, bias) if self._has_bias else (weight,)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.weight.linear(x, self.bias)
+        if not self._sums_ranks:
+            return self.weight.linear(x, self.bias)
+        ranks = self.context.ranks
+        return ranks.sum(self.weight.linear(x, None if ranks.index else self.bias))
 
 
 class QKVLinear(Linear):
-    """The fused projection before attention."""
+    """The fused projection before attention. Each rank computes its own heads."""
 
     def __init__(self, context: ModelContext, inputs: int, spec: AttentionSpec, *, bias: bool) -> None:
-        self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
-        self._head_size = spec.head_size
-        super().__init__(context, inputs, [heads * spec.head_size for heads in self._heads], bias=bias)
+        ranks, size = context.ranks, spec.head_size
+        super().__init__(context, inputs, [spec.heads * size, spec.kv_heads * size, spec.kv_heads * size], bias=bias)
+        own = (ranks.share(spec.heads, "attention heads"), ranks.heads(spec.kv_heads), ranks.heads(spec.kv_heads))
+        self._heads = [len(heads) for heads in own]
+        self._head_size = size
+        if ranks.count > 1:
+            self._cut = Cut(0, tuple(range(heads.start * size, heads.stop * size) for heads in own))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """Return queries, keys and values, each [tokens, its heads, head size]."""
@@ -45,17 +72,32 @@ class QKVLinear(Linear):
 
 
 class Embedding(WeightedLayer):
+    """A lookup table. With `split`, which is worth it for a vocabulary, each rank holds a share of the entries."""
+
     weight: Matrix
 
-    def __init__(self, context: ModelContext, entries: int, size: int) -> None:
+    def __init__(self, context: ModelContext, entries: int, size: int, *, split: bool = False) -> None:
         super().__init__(context)
         self.shape = (entries, size)
+        ranks = context.ranks
+        self._cut: Cut | None = None
+        if split and ranks.count > 1 and entries >= ranks.count**2:
+            # Shares are equal, so the last reaches back into its neighbour's if the entries do not divide.
+            share = -(-entries // ranks.count)
+            self._first_owned = ranks.index * share
+            start = min(self._first_owned, entries - share)
+            self._cut = Cut(0, (range(start, start + share),))
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        return (WeightSpec("weight", (self.shape,), is_matrix=True),)
+        return (WeightSpec("weight", (self.shape,), is_matrix=True, cut=self._cut),)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.rows(ids)
+        if self._cut is None:
+            return self.weight.rows(ids)
+        (held,) = self._cut.ranges
+        foreign = (ids < self._first_owned) | (ids >= held.stop)
+        found = self.weight.rows((ids - held.start).masked_fill(foreign, 0))
+        return self.context.ranks.sum(found.masked_fill(foreign[:, None], 0))
 
 
 class OutputHead(WeightedLayer):
@@ -69,10 +111,17 @@ class OutputHead(WeightedLayer):
         self._tied = tied
 
     def weight_specs(self) -> Sequence[WeightSpec]:
-        return (WeightSpec("weight", (self._embedding[0].shape,), required=not self._tied, is_matrix=True),)
+        (embedding,) = self._embedding
+        return (WeightSpec("weight", (embedding.shape,), required=not self._tied, is_matrix=True, cut=embedding._cut),)
 
     def load(self, weights: Mapping[str, Tensor | Matrix]) -> None:
         super().load(weights or {"weight": self._embedding[0].weight})
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.weight.linear(hidden, None)
+        (embedding,) = self._embedding
+        own = self.weight.linear(hidden, None)
+        if embedding._cut is None:
+            return own
+        logits = self.context.ranks.gather(own)
+        last, repeated = logits.shape[1] - own.shape[1], logits.shape[1] - embedding.shape[0]
+        return torch.cat((logits[:, :last], logits[:, last + repeated :]), dim=-1) if repeated else logits

@@ -18,14 +18,18 @@ _KINDS: dict[str, ActivationKind] = {
 }
 
 
+def activation_kind(name: str) -> ActivationKind:
+    if name not in _KINDS:
+        raise ModelLoadError(f"the activation function {name!r} is not supported; these are: {', '.join(_KINDS)}")
+    return _KINDS[name]
+
+
 class Activation(nn.Module):
     """An activation function, by the name that transformers configs give it."""
 
     def __init__(self, context: ModelContext, name: str, *, gated: bool = False) -> None:
         super().__init__()
-        if name not in _KINDS:
-            raise ModelLoadError(f"the activation function {name!r} is not supported; these are: {', '.join(_KINDS)}")
-        self._kind = _KINDS[name]
+        self._kind = activation_kind(name)
         self._op = context.ops.gated_activation if gated else context.ops.activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,9 +39,9 @@ class Activation(nn.Module):
 class MLP(nn.Module):
     def __init__(self, context: ModelContext, size: int, inner_size: int, activation: str, *, bias: bool) -> None:
         super().__init__()
-        self.up_proj = Linear(context, size, inner_size, bias=bias)
+        self.up_proj = Linear(context, size, inner_size, bias=bias, split="outputs")
         self.activation = Activation(context, activation)
-        self.down_proj = Linear(context, inner_size, size, bias=bias)
+        self.down_proj = Linear(context, inner_size, size, bias=bias, split="inputs")
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.down_proj(self.activation(self.up_proj(x)))
@@ -47,9 +51,9 @@ class MLP(nn.Module):
 class GatedMLP(nn.Module):
     def __init__(self, context: ModelContext, size: int, inner_size: int, activation: str, *, bias: bool) -> None:
         super().__init__()
-        self.gate_up_proj = Linear(context, size, (inner_size, inner_size), bias=bias)
+        self.gate_up_proj = Linear(context, size, (inner_size, inner_size), bias=bias, split="outputs")
         self.activation = Activation(context, activation, gated=True)
-        self.down_proj = Linear(context, inner_size, size, bias=bias)
+        self.down_proj = Linear(context, inner_size, size, bias=bias, split="inputs")
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.down_proj(self.activation(self.gate_up_proj(x)))

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hotshoe.layers._ranks import Ranks
 from hotshoe.plugin import AttentionBackend, Batch, Matrix, Ops, Precision, Task
 
 
@@ -19,6 +20,7 @@ class ModelContext:
     attention: AttentionBackend[Any]
     device: torch.device
     precision: Precision
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,13 @@ class CheckpointNames:
     """Shell-style patterns, without the prefix, of tensors that are known to be harmless extras."""
 
 
+class Cut(NamedTuple):
+    """The share of a weight that one rank holds: for each of its parts, a range along `axis`."""
+
+    axis: int
+    ranges: tuple[range, ...]
+
+
 @dataclass(frozen=True)
 class WeightSpec:
     """One tensor of a layer. A fused layer lists a shape for each part; they are joined along the first axis."""
@@ -48,6 +57,8 @@ class WeightSpec:
     required: bool = True
     is_matrix: bool = False
     """If so it may be quantised, and the layer gets a `Matrix`. Otherwise it gets a tensor, typed as activations."""
+    cut: Cut | None = None
+    """None for all of it. `shapes` are the whole model's either way."""
 
 
 class WeightedLayer(nn.Module):
@@ -68,6 +79,9 @@ class WeightedLayer(nn.Module):
                 self.register_buffer(name, weight)
             else:
                 object.__setattr__(self, name, weight)
+
+    def after_loading(self) -> None:
+        """Do what needs other layers' weights. Called once every layer has its own."""
 
 
 class Model(nn.Module):

@@ -4,7 +4,7 @@ from hotshoe._errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
 from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl
-from hotshoe.plugin._ops import ActivationKind, Matrix, Ops
+from hotshoe.plugin._ops import ActivationKind, ExpertWeights, Matrix, Ops
 from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
 from hotshoe.plugin._runner import (
     AttentionInputs,
@@ -51,6 +51,7 @@ __all__ = [
     "DeviceError",
     "DeviceMemory",
     "EightBitWeight",
+    "ExpertWeights",
     "FourBitWeight",
     "GenerationResult",
     "GenerationSetup",

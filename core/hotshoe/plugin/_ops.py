@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -25,6 +27,19 @@ class Matrix(ABC):
         """Look up `weight[ids]` as activations. A tied embedding and output head thus share one copy."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    """A mixture of gated MLPs. The matrices came from the op table that is handed this."""
+
+    gate_up: tuple[Matrix, ...]
+    down: tuple[Matrix, ...]
+    activation: ActivationKind
+    chosen: int
+    """How many experts a token goes to."""
+    renormalize: bool
+    """Whether their shares are scaled to add up to 1."""
+
+
 class Ops(ABC):
     """Subclass `hotshoe.portable.PortableOps` and override any subset.
 
@@ -43,6 +58,13 @@ class Ops(ABC):
     @abstractmethod
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         """Take over a 4-bit weight from the host, keeping it compressed."""
+
+    @abstractmethod
+    def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the mixture, as a function of activations and the router's logits, [tokens, experts].
+
+        It sums the outputs of the experts with the highest logits, each times its share: the softmax of all the logits.
+        """
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:

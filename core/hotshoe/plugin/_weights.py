@@ -25,6 +25,8 @@ class EightBitWeight:
     """float32."""
     block: tuple[int, int]
     """(1, inputs) for one scale per row."""
+    integer_products: bool = False
+    """The user chose speed: a device may round activations to 8 bits, in groups, and multiply integers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,8 @@ class FourBitWeight:
     """float32 [16]."""
     permutation: Tensor | None = None
     """int32 [inputs]; None leaves the inputs in order."""
+    integer_products: bool = False
+    """As for `EightBitWeight`."""
 
 
 class WeightFormat(ABC):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import ActivationKind, EightBitWeight, FourBitWeight, Matrix, Ops, Precision
+from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Ops, Precision
 from hotshoe.portable._matrices import PortableMatrix
 
 _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
@@ -35,6 +35,21 @@ class PortableOps(Ops):
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         return PortableMatrix(weight, self.device, self.precision.activations)
+
+    def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
+        return partial(self._mix_experts, weights)
+
+    def _mix_experts(self, weights: ExpertWeights, x: Tensor, logits: Tensor) -> Tensor:
+        # Every expert sees every token, so that no shape depends on the routing.
+        shares = logits.float().softmax(-1)
+        best = shares.topk(weights.chosen, dim=-1)
+        kept = best.values / best.values.sum(-1, keepdim=True) if weights.renormalize else best.values
+        shares = torch.zeros_like(shares).scatter(-1, best.indices, kept)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for share, gate_up, down in zip(shares.split(1, -1), weights.gate_up, weights.down, strict=True):
+            output = down.linear(self.gated_activation(gate_up.linear(x, None), weights.activation), None)
+            total = total + (output * share).masked_fill(share == 0, 0)  # an unchosen expert may overflow
+        return total.to(x.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
