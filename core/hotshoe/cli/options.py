@@ -27,6 +27,7 @@ class Flag(NamedTuple):
     help: str
     parser: Callable[[str], Any] | None = None
     metavar: str | None = None
+    aliases: tuple[str, ...] = ()
 
 
 def parse_size(text: str) -> int:
@@ -51,43 +52,58 @@ def _parse_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _size(description: str) -> Flag:
+def size_flag(description: str) -> Flag:
     return Flag(int, description, parse_size, "SIZE")
 
 
-def _object(description: str) -> Flag:
-    return Flag(object, description, _parse_object, "JSON")
+def object_flag(description: str, *aliases: str) -> Flag:
+    return Flag(object, description, _parse_object, "JSON", aliases)
 
 
 ENGINE_FLAGS = {
     "device": Flag(str, "NAME or NAME:INDEX. Default: HOTSHOE_DEVICE, else the best one usable."),
     "dtype": Flag(str, "auto, float32, float16 or bfloat16."),
-    "max_model_len": _size("The longest sequence. Default: the model's, or what fits."),
+    "quantization": Flag(str, "The weights' format. Default: the checkpoint's own.", aliases=("-q",)),
+    "tensor_parallel_size": Flag(int, "Split the model over this many devices.", aliases=("-tp",)),
+    "distributed_executor_backend": Flag(str, "Where the workers run: uni, mp or ray."),
+    "max_model_len": size_flag("The longest sequence. Default: the model's, or what fits."),
     "max_num_seqs": Flag(int, "How many sequences run at once."),
-    "max_num_batched_tokens": _size("The token budget of a step."),
-    "gpu_memory_utilization": Flag(float, "The share of the device's memory to use."),
+    "max_num_batched_tokens": size_flag("The token budget of a step."),
+    "gpu_memory_utilization": Flag(
+        float, "The share of the device's memory to use.", aliases=("--device-memory-utilization",)
+    ),
     "enforce_eager": Flag(bool, "Compile, capture and replay nothing."),
-    "additional_config": _object("The platform's own options."),
+    "additional_config": object_flag("The platform's own options."),
     "revision": Flag(str, "A branch, tag or commit on the hub."),
     "tokenizer": Flag(str, "Take the tokenizer from another model or folder."),
+    "tokenizer_revision": Flag(str, "The tokenizer's branch, tag or commit."),
+    "hf_token": Flag(str, "A token for the hub. Default: HF_TOKEN, or the one that is logged in."),
     "download_dir": Flag(str, "Where to keep downloads."),
     "load_format": Flag(str, "auto, or dummy for random weights."),
-    "hf_overrides": _object("Fields that replace those of config.json."),
+    "hf_overrides": object_flag("Fields that replace those of config.json."),
     "trust_remote_code": Flag(bool, "Allow a checkpoint's own tokenizer code to run."),
     "verbose": Flag(bool, "Log what start-up decides, and the tracebacks of errors."),
 }
 GENERATION_FLAGS = {
-    "kv_cache_memory_bytes": _size("The size of the cache."),
+    "kv_cache_memory_bytes": size_flag("The size of the cache."),
     "num_gpu_blocks_override": Flag(int, "The size of the cache, in blocks."),
     "max_logprobs": Flag(int, "The most logprobs that may be asked for; -1 for no limit. Default: 20."),
     "block_size": Flag(int, "Tokens per cache block."),
     "swap_space": Flag(float, "GiB of host memory for preempted sequences."),
     "enable_prefix_caching": Flag(bool, "Reuse the cache between prompts that start alike. Default: on."),
     "enable_chunked_prefill": Flag(bool, "Split long prompts over steps. Default: on."),
+    "speculative_config": object_flag("Guess tokens ahead and check them in one step."),
     "chat_template": Flag(str, "A Jinja template, or a file that holds one."),
     "generation_config": Flag(str, "auto for the model's sampling defaults, vllm to ignore them."),
 }
-POOLING_FLAGS = {"pooler_config": _object("Overrides pooling_type, use_activation or dimensions.")}
+POOLING_FLAGS = {
+    "pooler_config": object_flag("Overrides pooling_type, use_activation or dimensions.", "--override-pooler-config")
+}
+TASK_FLAGS = {
+    "runner": Flag(str, "auto, generate or pooling."),
+    "convert": Flag(str, "auto, none, embed or classify."),
+    "task": Flag(str, "The older way to say both: auto, generate, embed, embedding, classify or score."),
+}
 SAMPLING_FLAGS = {
     "max_tokens": Flag(int, "The most tokens to generate."),
     "min_tokens": Flag(int, "Do not stop before this many."),
@@ -125,7 +141,8 @@ def with_flags(**groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
 
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
-    option = typer.Option(help=flag.help, parser=flag.parser, metavar=flag.metavar, show_default=False)
+    names = [f"--{name.replace('_', '-')}", *flag.aliases] if flag.aliases else []
+    option = typer.Option(*names, help=flag.help, parser=flag.parser, metavar=flag.metavar, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[flag.kind | None, option]
     )
@@ -140,4 +157,4 @@ def engine_args(model: str, engine: Mapping[str, Any]) -> EngineArgs:
     if options.pop("verbose", False):
         logging.getLogger("hotshoe").setLevel(logging.DEBUG)
     # With no seed of its own, the engine gives another sample each time the command is run.
-    return EngineArgs(model, seed=None, **options)
+    return EngineArgs(model, **{"seed": None, **options})
