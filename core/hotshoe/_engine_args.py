@@ -52,6 +52,7 @@ class EngineArgs:
     speculative_config: Mapping[str, Any] | None = None
     tensor_parallel_size: int = 1
     distributed_executor_backend: str | None = None
+    step_timeout: float | None = 300
 
     revision: str | None = None
     tokenizer: str | None = None
@@ -116,4 +117,5 @@ class EngineArgs:
         fields.integer("seed", -(2**63), 2**63 - 1, optional=True)
         fields.integer("max_logprobs", -1)
         fields.real("gpu_memory_utilization", 0, 1, above_low=True, optional=True)
+        fields.real("step_timeout", 0, 1e6, above_low=True, optional=True)
         fields.real("swap_space", 0, 1 << 20)
