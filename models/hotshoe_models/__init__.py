@@ -6,23 +6,35 @@ _GENERATES: tuple[Task, ...] = ("generate", "embed")
 _EMBEDS: tuple[Task, ...] = ("embed",)
 _CLASSIFIES: tuple[Task, ...] = ("classify", "embed")
 
+
+def _decoder(family: str, generator: str = "ForCausalLM") -> dict[str, tuple[Task, ...]]:
+    return {
+        f"{family}{generator}": _GENERATES,
+        f"{family}Model": _EMBEDS,
+        f"{family}ForSequenceClassification": _CLASSIFIES,
+    }
+
+
+def _encoder(family: str) -> dict[str, tuple[Task, ...]]:
+    return {
+        f"{family}Model": _EMBEDS,
+        f"{family}ForMaskedLM": _EMBEDS,
+        f"{family}ForSequenceClassification": _CLASSIFIES,
+    }
+
+
 _ARCHITECTURES = {
-    "bert:Bert": {
-        "BertModel": _EMBEDS,
-        "BertForMaskedLM": _EMBEDS,
-        "BertForPreTraining": _EMBEDS,
-        "BertForSequenceClassification": _CLASSIFIES,
-    },
-    "gpt2:GPT2": {
-        "GPT2LMHeadModel": _GENERATES,
-        "GPT2Model": _EMBEDS,
-        "GPT2ForSequenceClassification": _CLASSIFIES,
-    },
-    "llama:Llama": {
-        "LlamaForCausalLM": _GENERATES,
-        "LlamaModel": _EMBEDS,
-        "LlamaForSequenceClassification": _CLASSIFIES,
-    },
+    "bert:Bert": {**_encoder("Bert"), "BertForPreTraining": _EMBEDS},
+    "gpt2:GPT2": _decoder("GPT2", "LMHeadModel"),
+    "llama:Llama": {**_decoder("Llama"), "LLaMAForCausalLM": _GENERATES},  # as the first conversions spelt it
+    "mistral:Mistral": _decoder("Mistral"),
+    "mixtral:Mixtral": _decoder("Mixtral"),
+    "olmo2:Olmo2": _decoder("Olmo2"),
+    "opt:OPT": _decoder("OPT"),
+    "qwen2:Qwen2": _decoder("Qwen2"),
+    "qwen3:Qwen3": _decoder("Qwen3"),
+    "qwen3:Qwen3Moe": _decoder("Qwen3Moe"),
+    "roberta:Roberta": {**_encoder("Roberta"), **_encoder("XLMRoberta")},
 }
 
 

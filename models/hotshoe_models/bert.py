@@ -14,13 +14,14 @@ from hotshoe.layers import (
     Linear,
     Model,
     ModelContext,
+    PositionEmbedding,
     QKVLinear,
 )
 from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ModelLoadError
 
 
 class BertEmbeddings(nn.Module):
-    def __init__(self, config: Any, context: ModelContext) -> None:
+    def __init__(self, config: Any, context: ModelContext, first_row: int) -> None:
         super().__init__()
         positions = getattr(config, "position_embedding_type", "absolute")
         if positions != "absolute":
@@ -28,7 +29,9 @@ class BertEmbeddings(nn.Module):
         size = config.hidden_size
         self.word_embeddings = Embedding(context, config.vocab_size, size, split=True)
         self.token_type_embeddings = Embedding(context, config.type_vocab_size, size)
-        self.position_embeddings = Embedding(context, config.max_position_embeddings, size)
+        self.position_embeddings = PositionEmbedding(
+            context, config.max_position_embeddings - first_row, size, first=first_row
+        )
         self.norm = LayerNorm(context, size, config.layer_norm_eps)
         self.add = context.ops.add
 
@@ -78,7 +81,7 @@ class Bert(Model):
         ignored=("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*"),
     )
     pooling_mode = "cls"
-    example_config: ClassVar = {
+    example_config: ClassVar[dict[str, Any]] = {
         "model_type": "bert",
         "hidden_size": 64,
         "intermediate_size": 80,
@@ -87,12 +90,16 @@ class Bert(Model):
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
-        self.embeddings = BertEmbeddings(config, context)
+        self.max_positions -= self.first_position_row(config)
+        self.embeddings = BertEmbeddings(config, context, self.first_position_row(config))
         self.layers = nn.ModuleList(BertLayer(config, context) for _ in range(config.num_hidden_layers))
         if context.task == "classify":
             self.pooler = Linear(context, self.hidden_size, self.hidden_size, bias=True)
             self.activation = Activation(context, "tanh")
             self.classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
+
+    def first_position_row(self, config: Any) -> int:
+        return 0
 
     def forward(self, batch: Batch) -> Tensor:
         hidden: Tensor = self.embeddings(batch)

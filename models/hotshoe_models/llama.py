@@ -18,42 +18,62 @@ from hotshoe.layers import (
     RMSNorm,
     Rotary,
 )
-from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ModelLoadError
+
+Rotate = Callable[[Tensor], Tensor]
+
+
+def head_size(config: Any) -> int:
+    size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return size
+
+
+def sliding_window(config: Any, index: int) -> int | None:
+    """Return the window of one layer, for the families whose configs can have one."""
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
+        raise ModelLoadError(f"the layer type {kinds[index]!r} is not supported")
+    return None if kinds and kinds[index] == "full_attention" else config.sliding_window
 
 
 class LlamaAttention(nn.Module):
-    def __init__(self, config: Any, context: ModelContext) -> None:
+    def __init__(
+        self, config: Any, context: ModelContext, *, bias: bool, output_bias: bool, window: int | None = None
+    ) -> None:
         super().__init__()
+        size, causal = head_size(config), getattr(config, "is_causal", True)
         spec = AttentionSpec(
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
-            head_size=config.head_dim,
-            scale=config.head_dim**-0.5,
-            causal=getattr(config, "is_causal", True),
+            head_size=size,
+            scale=size**-0.5,
+            causal=causal,
+            window=window + (not causal) if window else None,  # a two-sided window includes its ends
         )
-        self.qkv_proj = QKVLinear(context, config.hidden_size, spec, bias=config.attention_bias)
+        self.qkv_proj = QKVLinear(context, config.hidden_size, spec, bias=bias)
         self.attention = Attention(context, spec)
-        self.o_proj = Linear(
-            context, spec.heads * spec.head_size, config.hidden_size, bias=config.attention_bias, split="inputs"
-        )
+        self.o_proj = Linear(context, spec.heads * size, config.hidden_size, bias=output_bias, split="inputs")
 
-    def forward(self, hidden: Tensor, rotate: Callable[[Tensor], Tensor], inputs: AttentionInputs) -> Tensor:
-        query, key, value = self.qkv_proj(hidden)
+    def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Return the queries, keys and values, before rotation."""
+        return self.qkv_proj.forward(hidden)
+
+    def forward(self, hidden: Tensor, rotate: Rotate, inputs: AttentionInputs) -> Tensor:
+        query, key, value = self.project(hidden)
         mixed: Tensor = self.o_proj(self.attention(rotate(query), rotate(key), value, inputs))
         return mixed
 
 
 class LlamaLayer(nn.Module):
-    def __init__(self, config: Any, context: ModelContext) -> None:
+    def __init__(self, config: Any, context: ModelContext, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        size = config.hidden_size
-        self.input_layernorm = RMSNorm(context, size, config.rms_norm_eps)
-        self.self_attn = LlamaAttention(config, context)
-        self.post_attention_layernorm = RMSNorm(context, size, config.rms_norm_eps)
-        self.mlp = GatedMLP(context, size, config.intermediate_size, config.hidden_act, bias=config.mlp_bias)
+        self.input_layernorm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
 
     def forward(
-        self, hidden: Tensor, residual: Tensor | None, rotate: Callable[[Tensor], Tensor], inputs: AttentionInputs
+        self, hidden: Tensor, residual: Tensor | None, rotate: Rotate, inputs: AttentionInputs
     ) -> tuple[Tensor, Tensor]:
         hidden, residual = self.input_layernorm.after_adding(hidden, residual)
         hidden = self.self_attn(hidden, rotate, inputs)
@@ -62,13 +82,16 @@ class LlamaLayer(nn.Module):
 
 
 class Llama(Model):
+    """Related families subclass this, and replace the parts in which they differ."""
+
+    layer_class: ClassVar[type[nn.Module]] = LlamaLayer
     names = CheckpointNames(
         base="model",
         heads=("lm_head", "score"),
         renames={"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")},
         ignored=("*rotary_emb.inv_freq",),
     )
-    example_config: ClassVar = {
+    example_config: ClassVar[dict[str, Any]] = {
         "model_type": "llama",
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -79,8 +102,12 @@ class Llama(Model):
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
         self.embed_tokens = Embedding(context, self.vocab_size, self.hidden_size, split=True)
-        self.rotary = Rotary(context, config, config.head_dim)
-        self.layers = nn.ModuleList(LlamaLayer(config, context) for _ in range(config.num_hidden_layers))
+        self.rotary = Rotary(context, config, head_size(config))
+        self.max_positions = self.rotary.max_positions
+        self.layers = nn.ModuleList(
+            self.layer_class(config, context, self.attention(config, context, index), self.mlp(config, context, index))
+            for index in range(config.num_hidden_layers)
+        )
         self.norm = RMSNorm(context, self.hidden_size, config.rms_norm_eps)
         self.classifies = context.task == "classify"
         if self.classifies:
@@ -88,8 +115,19 @@ class Llama(Model):
         elif context.task == "generate":
             self.lm_head = OutputHead(context, self.embed_tokens, tied=config.tie_word_embeddings)
 
+    def attention(self, config: Any, context: ModelContext, index: int) -> nn.Module:
+        return LlamaAttention(config, context, bias=config.attention_bias, output_bias=config.attention_bias)
+
+    def mlp(self, config: Any, context: ModelContext, index: int) -> nn.Module:
+        bias = getattr(config, "mlp_bias", False)
+        return GatedMLP(context, config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias)
+
     def forward(self, batch: Batch) -> Tensor:
-        hidden, residual = self.embed_tokens(batch.token_ids), None
+        return self.decode(self.embed_tokens(batch.token_ids), batch)
+
+    def decode(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        """Run the layers on [tokens, hidden size] embeddings, which need not be those of the batch's tokens."""
+        hidden, residual = embeddings, None
         rotate = self.rotary(batch.positions)
         for index, layer in enumerate(self.layers):
             hidden, residual = layer(hidden, residual, rotate, batch.layer(index))

@@ -24,7 +24,8 @@ class ModelConfig:
         self.spec = _find_model(source.name, self.fields, plugins.models)
         self.weight_format = _find_format(source.name, self.fields.get("quantization_config"), plugins.formats)
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
-        self.transformers = _transformers_config(source.name, self.fields)
+        read_as = {"model_type": self.spec.config_type} if self.spec.config_type else {}
+        self.transformers = _transformers_config(source.name, {**self.fields, **read_as})
         self._generation = source.read_json("generation_config.json") or {}
 
     def build(self, context: ModelContext) -> Model:

@@ -54,6 +54,11 @@ class PoolingFlow:
         if not request.finished:
             self._end(request, "abort")
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many requests are running, and how many waiting."""
+        return len(self._submitted), len(self._waiting)
+
     def next_work(self, *, in_flight: bool) -> Work | None:
         members: list[PoolingRequest] = []
         left = self._step_tokens

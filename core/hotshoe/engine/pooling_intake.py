@@ -28,6 +28,8 @@ class PoolingIntake:
         config: Mapping[str, Any],
     ) -> None:
         self.output_size = output_size
+        names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+        self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)] if classifies else []
         self._rules = rules
         self._tokenizer = tokenizer
         self._context = context

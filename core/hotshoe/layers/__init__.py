@@ -2,15 +2,16 @@
 
 from hotshoe.layers._attention import Attention
 from hotshoe.layers._experts import Experts
-from hotshoe.layers._linear import Embedding, Linear, OutputHead, QKVLinear
+from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
 from hotshoe.layers._mlp import MLP, Activation, GatedMLP
 from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, WeightedLayer, WeightSpec
-from hotshoe.layers._norms import LayerNorm, RMSNorm
+from hotshoe.layers._norms import AcrossHeadsRMSNorm, LayerNorm, RMSNorm
 from hotshoe.layers._ranks import Ranks
 from hotshoe.layers._rotary import Rotary
 
 __all__ = [
     "MLP",
+    "AcrossHeadsRMSNorm",
     "Activation",
     "Attention",
     "CheckpointNames",
@@ -23,6 +24,7 @@ __all__ = [
     "Model",
     "ModelContext",
     "OutputHead",
+    "PositionEmbedding",
     "QKVLinear",
     "RMSNorm",
     "Ranks",

@@ -6,6 +6,10 @@ from hotshoe.layers._model import ModelContext, WeightedLayer
 from hotshoe.plugin import ExpertWeights
 
 
+class Router(Linear):
+    """Scores the experts. It is never quantised on load, since a small error would change the routing."""
+
+
 class _Expert(nn.Module):
     def __init__(self, context: ModelContext, size: int, inner_size: int) -> None:
         super().__init__()
@@ -30,7 +34,7 @@ class Experts(WeightedLayer):
         super().__init__(context)
         if not 1 <= chosen <= count:
             raise ValueError(f"a token cannot go to {chosen} of {count} experts")
-        self.gate = Linear(context, size, count, bias=False)
+        self.gate = Router(context, size, count, bias=False)
         self._members = [_Expert(context, size, inner_size) for _ in range(count)]
         self.experts = nn.ModuleList(self._members)
         self._kind, self._chosen, self._renormalize = activation_kind(activation), chosen, renormalize

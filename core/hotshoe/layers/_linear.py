@@ -67,8 +67,16 @@ class QKVLinear(Linear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """Return queries, keys and values, each [tokens, its heads, head size]."""
-        fused: Tensor = super().forward(x).unflatten(-1, (-1, self._head_size))
-        return fused.split_with_sizes(self._heads, dim=1)
+        return self.separate(self.all_heads(x))
+
+    def all_heads(self, x: Tensor) -> Tensor:
+        """Return the three in one [tokens, heads, head size] tensor with no gaps."""
+        heads: Tensor = super().forward(x).unflatten(-1, (-1, self._head_size))
+        return heads
+
+    def separate(self, heads: Tensor) -> tuple[Tensor, ...]:
+        """Cut the result of `all_heads` into queries, keys and values."""
+        return heads.split_with_sizes(self._heads, dim=1)
 
 
 class Embedding(WeightedLayer):
@@ -98,6 +106,23 @@ class Embedding(WeightedLayer):
         foreign = (ids < self._first_owned) | (ids >= held.stop)
         found = self.weight.rows((ids - held.start).masked_fill(foreign, 0))
         return self.context.ranks.sum(found.masked_fill(foreign[:, None], 0))
+
+
+class PositionEmbedding(WeightedLayer):
+    """Learned positions. Position 0 is row `first` of the checkpoint's table; the rows before it are not loaded."""
+
+    weight: Matrix
+
+    def __init__(self, context: ModelContext, positions: int, size: int, *, first: int = 0) -> None:
+        super().__init__(context)
+        self._shape = (first + positions, size)
+        self._cut = Cut(0, (range(first, first + positions),)) if first else None
+
+    def weight_specs(self) -> Sequence[WeightSpec]:
+        return (WeightSpec("weight", (self._shape,), is_matrix=True, cut=self._cut),)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return self.weight.rows(positions)
 
 
 class OutputHead(WeightedLayer):

@@ -1,4 +1,5 @@
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,8 @@ from torch import Tensor, nn
 from hotshoe.layers._model import ModelContext
 from hotshoe.plugin import ModelLoadError
 
-# These have fixed frequencies up to max_position_embeddings. One that changed them with the length of the
-# sequence would make cached keys depend on how a prompt was chunked.
-_FIXED_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
+_logger = logging.getLogger("hotshoe")
+_SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rotary(nn.Module):
@@ -23,6 +23,30 @@ class Rotary(nn.Module):
         frequencies, self._scale = _frequencies(config, head_size)
         self.register_buffer("frequencies", frequencies.float().to(context.device))
         self._ops = context.ops
+        self.max_positions = self.reach(config.rope_parameters, config.max_position_embeddings)
+
+    @staticmethod
+    def reach(parameters: Mapping[str, Any], declared: int) -> int:
+        """Return how many positions these `rope_parameters` serve, given the config's `max_position_embeddings`.
+
+        Frequencies that changed with the length of a sequence would make cached keys depend on how its prompt was
+        chunked, so "dynamic" and "longrope" end where theirs would first change.
+        """
+        kind = parameters.get("rope_type", "default")
+        original: int = parameters.get("original_max_position_embeddings", declared)
+        if kind == "linear":
+            return int(declared * parameters["factor"])
+        if kind == "yarn":
+            return max(declared, int(original * (parameters.get("factor") or 1)))
+        if kind == "longrope" and original < declared and parameters["short_factor"] != parameters["long_factor"]:
+            _logger.warning(
+                "the context is %d tokens, not %d: past that, longrope would switch to its long_factor. "
+                "To use that throughout, set short_factor to the same values in hf_overrides",
+                original,
+                declared,
+            )
+            return original
+        return declared
 
     def forward(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
         """Work out a step's angles once, and return the function that rotates queries or keys by them."""
@@ -34,8 +58,8 @@ def _frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
     kind = parameters.get("rope_type", "default")
     if kind == "default":
         return 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    if kind not in _FIXED_SCALINGS:
-        raise ModelLoadError(f"the RoPE scaling {kind!r} is not supported; these are: {', '.join(_FIXED_SCALINGS)}")
+    if kind not in _SCALINGS:
+        raise ModelLoadError(f"the RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
 
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -52,6 +52,8 @@ class ModelSpec:
     """`module:Class` of the `Model`, imported only when a checkpoint needs it."""
     tasks: tuple[Task, ...]
     """What checkpoints of this architecture can do. The first is the default."""
+    config_type: str | None = None
+    """The `model_type` as which transformers reads config.json, if it does not know the checkpoint's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
