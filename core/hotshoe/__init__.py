@@ -26,7 +26,7 @@ from hotshoe._outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from hotshoe._params import PoolingParams, RequestOutputKind, SamplingParams
+from hotshoe._params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from hotshoe._prompts import TextPrompt, TokensPrompt
 
 __version__ = _metadata.version("hotshoe")
@@ -61,6 +61,7 @@ __all__ = [
     "SamplingParams",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

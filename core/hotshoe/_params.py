@@ -4,7 +4,7 @@ import copy
 import enum
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hotshoe._checks import Fields, is_integer, is_real, refusing
@@ -19,14 +19,12 @@ UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "extra_args": (),
     "guided_choice": (),
-    "guided_decoding": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
     "logits_processors": (),
     "logprob_token_ids": (),
     "response_format": (),
-    "structured_outputs": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
@@ -41,6 +39,50 @@ class RequestOutputKind(enum.Enum):
     """What is new since the previous output."""
     FINAL_ONLY = 2
     """Everything, once, at the end."""
+
+
+_UNSUPPORTED_STRUCTURE: dict[str, tuple[Any, ...]] = {
+    "backend": ("auto", "guidance"),
+    "disable_additional_properties": (False,),
+    "disable_fallback": (False, True),
+    "structural_tag": (),
+}
+_STRUCTURES = ("json", "regex", "choice", "grammar", "json_object")
+
+
+def _structure_error(message: str, name: str) -> InvalidRequestError:
+    return InvalidRequestError(f"structured_outputs: {message}", f"structured_outputs.{name}")
+
+
+@refusing(_UNSUPPORTED_STRUCTURE, _structure_error)
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that a text must have. Give exactly one of the first five; docs/structured-output.md describes them."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        fields = Fields(self, _structure_error)
+        fields.instance("json", str | dict, "a JSON schema, as a dict or a string", optional=True)
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            fields.instance(name, str, "a string", optional=True)
+        fields.flag("json_object", "disable_any_whitespace", optional=True)
+        if (choice := self.choice) is not None:
+            if not (isinstance(choice, list | tuple) and choice and all(isinstance(each, str) for each in choice)):
+                raise fields.refuse("choice", "a list of at least one string", choice)
+            self.choice = list(choice)
+        if len(kinds := self._kinds()) != 1:
+            reason = f"structured_outputs takes exactly one of {', '.join(_STRUCTURES)}"
+            raise InvalidRequestError(f"{reason}, not {' and '.join(kinds) or 'none'}", "structured_outputs")
+
+    def _kinds(self) -> list[str]:
+        return [name for name in _STRUCTURES if getattr(self, name) not in (None, False)]
 
 
 @refusing(UNSUPPORTED_SAMPLING, InvalidRequestError)
@@ -71,6 +113,9 @@ class SamplingParams:
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """The older name of `structured_outputs`, to which its value moves."""
 
     def __post_init__(self) -> None:
         fields = Fields(self, InvalidRequestError)
@@ -102,6 +147,13 @@ class SamplingParams:
             raise fields.refuse("allowed_token_ids", "None or at least one token id", [])
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(fields, self.logit_bias)
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                raise InvalidRequestError("give structured_outputs or guided_decoding, not both", "guided_decoding")
+            self.structured_outputs = _structure(fields, "guided_decoding", self.guided_decoding)
+            self.guided_decoding = None
+        elif self.structured_outputs is not None:
+            self.structured_outputs = _structure(fields, "structured_outputs", self.structured_outputs)
 
     def clone(self) -> "SamplingParams":
         """Return an independent copy."""
@@ -138,6 +190,15 @@ def _token_ids(fields: Fields, name: str, ids: object) -> list[int] | None:
     if listed is None or not all(is_integer(each) and each >= 0 for each in listed):
         raise fields.refuse(name, "a list of token ids", ids)
     return [int(each) for each in listed]
+
+
+def _structure(fields: Fields, name: str, given: object) -> StructuredOutputsParams:
+    """Return a checked copy. A dict will do, since JSON has nothing else."""
+    if isinstance(given, StructuredOutputsParams):
+        return replace(given)
+    if isinstance(given, Mapping) and all(isinstance(key, str) for key in given):
+        return StructuredOutputsParams(**given)
+    raise fields.refuse(name, "a StructuredOutputsParams", given)
 
 
 def _logit_bias(fields: Fields, biases: object) -> dict[int, float]:

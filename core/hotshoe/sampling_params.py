@@ -1,5 +1,7 @@
 """Where vLLM keeps these, so that its scripts need only their package name changed."""
 
-from hotshoe._params import RequestOutputKind, SamplingParams
+from hotshoe._params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-__all__ = ["RequestOutputKind", "SamplingParams"]
+GuidedDecodingParams = StructuredOutputsParams
+
+__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

@@ -25,8 +25,6 @@ BAD_PARAMS = {
     "logit_bias": [{"999999": 5}, {"-1": 5}, {"abc": 5}, {-1: 5}, {1: float("nan")}, {1: "5"}, [1]],
     "ignore_eos": ["no"],
     "output_kind": ["delta"],
-    "guided_decoding": [{"choice": ["yes"]}],
-    "structured_outputs": [{"regex": "a"}],
     "bad_words": [["cat"]],
     "best_of": [2],
     "guided_choice": [["yes", "no"]],

@@ -7,6 +7,7 @@ from hotshoe.engine.generation_step import build_step, scored_positions
 from hotshoe.engine.loop import Work
 from hotshoe.engine.scheduler import Scheduler, SchedulerConfig
 from hotshoe.plugin import GenerationResult, TokenLogprobs
+from hotshoe.text.grammar import GrammarError
 
 _NOT_FINITE = "the model's logits are NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 
@@ -46,7 +47,10 @@ class GenerationFlow:
                 self._end(sample.request, "error", _NOT_FINITE)
                 continue
             self.scheduler.confirm(chunk)
-            sample.append(token_ids[chunk.sample], result.logprobs, chunk.sample)
+            try:
+                sample.append(token_ids[chunk.sample], result.logprobs, chunk.sample)
+            except GrammarError as error:
+                self._end(sample.request, "error", f"structured_outputs could not be followed: {error}")
             if sample.finish_reason:
                 self.scheduler.remove(sample)
         return list(changed)

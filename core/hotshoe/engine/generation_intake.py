@@ -10,7 +10,9 @@ from hotshoe._errors import ConfigurationError, InvalidRequestError, ModelLoadEr
 from hotshoe._params import SamplingParams
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.token_filter import TokenFilter
 from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.grammar import GrammarCompiler, GrammarError, refuse
 from hotshoe.text.tokenizer import Tokenizer
 
 
@@ -34,6 +36,7 @@ class GenerationIntake:
             self._chat_template = read_template(args.chat_template)
         except InvalidRequestError as error:
             raise ConfigurationError(error.reason) from None
+        self._grammars = GrammarCompiler(tokenizer, vocab_size)
         self._seeds = random.Random(args.seed)
 
     def default_params(self) -> SamplingParams:
@@ -67,7 +70,20 @@ class GenerationIntake:
             limit=limit,
             eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
+            token_filter=self._token_filter(checked),
         )
+
+    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
+        if params.structured_outputs is None:
+            return None
+        matcher = self._grammars.compile(params.structured_outputs)
+        try:
+            token_filter = TokenFilter(matcher, params, self._eos_token_ids, self._tokenizer.special_ids)
+        except GrammarError as error:
+            raise refuse(params.structured_outputs, str(error)) from None
+        if not token_filter.masks:
+            raise refuse(params.structured_outputs, "it allows only an empty text")
+        return token_filter
 
     def _limit(self, length: int, params: SamplingParams) -> int:
         """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""

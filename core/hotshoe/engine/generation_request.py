@@ -7,6 +7,7 @@ from dataclasses import replace
 from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe._params import SamplingParams
 from hotshoe.engine.sequence import TokenSequence
+from hotshoe.engine.token_filter import TokenFilter
 from hotshoe.plugin import TokenLogprobs
 from hotshoe.text.detokenizer import Detokenizer
 from hotshoe.text.stops import StopStrings
@@ -27,6 +28,7 @@ class GenerationRequest:
         limit: int,
         eos_token_ids: Collection[int],
         tokenizer: Tokenizer,
+        token_filter: TokenFilter | None = None,
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
@@ -40,7 +42,7 @@ class GenerationRequest:
         )
         self.error: str | None = None
         self.unfinished = params.n
-        self.samples = [Sample(self, index, seed, limit) for index in range(params.n)]
+        self.samples = [Sample(self, index, seed, limit, token_filter) for index in range(params.n)]
         self._prompt_reported = False
 
     @property
@@ -73,14 +75,16 @@ class GenerationRequest:
 
 
 class Sample(TokenSequence):
-    def __init__(self, request: GenerationRequest, index: int, seed: int, limit: int) -> None:
+    def __init__(
+        self, request: GenerationRequest, index: int, seed: int, limit: int, token_filter: TokenFilter | None
+    ) -> None:
         params = request.params
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
         self.has_penalties = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        # Cached blocks have no logits to score, and penalties must know the latest token.
-        super().__init__(
-            request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=not self.has_penalties
-        )
+        self.filter = token_filter and token_filter.fork()
+        # Cached blocks have no logits to score, and penalties and grammars must know the latest token.
+        runs_ahead = not (self.has_penalties or self.filter)
+        super().__init__(request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead)
         self.request = request
         self.params = params
         self.index = index
@@ -103,7 +107,7 @@ class Sample(TokenSequence):
         self._new_logprobs: list[dict[int, Logprob]] = []
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
-        """Take a sampled token, and finish if a rule says so."""
+        """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
         if len(self.tokens) == self.limit:  # only the prompt's logprobs were wanted
             self.finish("length")
             return
@@ -121,6 +125,8 @@ class Sample(TokenSequence):
             self._write(self._detokenizer.push(token_id))
         if ends or self._stops.matched:
             self.finish("stop", None if is_eos else token_id)
+        elif self.filter and not self.filter.advance(token_id):
+            self.finish("stop")
         elif len(self.tokens) == self.limit:
             self.finish("length")
 
@@ -131,6 +137,7 @@ class Sample(TokenSequence):
         self.finish_reason = "stop" if self._stops.matched and reason == "length" else reason
         self._stop_reason = self._stops.matched or stop_reason
         self.has_news = True
+        self.filter = None
         self.request.unfinished -= 1
 
     def take_news(self) -> CompletionOutput:

@@ -135,12 +135,13 @@ def _penalties(chunks: Sequence[Chunk[Sample]]) -> Penalties | None:
 
 
 def _allowed(chunks: Sequence[Chunk[Sample]], vocab_size: int) -> AllowedTokens | None:
-    restricted = {index: ids for index, chunk in enumerate(chunks) if (ids := chunk.sequence.params.allowed_token_ids)}
+    samples = (chunk.sequence for chunk in chunks)
+    restricted = {index: each for index, each in enumerate(samples) if each.filter or each.params.allowed_token_ids}
     if not restricted:
         return None
     mask = np.zeros((len(restricted), vocab_size), np.bool_)
-    for line, ids in zip(mask, restricted.values(), strict=True):
-        line[ids] = True
+    for line, sample in zip(mask, restricted.values(), strict=True):
+        line[sample.filter.masks[0] if sample.filter else sample.params.allowed_token_ids] = True
     return AllowedTokens(samples=_ints(list(restricted)), mask=mask)
 
 

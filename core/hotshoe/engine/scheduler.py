@@ -40,6 +40,11 @@ class Scheduler(Generic[SequenceT]):
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many sequences are running, and how many waiting."""
+        return len(self._running), len(self._waiting)
+
     def add(self, sequence: SequenceT) -> None:
         self._waiting[sequence] = None
 
