@@ -7,6 +7,7 @@ from typing import Any
 
 from hotshoe._checks import Fields, refusing
 from hotshoe._errors import ConfigurationError
+from hotshoe._speculative_config import SpeculativeConfig
 
 # vLLM's options that Hotshoe lacks, each with the values besides None at which it would do nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -18,7 +19,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "enable_log_requests": (False,),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
-    "limit_mm_per_prompt": (),
     "mm_processor_kwargs": (),
     "pipeline_parallel_size": (1,),
     "scheduling_policy": ("fcfs",),
@@ -65,6 +65,7 @@ class EngineArgs:
     chat_template: str | None = None
     generation_config: str = "auto"
     pooler_config: Mapping[str, Any] | None = None
+    limit_mm_per_prompt: Mapping[str, int] | None = None
     max_logprobs: int = 20
 
     max_model_len: int | None = None
@@ -87,8 +88,9 @@ class EngineArgs:
             raise fields.refuse("model", "a hub name or a folder", self.model)
         for name in ("device", "revision", "tokenizer", "tokenizer_revision", "download_dir", "chat_template"):
             fields.instance(name, str, "a string", optional=True)
-        for name in ("additional_config", "hf_overrides", "pooler_config", "speculative_config"):
+        for name in ("additional_config", "hf_overrides", "pooler_config", "speculative_config", "limit_mm_per_prompt"):
             fields.instance(name, Mapping, "a dict", optional=True)
+        SpeculativeConfig.parse(self.speculative_config)
         fields.instance("quantization", str, "a string", optional=True)
         fields.instance("hf_token", str | bool, "a string", optional=True)
         fields.flag("enforce_eager", "use_tqdm_on_load", "trust_remote_code")

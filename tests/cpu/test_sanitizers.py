@@ -23,6 +23,10 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     assert b"__asan_report" in (tmp_path / "kernels_baseline.so").read_bytes()
     # Python is not instrumented, so the runtime must come first; it needs the C++ library to follow exceptions.
     preload = " ".join(run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
-    tests = ("tests/cpu/test_op_kernels.py", "tests/cpu/test_attention_kernel.py")
+    tests = (
+        "tests/cpu/test_op_kernels.py",
+        "tests/cpu/test_attention_kernel.py",
+        "tests/cpu/test_quantised_kernels.py",
+    )
     command = (sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", f"--kernels-folder={tmp_path}", *tests)
     assert " passed" in run(*command, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")

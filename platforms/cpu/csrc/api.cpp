@@ -9,6 +9,10 @@
 #include "context.h"
 #include "simd.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define HOTSHOE_API extern "C" __attribute__((visibility("default")))
 
 namespace hotshoe {
@@ -35,6 +39,7 @@ void run(Context& context, const Call& call) {
     case Kernel::kAttention: return invoke(attention, context, call);
     case Kernel::kLogSoftmax: return invoke(log_softmax, context, call);
     case Kernel::kSample: return invoke(sample, context, call);
+    case Kernel::kExperts: return invoke(experts, context, call);
   }
   throw std::invalid_argument("unknown kernel");
 }
@@ -42,18 +47,22 @@ void run(Context& context, const Call& call) {
 }  // namespace
 }  // namespace hotshoe
 
-// Whether this processor can run the library built for `isa`. Ask the baseline library.
+// Whether this processor can run the library built for `isa`. Ask the plainest library.
 HOTSHOE_API int hotshoe_supports(const char* isa) {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   if (!std::strcmp(isa, "avx2")) return avx2;
-  if (!std::strcmp(isa, "avx512")) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  }
+  if (!std::strcmp(isa, "avx512")) return avx512;
+  if (!std::strcmp(isa, "avx512-vnni")) return avx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (!std::strcmp(isa, "neon-dot")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (!std::strcmp(isa, "neon-dot")) return true;
 #endif
-  return !std::strcmp(isa, "baseline");
+  return !std::strcmp(isa, "baseline") || !std::strcmp(isa, "neon");
 }
 
 HOTSHOE_API int hotshoe_panel_columns() { return hotshoe::kPanelColumns; }

@@ -24,8 +24,22 @@ enum class Kernel : int64_t {
   kAttention,
   kLogSoftmax,
   kSample,
+  kExperts,
 };
-enum class Storage : int64_t { kFloat32, kFloat16, kBFloat16 };
+enum class Storage : int64_t {
+  // panels.h
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  // widening.h
+  kInt8,
+  kFloat8,
+  kZeroed4,
+  kTabled4,
+  // integer_linear.cpp
+  kIntegers8,
+  kIntegers4,
+};
 enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid };
 
 struct Call {
@@ -40,11 +54,16 @@ struct Rows {
   const float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// A weight of shape [outputs, inputs], held as panels of [inputs, kPanelColumns].
+// A weight of shape [outputs, inputs], held as panels of kPanelColumns outputs. See Storage for the layouts.
 struct PackedMatrix {
   void* panels;
   Storage storage;
   int64_t outputs, inputs;
+  // Only for quantised weights.
+  const float* scales;
+  int64_t group_size;
+  const void* levels;          // zeros, or a table of 16
+  const int32_t* permutation;  // optional: the activation that each input of the panels multiplies
 };
 
 struct PackArgs {
@@ -136,6 +155,16 @@ struct SampleArgs {
   const float* uniform;
 };
 
+struct ExpertsArgs {
+  float* out;
+  float* workspace;  // [rows, size + 3 * inner size]
+  Rows x, logits;
+  int64_t rows;
+  const PackedMatrix *gate_up, *down;
+  int64_t experts, chosen, renormalize;
+  ActivationKind kind;
+};
+
 void pack(Context&, const PackArgs&);
 void linear(Context&, const LinearArgs&);
 void lookup(Context&, const LookupArgs&);
@@ -147,5 +176,6 @@ void activation(Context&, const ActivationArgs&);
 void attention(Context&, const AttentionArgs&);
 void log_softmax(Context&, const LogSoftmaxArgs&);
 void sample(Context&, const SampleArgs&);
+void experts(Context&, const ExpertsArgs&);
 
 }  // namespace hotshoe

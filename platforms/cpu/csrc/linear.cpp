@@ -5,8 +5,10 @@
 #include <cstring>
 
 #include "context.h"
+#include "integer_linear.h"
 #include "panels.h"
 #include "tiles.h"
+#include "widening.h"
 
 namespace hotshoe {
 namespace {
@@ -17,7 +19,8 @@ constexpr int kChunk = 16;
 // A block of activations this large stays in the second-level cache while weights stream past it.
 constexpr int64_t kBlockRows = 96, kBlockInputs = 768;
 constexpr int64_t kPrefetchBytes = 2048;
-constexpr int64_t kWeightsPerTask = 1 << 18;
+// Quantised weights are widened this many at a time, which stay in the first-level cache.
+constexpr int64_t kWidenedWeights = 4096;
 constexpr int kMostPanels = 4;
 
 constexpr float kZeros[kMostPanels * kPanelColumns] = {};
@@ -101,6 +104,31 @@ void multiply_ragged(const Tile<Weight>& tile, int64_t height, int64_t columns) 
   for (int row = 0; row < height; ++row) std::copy_n(buffer[row], columns, tile.out + row * tile.out_stride);
 }
 
+// Where a product finds its weights: `count` inputs of `width` panels, at most `depth(width)` at a time.
+template <typename Weight>
+struct StoredPanels {
+  const Weight* panels;
+  int64_t inputs;
+
+  int64_t depth(int) const { return inputs; }
+  int64_t stride(int64_t) const { return inputs * kPanelColumns; }
+  const Weight* at(int64_t panel, int, int64_t input, int64_t) const {
+    return panels + (panel * inputs + input) * kPanelColumns;
+  }
+};
+
+struct WidenedPanels {
+  const PackedMatrix& matrix;
+  float* buffer;
+
+  int64_t depth(int width) const { return kWidenedWeights / (width * kPanelColumns); }
+  int64_t stride(int64_t count) const { return count * kPanelColumns; }
+  const float* at(int64_t panel, int width, int64_t input, int64_t count) const {
+    for (int i = 0; i < width; ++i) widen_panel(matrix, panel + i, input, count, buffer + i * stride(count));
+    return buffer;
+  }
+};
+
 class Product {
  public:
   Product(Context& context, const LinearArgs& args)
@@ -113,62 +141,63 @@ class Product {
         regrouped_(context.scratch(args.rows * padded_inputs_)) {}
 
   void regroup_activations() {
+    const int32_t* permutation = args_.matrix.permutation;
     context_.for_rows(divide_up(args_.rows, tile_rows_), tile_rows_ * inputs_, [&](int64_t tile) {
       const int64_t top = tile * tile_rows_, height = std::min(tile_rows_, args_.rows - top);
       for (int64_t row = 0; row < height; ++row) {
         const float* source = args_.x[top + row];
-        float* target = regrouped_ + top * padded_inputs_ + row * kChunk;
-        for (int64_t i = 0; i < inputs_; i += kLanes) {
-          store(target + i / kChunk * kChunk * height + i % kChunk, load(source + i, inputs_ - i));
+        const auto target = [&](int64_t i) {
+          return regrouped_ + top * padded_inputs_ + (i / kChunk * height + row) * kChunk + i % kChunk;
+        };
+        if (permutation) {
+          for (int64_t i = 0; i < inputs_; ++i) *target(i) = source[permutation[i]];
+        } else {
+          for (int64_t i = 0; i < inputs_; i += kLanes) store(target(i), load(source + i, inputs_ - i));
         }
       }
     });
   }
 
-  template <typename Weight>
-  void run(const Weight* weights) {
-    const int64_t tiles = divide_up(args_.rows, tile_rows_), panels = divide_up(outputs_, kPanelColumns);
-    const int64_t blocks = divide_up(args_.rows, kBlockRows);
-    // Large products get many tasks, so that threads finish together; small ones get one per thread.
-    const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs_ * inputs_, kWeightsPerTask * kMostPanels);
-    const int64_t strips = std::min(panels, round_up(wanted, context_.threads()));
-    context_.for_tasks(blocks * strips, [&](int64_t task, int) {
-      const int64_t block = task / strips, strip = task % strips;
-      const int64_t top = tiles * block / blocks * tile_rows_;
-      const int64_t bottom = std::min(args_.rows, tiles * (block + 1) / blocks * tile_rows_);
-      run_block(weights, top, bottom, panels * strip / strips, panels * (strip + 1) / strips);
-    });
+  template <typename Body>
+  void for_blocks(const Body& body) const {
+    hotshoe::for_blocks(context_, args_, tile_rows_, kBlockRows, body);
+  }
+
+  template <typename Panels>
+  void run(const Block& block, const Panels& panels) const {
+    // Few rows fit in the cache whole, and their weights are best read without a jump.
+    const int64_t depth = (block.bottom - block.top) * inputs_ <= kBlockRows * kBlockInputs ? inputs_ : kBlockInputs;
+    const int64_t end_whole = std::min(block.end_panel, outputs_ / kPanelColumns);
+    for (int64_t first = 0; first < inputs_; first += depth) {
+      const int64_t end = std::min(inputs_, first + depth);
+      for (int64_t panel = block.first_panel; panel < block.end_panel;) {
+        int width = panels_at_once(tile_rows_);
+        while (width > 1 && panel + width > end_whole) width /= 2;
+        for (int64_t input = first; input < end; input += panels.depth(width)) {
+          const int64_t count = std::min(panels.depth(width), end - input);
+          run_tiles(block, panels.at(panel, width, input, count), panels.stride(count), panel * kPanelColumns, width,
+                    input, count);
+        }
+        panel += width;
+      }
+    }
   }
 
  private:
   template <typename Weight>
-  void run_block(const Weight* weights, int64_t top, int64_t bottom, int64_t first_panel, int64_t end_panel) const {
-    // Few rows fit in the cache whole, and their weights are best read without a jump.
-    const int64_t depth = (bottom - top) * inputs_ <= kBlockRows * kBlockInputs ? inputs_ : kBlockInputs;
-    const int64_t end_whole = std::min(end_panel, outputs_ / kPanelColumns);
-    for (int64_t input = 0; input < inputs_; input += depth) {
-      for (int64_t panel = first_panel; panel < end_panel;) {
-        int width = panels_at_once(tile_rows_);
-        while (width > 1 && panel + width > end_whole) width /= 2;
-        const int64_t column = panel * kPanelColumns;
-        const Rows bias = {args_.bias ? args_.bias + column : kZeros, 0};
-        for (int64_t row = top; row < bottom; row += tile_rows_) {
-          const int64_t height = std::min(tile_rows_, bottom - row);
-          float* out = args_.out + row * outputs_ + column;
-          const Tile<Weight> tile = {regrouped_ + row * padded_inputs_ + input * height,
-                                     weights + (panel * inputs_ + input) * kPanelColumns,
-                                     inputs_ * kPanelColumns,
-                                     std::min(depth, inputs_ - input),
-                                     input == 0 ? bias : Rows{out, outputs_},
-                                     out,
-                                     outputs_};
-          if (panel < end_whole) {
-            multiply(tile, height, width);
-          } else {
-            multiply_ragged(tile, height, outputs_ - column);
-          }
-        }
-        panel += width;
+  void run_tiles(const Block& block, const Weight* weights, int64_t panel_stride, int64_t column, int width,
+                 int64_t input, int64_t count) const {
+    const Rows bias = {args_.bias ? args_.bias + column : kZeros, 0};
+    for (int64_t row = block.top; row < block.bottom; row += tile_rows_) {
+      const int64_t height = std::min(tile_rows_, block.bottom - row);
+      const float* x = regrouped_ + row * padded_inputs_ + input * height;
+      float* out = args_.out + row * outputs_ + column;
+      const Tile<Weight> tile = {x,   weights, panel_stride, count, input == 0 ? bias : Rows{out, outputs_},
+                                 out, outputs_};
+      if (column + kPanelColumns <= outputs_) {
+        multiply(tile, height, width);
+      } else {
+        multiply_ragged(tile, height, outputs_ - column);
       }
     }
   }
@@ -182,10 +211,21 @@ class Product {
 }  // namespace
 
 void linear(Context& context, const LinearArgs& args) {
+  const PackedMatrix& matrix = args.matrix;
   if (args.rows == 0) return;
+  if (multiplies_integers(matrix.storage)) return integer_linear(context, args);
   Product product(context, args);
   product.regroup_activations();
-  with_panels(args.matrix, [&](const auto* weights) { product.run(weights); });
+  if (needs_widening(matrix.storage)) {
+    return product.for_blocks([&](const Block& block) {
+      alignas(64) float buffer[kWidenedWeights];
+      product.run(block, WidenedPanels{matrix, buffer});
+    });
+  }
+  with_panels(matrix, [&](auto* weights) {
+    const StoredPanels<std::remove_pointer_t<decltype(weights)>> panels = {weights, matrix.inputs};
+    product.for_blocks([&](const Block& block) { product.run(block, panels); });
+  });
 }
 
 }  // namespace hotshoe

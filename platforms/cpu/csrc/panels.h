@@ -37,8 +37,8 @@ void with_panels(const PackedMatrix& matrix, const Body& body) {
     case Storage::kFloat32: return body(static_cast<float*>(matrix.panels));
     case Storage::kFloat16: return body(static_cast<Float16*>(matrix.panels));
     case Storage::kBFloat16: return body(static_cast<BFloat16*>(matrix.panels));
+    default: throw std::invalid_argument("unknown weight type");
   }
-  throw std::invalid_argument("unknown weight type");
 }
 
 }  // namespace hotshoe

@@ -1,10 +1,11 @@
 // The vector type, as wide as the instruction set that this library is compiled for. All that differs
-// between instruction sets is in this file.
+// between instruction sets is in this file and in integer_simd.h.
 
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 // GCC 12 warns about the deliberately undefined values in its own AVX-512 header.
@@ -39,6 +40,7 @@ constexpr int kPanelColumns = 2 * kLanes;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 enum class Float16 : uint16_t {};
@@ -116,6 +118,34 @@ HOTSHOE_INLINE void store(Float16* target, Vec value) {
   std::memcpy(target, &halves, sizeof(halves));
 }
 
+HOTSHOE_INLINE Ints load_signed(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+  return bit_cast<Ints>(_mm512_cvtepi8_epi32(read<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return bit_cast<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(bytes))));
+#else
+  return __builtin_convertvector(read<int8_t __attribute__((vector_size(kLanes)))>(bytes), Ints);
+#endif
+}
+
+struct FloatTable {
+  Vec parts[16 / kLanes];
+};
+
+// Reads only the low four bits of each code.
+HOTSHOE_INLINE Vec look_up(const FloatTable& table, Ints codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(bit_cast<__m512i>(codes), table.parts[0]);
+#elif defined(__AVX2__)
+  const auto from = [&](Vec part) { return _mm256_permutevar8x32_ps(part, bit_cast<__m256i>(codes)); };
+  return _mm256_blendv_ps(from(table.parts[0]), from(table.parts[1]), bit_cast<Vec>(bit_cast<Bits>(codes) << 28));
+#else
+  Vec found = {};
+  for (int i = 0; i < kLanes; ++i) found[i] = table.parts[(codes[i] & 15) / kLanes][codes[i] & (kLanes - 1)];
+  return found;
+#endif
+}
+
 // These touch only `count` values if that is less than a vector. A tail thus goes through the same
 // arithmetic as the rest of its row.
 HOTSHOE_INLINE Vec load(const float* source, int64_t count, float filler = 0) {
@@ -132,24 +162,30 @@ HOTSHOE_INLINE void store(float* target, Vec value, int64_t count) {
   for (int i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
-template <typename Combine>
-HOTSHOE_INLINE float reduce(Vec value, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, value);
-  HOTSHOE_UNROLL
-  for (int width = kLanes / 2; width > 0; width /= 2) {
-    HOTSHOE_UNROLL
-    for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
+template <typename Lane, int Lanes>
+struct VectorOf {
+  typedef Lane Type __attribute__((vector_size(Lanes * sizeof(Lane))));
+};
+
+// Combines the two halves of a vector until one lane is left.
+template <typename Vector, typename Combine>
+HOTSHOE_INLINE auto reduce(Vector value, Combine combine) {
+  using Lane = std::decay_t<decltype(value[0])>;
+  constexpr int kHalf = sizeof(Vector) / sizeof(Lane) / 2;
+  if constexpr (kHalf == 2) {
+    return combine(combine(value[0], value[2]), combine(value[1], value[3]));
+  } else {
+    using Half = typename VectorOf<Lane, kHalf>::Type;
+    return reduce(combine(read<Half>(&value), read<Half>(reinterpret_cast<const Half*>(&value) + 1)), combine);
   }
-  return lanes[0];
 }
 
 HOTSHOE_INLINE float lane_sum(Vec value) {
-  return reduce(value, [](float a, float b) { return a + b; });
+  return reduce(value, [](auto a, auto b) { return a + b; });
 }
 
 HOTSHOE_INLINE float lane_max(Vec value) {
-  return reduce(value, [](float a, float b) { return a > b ? a : b; });
+  return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 }  // namespace hotshoe

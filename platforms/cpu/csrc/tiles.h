@@ -1,24 +1,46 @@
-// Cutting rows into register tiles, whose height must be known at compile time.
+// Cutting rows into register tiles, whose height must be known at compile time, and a product into tasks.
 
 #pragma once
 
 #include <type_traits>
 
+#include "calls.h"
 #include "context.h"
 #include "simd.h"
 
 namespace hotshoe {
 
 // The height that covers `rows` in the fewest, most even tiles: 16 rows are 8 + 8, never 12 + 4.
-inline int64_t even_tile_rows(int64_t rows) { return divide_up(rows, divide_up(rows, kTileRows)); }
+inline int64_t even_tile_rows(int64_t rows, int64_t most = kTileRows) { return divide_up(rows, divide_up(rows, most)); }
 
-// Calls body(std::integral_constant<int, rows>) for 1 <= rows <= kTileRows.
+// Calls body(std::integral_constant<int, rows>) for 1 <= rows <= Rows.
 template <int Rows = kTileRows, typename Body>
 void with_tile_rows(int64_t rows, const Body& body) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return with_tile_rows<Rows - 1>(rows, body);
   }
   body(std::integral_constant<int, Rows>{});
+}
+
+struct Block {
+  int64_t top, bottom, first_panel, end_panel;
+};
+
+// Calls body(block) for blocks of whole tiles, about `block_rows` high at most, that cover a product.
+template <typename Body>
+void for_blocks(Context& context, const LinearArgs& args, int64_t tile_rows, int64_t block_rows, const Body& body) {
+  constexpr int64_t kWeightsPerTask = 1 << 20;
+  const int64_t outputs = args.matrix.outputs, panels = divide_up(outputs, kPanelColumns);
+  const int64_t tiles = divide_up(args.rows, tile_rows), blocks = divide_up(args.rows, block_rows);
+  // Large products get many tasks, so that threads finish together; small ones get one per thread.
+  const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs * args.matrix.inputs, kWeightsPerTask);
+  const int64_t strips = std::min(panels, round_up(wanted, context.threads()));
+  context.for_tasks(blocks * strips, [&](int64_t task, int) {
+    const int64_t block = task / strips, strip = task % strips;
+    const int64_t top = tiles * block / blocks * tile_rows,
+                  bottom = std::min(args.rows, tiles * (block + 1) / blocks * tile_rows);
+    body(Block{top, bottom, panels * strip / strips, panels * (strip + 1) / strips});
+  });
 }
 
 }  // namespace hotshoe

@@ -14,20 +14,21 @@ ROOT = Path("/")
 _DEFAULT_CACHE_LIMIT = 4 << 30
 
 
-def usable_cores() -> int:
-    """Count physical cores within the affinity mask, the cgroup quota and OMP_NUM_THREADS."""
+def usable_cores(sharers: int = 1) -> int:
+    """Count one sharer's physical cores within the affinity mask and the cgroup quota, up to OMP_NUM_THREADS."""
     limits = [_physical_cores()]
     for group in _cgroups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             # Rounded down: spinning threads would use up a fraction at once, and then all be throttled.
             limits.append(int(quota[0]) // int(quota[1]))
+    limits = [limit // sharers for limit in limits]
     if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         limits.append(int(wanted))
     return max(1, min(limits))
 
 
-def usable_memory() -> DeviceMemory:
+def usable_memory(sharers: int = 1) -> DeviceMemory:
     host = psutil.virtual_memory()
     total, available, source = host.total, host.available, "host memory"
     for group in _cgroups("memory"):
@@ -36,7 +37,12 @@ def usable_memory() -> DeviceMemory:
                 available = min(available, max(0, limit - _unreclaimable(group)))
                 if limit < total:
                     total, source = limit, "cgroup limit"
-    return DeviceMemory(total=total, available=available, source=source, default_cache_limit=_DEFAULT_CACHE_LIMIT)
+    return DeviceMemory(
+        total=total // sharers,
+        available=available // sharers,
+        source=source if sharers == 1 else f"{source} (1/{sharers} of it)",
+        default_cache_limit=_DEFAULT_CACHE_LIMIT // sharers,
+    )
 
 
 def _physical_cores() -> int:

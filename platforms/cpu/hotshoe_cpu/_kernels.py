@@ -28,6 +28,7 @@ class Kernel(IntEnum):
     ATTENTION = 8
     LOG_SOFTMAX = 9
     SAMPLE = 10
+    EXPERTS = 11
 
 
 class Kernels:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 NO_KERNELS = "portable ops only, several times slower: install a C++ compiler and reinstall hotshoe for the kernels"
 
-_FASTEST_FIRST = ("avx512", "avx2", "baseline")
+_FASTEST_FIRST = ("avx512-vnni", "avx512", "avx2", "baseline", "neon-dot", "neon")
 
 
 def library_path(isa: str) -> Path:
@@ -29,7 +29,8 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 def instruction_sets() -> list[str]:
     """List the builds that are installed and that this processor can run, fastest first."""
-    if not library_path("baseline").is_file():
+    built = [isa for isa in _FASTEST_FIRST if library_path(isa).is_file()]
+    if not built:
         return []
-    supports = open_library(library_path("baseline")).hotshoe_supports
-    return [isa for isa in _FASTEST_FIRST if library_path(isa).is_file() and supports(isa.encode())]
+    supports = open_library(library_path(built[-1])).hotshoe_supports
+    return [isa for isa in built if supports(isa.encode())]

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import ActivationKind, Matrix, Precision
+from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Precision
 from hotshoe.portable import PortableOps
-from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, to_word, vector
+from hotshoe_cpu._matrices import PackedMatrix, Packer
 
 _ACTIVATION_CODES: dict[ActivationKind, int] = {
     "silu": 0,
@@ -19,39 +20,40 @@ _ACTIVATION_CODES: dict[ActivationKind, int] = {
 }
 
 
-class PackedMatrix(Matrix):
-    """A weight in its stored type, rearranged into column panels (csrc/panels.h)."""
-
-    def __init__(self, kernels: Kernels, weight: Tensor, allocate: Callable[[int], Tensor]) -> None:
-        self._kernels = kernels
-        self._outputs, self._inputs = weight.shape
-        padded_outputs = self._outputs + -self._outputs % kernels.panel_columns
-        panels = allocate(padded_outputs * self._inputs * weight.element_size())
-        self._matrix = (panels, STORAGE_CODES[weight.dtype], self._outputs, self._inputs)
-        kernels.call(Kernel.PACK, *self._matrix, weight.contiguous())
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        count = x.shape[0]
-        out = output(count, self._outputs)
-        bias = None if bias is None else vector(bias, self._outputs)
-        self._kernels.call(Kernel.LINEAR, out, *rows(x, count, self._inputs), count, *self._matrix, bias)
-        return out
-
-    def rows(self, ids: Tensor) -> Tensor:
-        count = ids.shape[0]
-        out = output(count, self._inputs)
-        self._kernels.call(Kernel.LOOKUP, out, vector(ids, count, torch.int32), count, *self._matrix)
-        return out
-
-
 class CpuOps(PortableOps):
     def __init__(self, kernels: Kernels, precision: Precision, allocate: Callable[[int], Tensor]) -> None:
         super().__init__(torch.device("cpu"), precision)
         self._kernels = kernels
-        self._allocate = allocate
+        self._packer = Packer(kernels, allocate)
 
     def dense(self, weight: Tensor) -> Matrix:
-        return PackedMatrix(self._kernels, weight if weight.dtype in STORAGE_CODES else weight.float(), self._allocate)
+        return PackedMatrix(
+            self._kernels, self._packer.dense(weight if weight.dtype in STORAGE_CODES else weight.float())
+        )
+
+    def eight_bit(self, weight: EightBitWeight) -> Matrix:
+        return PackedMatrix(self._kernels, self._packer.eight_bit(weight))
+
+    def four_bit(self, weight: FourBitWeight) -> Matrix:
+        return PackedMatrix(self._kernels, self._packer.four_bit(weight))
+
+    def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
+        matrices = [each.packed for each in (*weights.gate_up, *weights.down) if isinstance(each, PackedMatrix)]
+        experts = len(weights.down)
+        if len(matrices) < 2 * experts:  # a fused layer whose parts differ in format is not one matrix
+            return super().experts(weights)
+        table = torch.tensor([[to_word(field) for field in matrix] for matrix in matrices])
+        inner, size = matrices[-1].inputs, matrices[-1].outputs
+
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            count = x.shape[0]
+            out, workspace = output(count, size), output(count, size + 3 * inner)
+            inputs = (*rows(x, count, size), *rows(logits, count, experts), count, table, table[experts:], experts)
+            settings = (weights.chosen, weights.renormalize, _ACTIVATION_CODES[weights.activation])
+            self._kernels.call(Kernel.EXPERTS, out, workspace, *inputs, *settings)
+            return out
+
+        return mix
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         shape = count, size = x.shape

@@ -36,9 +36,9 @@ class CpuPlatform(PortablePlatform):
 
     def __init__(self, config: PlatformConfig) -> None:
         super().__init__(config)
-        if config.index:
+        if config.index and config.ranks == 1:
             raise DeviceError(f"there is no device cpu:{config.index}; all the host's cores are the device 'cpu'")
-        threads = config.options.get("threads", _host.usable_cores())
+        threads = config.options.get("threads", _host.usable_cores(config.host_ranks))
         if type(threads) is not int or not 1 <= threads <= _MOST_THREADS:
             raise ConfigurationError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
         choices = [*instruction_sets(), _PORTABLE]
@@ -56,7 +56,7 @@ class CpuPlatform(PortablePlatform):
         return torch.device("cpu")
 
     def memory(self) -> DeviceMemory:
-        return _host.usable_memory()
+        return _host.usable_memory(self.config.host_ranks)
 
     def capabilities(self) -> Capabilities:
         # Weights are amortised long before 512 tokens; larger steps only delay decodes and spill the caches.

@@ -73,6 +73,9 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
 
+    def run(self, work: Callable[[], ResultT]) -> ResultT:
+        return self._cores.run(work)
+
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
         return self._cores.run(partial(super().submit, step))
 

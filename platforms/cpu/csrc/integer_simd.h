@@ -1,0 +1,105 @@
+// Dot products of signed bytes, four to a lane. Every instruction set gives the exact sum.
+
+#pragma once
+
+#include "simd.h"
+
+namespace hotshoe {
+
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+#if defined(__AVX512VNNI__)
+
+// The instruction takes one side unsigned, so weights are raised by this much and each sum starts that far down.
+constexpr int32_t kWeightBias = 128;
+using Operand = Bits;
+using Quad = uint32_t;
+
+HOTSHOE_INLINE Operand to_operand(Bits bytes) { return bytes; }
+HOTSHOE_INLINE Quad to_quad(uint32_t bytes) { return bytes; }
+
+HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
+  const Bits repeated = Bits{} + x;
+  // GCC 12 copies the sums to another register and back around the intrinsic.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(repeated));
+  return sums;
+}
+
+#elif defined(__aarch64__)
+
+constexpr int32_t kWeightBias = 0;
+using Operand = int8x16_t;
+using Quad = uint32_t;
+
+HOTSHOE_INLINE Operand to_operand(Bits bytes) { return bit_cast<Operand>(bytes); }
+HOTSHOE_INLINE Quad to_quad(uint32_t bytes) { return bytes; }
+
+HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
+  const int8x16_t repeated = vreinterpretq_s8_u32(vdupq_n_u32(x));
+#if defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sums, weights, repeated);
+#else
+  const int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(repeated)), high = vmull_high_s8(weights, repeated);
+  return vpadalq_s16(sums, vpaddq_s16(low, high));  // activations stop at 127, so two products fit in 16 bits
+#endif
+}
+
+#else
+
+// With no instruction for bytes, the even and the odd ones are widened to 16 bits.
+constexpr int32_t kWeightBias = 0;
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+struct Operand {
+  Shorts even, odd;
+};
+struct Quad {
+  int16_t even[2], odd[2];
+};
+
+HOTSHOE_INLINE Operand to_operand(Bits bytes) {
+  return {bit_cast<Shorts>(bytes << 8) >> 8, bit_cast<Shorts>(bytes) >> 8};
+}
+
+HOTSHOE_INLINE Quad to_quad(uint32_t bytes) {
+  const auto at = [&](int index) { return static_cast<int8_t>(bytes >> 8 * index); };
+  return {{at(0), at(2)}, {at(1), at(3)}};
+}
+
+HOTSHOE_INLINE Ints dot_pairs(Shorts weights, const int16_t (&x)[2]) {
+#if defined(__AVX512F__)
+  return bit_cast<Ints>(_mm512_madd_epi16(bit_cast<__m512i>(weights), _mm512_set1_epi32(read<int32_t>(x))));
+#elif defined(__AVX2__)
+  return bit_cast<Ints>(_mm256_madd_epi16(bit_cast<__m256i>(weights), _mm256_set1_epi32(read<int32_t>(x))));
+#else
+  return (bit_cast<Ints>(bit_cast<Bits>(weights) << 16) >> 16) * x[0] + (bit_cast<Ints>(weights) >> 16) * x[1];
+#endif
+}
+
+HOTSHOE_INLINE Ints dot_add(const Operand& weights, const Quad& x, Ints sums) {
+  sums += dot_pairs(weights.even, x.even) + dot_pairs(weights.odd, x.odd);
+#if defined(__AVX2__)
+  asm("" : "+v"(sums));  // or the compiler regroups a whole chain of sums, and runs out of registers
+#endif
+  return sums;
+}
+
+#endif
+
+HOTSHOE_INLINE Bits add_weight_bias(Bits bytes) { return bytes ^ kWeightBias * 0x01010101u; }
+
+// Replaces each byte, which is below 16, by that entry of `table`. The table repeats every 16 bytes.
+HOTSHOE_INLINE Bits look_up_bytes(Bits table, Bits codes) {
+#if defined(__AVX512F__)
+  return bit_cast<Bits>(_mm512_shuffle_epi8(bit_cast<__m512i>(table), bit_cast<__m512i>(codes)));
+#elif defined(__AVX2__)
+  return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(table), bit_cast<__m256i>(codes)));
+#elif defined(__aarch64__)
+  return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(codes)));
+#else
+  Bytes found = bit_cast<Bytes>(codes);
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = bit_cast<Bytes>(table)[found[i]];
+  return bit_cast<Bits>(found);
+#endif
+}
+
+}  // namespace hotshoe

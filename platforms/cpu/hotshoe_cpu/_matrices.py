@@ -1,0 +1,122 @@
+"""Weights rearranged into column panels, in the layouts that csrc/calls.h lists under `Storage`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+
+_INT8, _FLOAT8, _ZEROED_4, _TABLED_4, _INTEGERS_8, _INTEGERS_4 = range(3, 9)
+_INTEGER_GROUP = 32
+
+
+class Panels(NamedTuple):
+    """The fields of the C++ `PackedMatrix`."""
+
+    panels: Tensor
+    storage: int
+    outputs: int
+    inputs: int
+    scales: Tensor | None = None
+    group_size: int = 0
+    levels: Tensor | None = None
+    permutation: Tensor | None = None
+
+
+class PackedMatrix(Matrix):
+    def __init__(self, kernels: Kernels, packed: Panels) -> None:
+        self._kernels = kernels
+        self.packed = packed
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        count, packed = x.shape[0], self.packed
+        out = output(count, packed.outputs)
+        bias = None if bias is None else vector(bias, packed.outputs)
+        self._kernels.call(Kernel.LINEAR, out, *rows(x, count, packed.inputs), count, *packed, bias)
+        return out
+
+    def rows(self, ids: Tensor) -> Tensor:
+        count = ids.shape[0]
+        out = output(count, self.packed.inputs)
+        self._kernels.call(Kernel.LOOKUP, out, vector(ids, count, torch.int32), count, *self.packed)
+        return out
+
+
+class Packer:
+    def __init__(self, kernels: Kernels, allocate: Callable[[int], Tensor]) -> None:
+        self._kernels = kernels
+        self._allocate = allocate
+        self._lanes = kernels.panel_columns // 2
+
+    def dense(self, weight: Tensor) -> Panels:
+        outputs, inputs = weight.shape
+        padded_outputs = outputs + -outputs % self._kernels.panel_columns
+        memory = self._allocate(padded_outputs * inputs * weight.element_size())
+        packed = Panels(memory, STORAGE_CODES[weight.dtype], outputs, inputs)
+        self._kernels.call(Kernel.PACK, *packed, weight.contiguous())
+        return packed
+
+    def eight_bit(self, weight: EightBitWeight) -> Panels:
+        (outputs, inputs), (height, group_size) = weight.values.shape, weight.block
+        codes = self._halves(weight.values.view(torch.uint8))
+        scales = weight.scales.repeat_interleave(height, 0)[:outputs]
+        is_int8 = weight.values.dtype == torch.int8
+        if weight.integer_products and is_int8 and _suits_integers(scales, group_size, inputs):
+            return Panels(self._integer_groups(codes, scales), _INTEGERS_8, outputs, inputs)
+        panels, storage = self._keep(codes.permute(0, 3, 1, 2)), _INT8 if is_int8 else _FLOAT8
+        return Panels(panels, storage, outputs, inputs, self._per_group(scales), group_size)
+
+    def four_bit(self, weight: FourBitWeight) -> Panels:
+        outputs, inputs, table = len(weight.codes), 2 * weight.codes.shape[1], weight.table
+        low, high = self._halves(weight.codes).unbind(1)
+        # From two inputs to a byte, to two columns to a byte.
+        codes = torch.stack((low & 15 | high << 4, low >> 4 | high & 0xF0), dim=-1).flatten(-2)[:, None]
+        if (
+            weight.integer_products
+            and weight.permutation is None
+            and table is not None
+            and torch.equal(table.to(torch.int8).float(), table)
+            and _suits_integers(weight.scales, weight.group_size, inputs)
+        ):
+            groups = self._integer_groups(codes, weight.scales)
+            return Panels(groups, _INTEGERS_4, outputs, inputs, levels=table.to(torch.int8))
+        if table is None:
+            assert weight.zeros is not None
+            storage, levels = _ZEROED_4, self._per_group(weight.zeros)
+        else:
+            storage, levels = _TABLED_4, self._keep(table)
+        panels, scales = self._keep(codes.permute(0, 3, 1, 2)), self._per_group(weight.scales)
+        permutation = None if weight.permutation is None else self._keep(weight.permutation)
+        return Panels(panels, storage, outputs, inputs, scales, weight.group_size, levels, permutation)
+
+    def _halves(self, per_output: Tensor) -> Tensor:
+        """Regard [outputs, n] as [panels, 2, lanes, n], with zeros for the last panel's missing columns."""
+        if missing := -len(per_output) % (2 * self._lanes):
+            per_output = functional.pad(per_output, (0, 0, 0, missing))
+        return per_output.unflatten(0, (-1, 2, self._lanes))
+
+    def _per_group(self, values: Tensor) -> Tensor:
+        return self._keep(self._halves(values).permute(0, 3, 1, 2))
+
+    def _integer_groups(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """Lay [panels, vectors, lanes, inputs] bytes out as `WeightGroup`s."""
+        quads = codes.contiguous().view(torch.int32).unflatten(-1, (-1, _INTEGER_GROUP // 4))
+        panels, vectors, lanes, groups, per_group = quads.shape
+        shape = (panels, groups, per_group * vectors + 1, lanes)
+        kept = self._allocate(4 * torch.Size(shape).numel()).view(torch.int32).view(shape)
+        kept[:, :, :-1].unflatten(2, (per_group, vectors)).copy_(quads.permute(0, 3, 4, 1, 2))
+        kept[:, :, -1].view(torch.bfloat16).unflatten(-1, (lanes, 2)).copy_(self._halves(scales).permute(0, 3, 2, 1))
+        return kept
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        return (
+            self._allocate(tensor.numel() * tensor.element_size()).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        )
+
+
+def _suits_integers(scales: Tensor, group_size: int, inputs: int) -> bool:
+    return group_size == _INTEGER_GROUP and not inputs % group_size and torch.equal(scales.bfloat16().float(), scales)
