@@ -103,7 +103,7 @@ def test_a_quantised_model_matches_its_float_twin(tmp_path, kinds):
             lambda t: t.update({f"{UP}.scales": torch.ones(1, 1)}),
             rf"module {UP} .* scales are .*\[1, 1\], not .*\[5, 2\]",
         ),
-        (lambda t: t[f"{UP}.values"].view(torch.uint8)[0].fill_(0xFF), f"module {UP} .* values hold NaN"),
+        (lambda t: t[f"{UP}.values"].view(torch.uint8)[0].fill_(0xFF), f"{UP}.values holds NaN"),
     ],
 )
 def test_scales_are_checked_like_weights(llama_copy, change, message):

@@ -1,37 +1,32 @@
 """The one loader. Every tensor that a model needs must be in the files, and every tensor there must have a place."""
 
+from __future__ import annotations
+
+import bisect
 import fnmatch
-import math
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from hotshoe._errors import ModelLoadError, one_line
-from hotshoe.checkpoint.quantised import Weight, check_decoded, kind_of, to_matrix
+from hotshoe._errors import ModelLoadError
+from hotshoe.checkpoint.formats._base import BuiltInFormat, StoredModule
+from hotshoe.checkpoint.parts import PLAIN_FLOATS, Part, Share, Wanted, dense_parts, quantised_parts, size_on_device
+from hotshoe.checkpoint.quantised import kind_of, to_matrix
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import CheckpointNames, WeightedLayer, WeightSpec
 from hotshoe.plugin import Matrix, WeightFormat, WeightKind
 
+if TYPE_CHECKING:
+    from hotshoe.checkpoint.quantizer import Quantizer
+
+__all__ = ["Wanted", "WeightLoader", "wanted_tensors"]
+
 _NAMES_SHOWN = 4
-
-
-class Wanted(NamedTuple):
-    """A tensor that a layer looks for in the files: a whole weight, or one part of a fused one."""
-
-    name: str
-    shape: tuple[int, ...]
-    transposed: bool
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
-
-
-class _Part(NamedTuple):
-    size: int
-    read: Callable[[], Weight]
+# What tools calibrate for an 8-bit KV cache. Ours keeps keys and values in floating point.
+_CACHE_SCALES = ("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale", "*.prob_scale", "*.[qkv]_proj.output_scale")
 
 
 def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[WeightedLayer, WeightSpec, list[Wanted]]]:
@@ -42,11 +37,27 @@ def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[We
                 renamed = names.renames.get(component, component)
                 parts = (renamed,) if isinstance(renamed, str) else renamed
                 stored = [f"{name}.{part}".strip(".") for name in stored for part in parts]
-            shapes = spec.shapes
-            if len(stored) == 1:  # a layer that we fuse may be fused in the file already
-                shapes = ((sum(shape[0] for shape in shapes), *shapes[0][1:]),)
             transposed = spec.is_matrix and path.rpartition(".")[2] in names.transposed
-            yield layer, spec, [Wanted(name, shape, transposed) for name, shape in zip(stored, shapes, strict=True)]
+            tensors = _fused_in_file(spec) if len(stored) == 1 else _apart_in_file(spec)
+            wanted = zip(stored, tensors, strict=True)
+            yield layer, spec, [Wanted(name, shape, transposed, shares) for name, (shape, shares) in wanted]
+
+
+def _apart_in_file(spec: WeightSpec) -> list[tuple[tuple[int, ...], tuple[Share, ...]]]:
+    shares = [[range(size) for size in shape] for shape in spec.shapes]
+    if spec.cut:
+        for share, own in zip(shares, spec.cut.ranges, strict=True):
+            share[spec.cut.axis] = own
+    return [(shape, (tuple(share),)) for shape, share in zip(spec.shapes, shares, strict=True)]
+
+
+def _fused_in_file(spec: WeightSpec) -> list[tuple[tuple[int, ...], tuple[Share, ...]]]:
+    shares, first = [], 0
+    for shape, ((rows, *others),) in _apart_in_file(spec):
+        shares.append((range(first + rows.start, first + rows.stop), *others))
+        first += shape[0]
+    whole = (first, *spec.shapes[0][1:])
+    return [(whole, tuple(shares) if spec.cut else (tuple(map(range, whole)),))]
 
 
 class WeightLoader:
@@ -60,21 +71,29 @@ class WeightLoader:
         origin: str,
         weight_format: WeightFormat | None = None,
         device_kinds: Collection[WeightKind] = (),
+        quantizer: Quantizer | None = None,
     ) -> None:
         self._root = root
         self._names = names
         self._origin = origin
         self._format = weight_format
         self._device_kinds = device_kinds
+        self._quantizer = quantizer
         self._prefix = f"{names.base}." if any(name.startswith(f"{names.base}.") for name in tensors) else ""
         self._unclaimed = self._by_plain_name(tensors.values())
+        self._sorted_names = sorted(self._unclaimed)
         self._missing: list[str] = []
-        self._layers: dict[WeightedLayer, list[tuple[WeightSpec, list[_Part]]]] = {}
+        self._quantised_modules: list[str] = []
+        self._layers: dict[WeightedLayer, list[tuple[WeightSpec, list[Part]]]] = {}
         roots_in_use = set()
         for layer, spec, wanted in wanted_tensors(root, names):
             roots_in_use.add(wanted[0].name.partition(".")[0])
-            parts = [part for each in wanted if (part := self._claim(layer, spec, each))]
+            parts = [part for each in wanted for part in self._claim(layer, spec, each)]
             self._layers.setdefault(layer, []).extend([(spec, parts)] * bool(parts))
+        # Some tools give every layer that they quantise a bias, which is zero if the model has none.
+        self._spare_biases = [
+            bias for module in self._quantised_modules if (bias := self._take(f"{module}bias", required=False))
+        ]
 
         unexpected = [each.name for name, each in self._unclaimed.items() if not self._is_harmless(name, roots_in_use)]
         faults = [_listing(self._missing, "lacks"), _listing(unexpected, "has no place in the model for")]
@@ -83,17 +102,33 @@ class WeightLoader:
 
     @property
     def size(self) -> int:
-        """The bytes that the weights will take on the device."""
-        return sum(part.size for weights in self._layers.values() for _, parts in weights for part in parts)
+        """The bytes that this rank's weights will take on its device."""
+        return sum(size_on_device(parts) for weights in self._layers.values() for _, parts in weights)
 
     def load(self, advance: Callable[[int], None]) -> None:
         """Fill every layer, telling `advance` of the bytes as they are done."""
+        if biases := [bias.name for bias in self._spare_biases if bias.read().any()]:
+            raise ModelLoadError(f"{self._origin} {_listing(biases, 'has no place in the model for')}")
         for layer, weights in self._layers.items():
-            layer.load({spec.name: _to_device(layer, spec, [part.read() for part in parts]) for spec, parts in weights})
-            advance(sum(part.size for _, parts in weights for part in parts))
+            layer.load({spec.name: self._to_device(layer, spec, parts) for spec, parts in weights})
+            advance(sum(size_on_device(parts) for _, parts in weights))
         for module in self._root.modules():
             if isinstance(module, WeightedLayer):
                 module.after_loading()
+
+    def _to_device(self, layer: WeightedLayer, spec: WeightSpec, parts: Sequence[Part]) -> Tensor | Matrix:
+        weights = [part.read() for part in parts]
+        if not spec.is_matrix:
+            return torch.cat([each for each in weights if isinstance(each, Tensor)]).to(layer.context.device)
+        if not self._quantizer:
+            self._require_kinds({kind_of(weight) for weight in weights})
+        return to_matrix(weights, layer.context, inputs_are_cut=spec.cut is not None and spec.cut.axis == 1)
+
+    def _require_kinds(self, kinds: Collection[WeightKind]) -> None:
+        for kind in kinds:
+            if kind != "dense" and kind not in self._device_kinds:
+                taken = ", ".join(self._device_kinds)
+                raise ModelLoadError(f"a weight of {self._origin} is {kind}, and the device takes {taken}")
 
     def _by_plain_name(self, tensors: Collection[StoredTensor]) -> dict[str, StoredTensor]:
         found: dict[str, StoredTensor] = {}
@@ -104,51 +139,38 @@ class WeightLoader:
                 raise ModelLoadError(f"{self._origin} has one tensor twice, as {other.name} and as {tensor.name}")
         return found
 
-    def _claim(self, layer: WeightedLayer, spec: WeightSpec, wanted: Wanted) -> _Part | None:
+    def _claim(self, layer: WeightedLayer, spec: WeightSpec, wanted: Wanted) -> list[Part]:
         # Whether a module is quantised is read from its own tensors, never from a list in the config.
-        if self._format and spec.is_matrix:
-            module = wanted.name.removesuffix(spec.name)
-            present = [name.removeprefix(module) for name in self._unclaimed if name.startswith(module)]
-            if present and (needed := self._format.needs(present)) is not None:
+        if self._format and spec.is_matrix and wanted.name.endswith("weight"):
+            module = wanted.name.removesuffix("weight")
+            if (needed := self._needs(self._format, module)) is not None:
                 return self._claim_quantised(self._format, module, needed, wanted)
-
         tensor = self._take(wanted.name, required=spec.required)
-        if tensor is None:
-            return None
-        where = f"the tensor {tensor.name} of {self._origin}"
-        if tensor.shape != wanted.stored_shape:
-            implied = list(wanted.stored_shape)
-            raise ModelLoadError(f"{where} has shape {list(tensor.shape)}, but its config implies {implied}")
-        if isinstance(tensor.dtype, str):
-            raise ModelLoadError(f"{where} is {tensor.dtype}, not a plain float type")
-        precision = layer.context.precision
-        dtype = (precision.weights or tensor.dtype) if spec.is_matrix else precision.activations
+        return list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer)) if tensor else []
 
-        def read() -> Tensor:
-            values = _read_finite(tensor, dtype)
-            return values.T if wanted.transposed else values
+    def _needs(self, reader: WeightFormat, module: str) -> Collection[str] | None:
+        first = bisect.bisect_left(self._sorted_names, module)
+        later = (self._sorted_names[index] for index in range(first, len(self._sorted_names)))
+        own = itertools.takewhile(lambda name: name.startswith(module), later)
+        present = [name.removeprefix(module) for name in own if name in self._unclaimed]
+        needed = reader.needs(present) if present else None
+        weight = self._unclaimed.get(f"{module}weight")
+        if needed is None and weight and weight.dtype not in PLAIN_FLOATS and isinstance(reader, BuiltInFormat):
+            return reader.needs([*present, reader.telltale])
+        return needed
 
-        return _Part(math.prod(tensor.shape) * dtype.itemsize, read)
-
-    def _claim_quantised(self, reader: WeightFormat, module: str, needed: Collection[str], wanted: Wanted) -> _Part:
+    def _claim_quantised(
+        self, reader: WeightFormat, module: str, needed: Collection[str], wanted: Wanted
+    ) -> list[Part]:
+        self._quantised_modules.append(module)
         tensors = {suffix: tensor for suffix in needed if (tensor := self._take(module + suffix, required=True))}
-        where = f"the module {self._as_in_file(module.rstrip('.'))} of {self._origin}"
+        if len(tensors) < len(set(needed)):
+            return []
         outputs, inputs = wanted.shape
-
-        def read() -> Weight:
-            stored = {suffix: _read_finite(tensor, None) for suffix, tensor in tensors.items()}
-            try:
-                weight = reader.decode(stored, (outputs, inputs))
-                check_decoded(weight, (outputs, inputs))
-            except Exception as error:
-                raise ModelLoadError(f"{where} cannot be decoded: {one_line(error)}") from error
-            if kind_of(weight) not in self._device_kinds:
-                raise ModelLoadError(
-                    f"{where} is {kind_of(weight)}, and the device takes {', '.join(self._device_kinds)}"
-                )
-            return weight
-
-        return _Part(sum(tensor.size for tensor in tensors.values()), read)
+        stored = StoredModule(self._origin, self._as_in_file(module.rstrip(".")), (outputs, inputs), tensors)
+        parts = list(quantised_parts(tensors, stored, wanted, reader))
+        self._require_kinds({part.layout.kind for part in parts if part.layout})
+        return parts
 
     def _take(self, name: str, *, required: bool) -> StoredTensor | None:
         if required and name not in self._unclaimed:
@@ -163,21 +185,8 @@ class WeightLoader:
         root = name.partition(".")[0]
         if root in self._names.heads and root not in roots_in_use:
             return True
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._names.ignored)
-
-
-def _read_finite(tensor: StoredTensor, dtype: torch.dtype | None) -> Tensor:
-    values = tensor.read() if dtype is None else tensor.read().to(dtype)
-    if not isinstance(tensor.dtype, str) and not all(extreme.isfinite() for extreme in values.aminmax()):
-        cause = "" if tensor.dtype == values.dtype else f" as {dtype}"
-        raise ModelLoadError(f"the tensor {tensor.name} holds NaN or infinite values{cause}")
-    return values
-
-
-def _to_device(layer: WeightedLayer, spec: WeightSpec, parts: Sequence[Weight]) -> Tensor | Matrix:
-    if spec.is_matrix:
-        return to_matrix(parts, layer.context.ops)
-    return torch.cat([part for part in parts if isinstance(part, Tensor)]).to(layer.context.device)
+        patterns = self._names.ignored + (_CACHE_SCALES if self._format else ())
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _listing(names: Sequence[str], verb: str) -> str:

@@ -1,4 +1,4 @@
-"""Checking what a weight format decodes, and making one `Matrix` out of a fused layer's parts."""
+"""Checking what a weight format decodes, cutting it, and making one `Matrix` out of a fused layer's parts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,9 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, Ops, WeightKind
+from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
+from hotshoe.layers import ModelContext
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, WeightKind
 
-Weight = Tensor | EightBitWeight | FourBitWeight
+Quantised = EightBitWeight | FourBitWeight
+Weight = Tensor | Quantised
 
 
 def kind_of(weight: Weight) -> WeightKind:
@@ -17,14 +20,33 @@ def kind_of(weight: Weight) -> WeightKind:
     return "4bit" if isinstance(weight, FourBitWeight) else "dense"
 
 
-def check_decoded(weight: EightBitWeight | FourBitWeight, shape: tuple[int, int]) -> None:
+def layout_of(weight: Quantised) -> Layout:
+    if isinstance(weight, EightBitWeight):
+        outputs, inputs = weight.values.shape
+        return Layout(kind=kind_of(weight), shape=(outputs, inputs), block=weight.block)
+    return Layout(
+        kind="4bit",
+        shape=(len(weight.codes), 2 * weight.codes.shape[1]),
+        block=(1, weight.group_size),
+        has_table=weight.table is not None,
+        permuted=weight.permutation is not None,
+    )
+
+
+def is_finite(values: Tensor) -> bool:
+    if not values.is_floating_point() or not values.numel():
+        return True
+    if values.dtype == torch.float8_e4m3fn:  # no infinities, and NaN is the highest code of either sign
+        return bool(values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF)
+    return all(extreme.isfinite() for extreme in (values.float() if values.itemsize == 1 else values).aminmax())
+
+
+def check_decoded(weight: Quantised, shape: tuple[int, int], *, is_cut: bool = False) -> None:
     """Raise ValueError unless the weight is as its class describes. Kernels index by these shapes unchecked."""
     outputs, inputs = shape
     if isinstance(weight, EightBitWeight):
         _expect("values", weight.values, shape, torch.int8, torch.float8_e4m3fn)
-        _expect("scales", weight.scales, (-(-outputs // weight.block[0]), -(-inputs // weight.block[1])), torch.float32)
-        if kind_of(weight) == "fp8" and (weight.values.view(torch.uint8) & 0x7F == 0x7F).any():
-            raise ValueError("its values hold NaN")
+        _expect("scales", weight.scales, layout_of(weight).grid, torch.float32)
         return
     if inputs % 2 or inputs % weight.group_size:
         raise ValueError(f"{inputs} inputs do not make whole bytes and groups of {weight.group_size}")
@@ -39,18 +61,42 @@ def check_decoded(weight: EightBitWeight | FourBitWeight, shape: tuple[int, int]
         raise ValueError("it needs either zeros or a table")
     if weight.permutation is not None:
         _expect("permutation", weight.permutation, (inputs,), torch.int32)
-        if not torch.equal(weight.permutation.sort().values, torch.arange(inputs, dtype=torch.int32)):
+        if not is_cut and not torch.equal(weight.permutation.sort().values, torch.arange(inputs, dtype=torch.int32)):
             raise ValueError("its permutation does not name each input once")
 
 
-def to_matrix(parts: Sequence[Weight], ops: Ops) -> Matrix:
+def cut(weight: Quantised, window: Window) -> Quantised:
+    """Columns count as they are stored, so a permutation goes on naming inputs of the whole weight."""
+    layout = layout_of(weight)
+    if window.shape == layout.shape:
+        return weight
+    rows, columns = map(as_slice, window)
+    block, scales = layout.within(window).block, layout.per_block(weight.scales, window)
+    if isinstance(weight, EightBitWeight):
+        return replace(weight, values=weight.values[rows, columns].contiguous(), scales=scales, block=block)
+    return replace(
+        weight,
+        codes=weight.codes[rows, columns.start // 2 : columns.stop // 2].contiguous(),
+        scales=scales,
+        group_size=block[1],
+        zeros=None if weight.zeros is None else layout.per_block(weight.zeros, window),
+        permutation=None if weight.permutation is None else weight.permutation[columns],
+    )
+
+
+def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut: bool = False) -> Matrix:
     """Parts that share a layout become one product. Others run side by side; none is ever requantised."""
-    joined = parts[0] if len(parts) == 1 else _join(parts)
-    if joined is None:
-        return _SideBySide([to_matrix([part], ops) for part in parts])
-    if isinstance(joined, Tensor):
-        return ops.dense(joined)
-    return ops.eight_bit(joined) if isinstance(joined, EightBitWeight) else ops.four_bit(joined)
+    weight = parts[0] if len(parts) == 1 else _join(parts)
+    if weight is None:
+        return _SideBySide([to_matrix([part], context, inputs_are_cut=inputs_are_cut) for part in parts])
+    if isinstance(weight, Tensor):
+        return context.ops.dense(weight)
+    if isinstance(weight, EightBitWeight):
+        return context.ops.eight_bit(weight)
+    if inputs_are_cut and weight.permutation is not None:
+        matrix = context.ops.four_bit(replace(weight, permutation=None))
+        return _ScatteredInputs(matrix, weight.permutation.to(context.device, copy=True), context)
+    return context.ops.four_bit(weight)
 
 
 class _SideBySide(Matrix):
@@ -65,26 +111,37 @@ class _SideBySide(Matrix):
         raise TypeError("a fused layer is no embedding")
 
 
+class _ScatteredInputs(Matrix):
+    """A rank's share of a permuted weight. It holds whole groups, whose inputs lie on every rank.
+
+    Holding its own inputs instead would break up every group, and take a scale for almost each weight.
+    """
+
+    def __init__(self, matrix: Matrix, inputs: Tensor, context: ModelContext) -> None:
+        self._matrix, self._inputs, self._ranks = matrix, inputs, context.ranks
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._matrix.linear(self._ranks.gather(x.contiguous()).index_select(1, self._inputs), bias)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        raise TypeError("an embedding is not cut along its features")
+
+
 def _join(parts: Sequence[Weight]) -> Weight | None:
-    if len({kind_of(part) for part in parts}) > 1:
-        return None
     if dense := [part for part in parts if isinstance(part, Tensor)]:
-        return torch.cat(dense)
+        return torch.cat(dense) if len(dense) == len(parts) else None
+    quantised = [part for part in parts if not isinstance(part, Tensor)]
+    layout = joined([layout_of(part) for part in quantised])
+    if layout is None or len({part.integer_products for part in quantised}) > 1:
+        return None
     if eight := [part for part in parts if isinstance(part, EightBitWeight)]:
-        if len({part.block[1] for part in eight}) > 1:
-            return None
-        # A seam may fall inside a block, so each row gets its own scales.
-        scales = [part.scales.repeat_interleave(part.block[0], 0)[: len(part.values)] for part in eight]
+        height = layout.block[0]  # lower than a part's own, if a seam falls inside a block
+        scales = [part.scales[torch.arange(0, len(part.values), height) // part.block[0]] for part in eight]
         values = torch.cat([part.values for part in eight])
-        return EightBitWeight(values=values, scales=torch.cat(scales), block=(1, eight[0].block[1]))
+        return replace(eight[0], values=values, scales=torch.cat(scales), block=layout.block)
     first, *_ = four = [part for part in parts if isinstance(part, FourBitWeight)]
-    for part in four:
-        if (
-            part.group_size != first.group_size
-            or not _same(part.table, first.table)
-            or not _same(part.permutation, first.permutation)
-        ):
-            return None
+    if not all(_same(part.table, first.table) and _same(part.permutation, first.permutation) for part in four):
+        return None
     zeros = [part.zeros for part in four if part.zeros is not None]
     codes, scales = [part.codes for part in four], [part.scales for part in four]
     return replace(first, codes=torch.cat(codes), scales=torch.cat(scales), zeros=torch.cat(zeros) if zeros else None)
@@ -98,5 +155,5 @@ def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], *dtypes: torch.dt
     if tensor.shape != shape or tensor.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise ValueError(f"its {name} are {tensor.dtype} {list(tensor.shape)}, not {wanted} {list(shape)}")
-    if tensor.dtype == torch.float32 and not tensor.isfinite().all():
+    if not is_finite(tensor):
         raise ValueError(f"its {name} hold NaN or infinite values")

@@ -50,6 +50,10 @@ class ModelSource:
                     )
                 )
 
+    def has(self, relative: str) -> bool:
+        """Whether a file is on this machine already."""
+        return self._inside(relative).is_file()
+
     def fetch(self, relative: str) -> Path | None:
         """Return a file's path, downloading it if need be, or None if the model has no such file."""
         path = self._inside(relative)
@@ -74,6 +78,19 @@ class ModelSource:
                 if huggingface_hub.is_offline_mode():
                     return None
                 raise
+
+    def fetch_header(self, relative: str) -> list[tuple[str, list[int], str]] | None:
+        """Return the name, shape and type of each tensor in a safetensors file on the hub, if it can be reached."""
+        if self._is_local or huggingface_hub.is_offline_mode():
+            return None
+        with self._explaining_hub_errors():
+            try:
+                header = huggingface_hub.parse_safetensors_file_metadata(
+                    self.name, relative, revision=self.folder.name, token=self._hub_options["token"]
+                )
+            except hub_errors.RemoteEntryNotFoundError:
+                return None
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in header.tensors.items()]
 
     def read_json(self, relative: str, kind: type = dict) -> Any:
         """Return a JSON file's content, which must be of `kind`, or None if there is no such file."""

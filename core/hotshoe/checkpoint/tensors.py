@@ -1,8 +1,10 @@
 """The tensors in a model's weight files: listed from headers, read one at a time."""
 
 import math
+import pickle
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +18,19 @@ from hotshoe._errors import ModelLoadError, one_line
 from hotshoe.checkpoint.source import ModelSource
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_MAPS_PER_PICKLE = 16
+_HEADERS_AT_ONCE = 8
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -25,58 +39,88 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | str
-    """The file's own word for it, unless it is one of the plain floating-point types."""
+    """The file's own word for it, if it is a type that no format uses."""
     size: int
     read: Callable[[], Tensor]
+    """Map the tensor from its file. Only the pages that are then touched get read."""
 
 
 def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: bool = False) -> dict[str, StoredTensor]:
-    """List the tensors of the weight file in `folder`, or of all its shards."""
+    """List the tensors of the weight file in `folder`, or of all its shards, downloading them if need be."""
+    names = _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES
+    for name in names:
+        if shards := _shards(source, folder, name):
+            return _merged({shard: _list_file(_shard(source, shard, name)) for shard in shards})
+        if path := source.fetch(str(PurePosixPath(folder, name))):
+            return _merged({name: _list_file(path)})
+    raise ModelLoadError(f"{source.name} has no weights: there is no {PurePosixPath(folder, ' or '.join(names))}")
+
+
+def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTensor] | None:
+    """Like `list_tensors`, but download no weights. Return None if the listing cannot be had without them."""
+
+    def listed(file: str) -> list[StoredTensor] | None:
+        if source.has(file):
+            return _list_file(source.folder / file)
+        header = source.fetch_header(file) if file.endswith(".safetensors") else None
+        return None if header is None else [_from_header(*entry, _not_downloaded) for entry in header]
+
+    for name in _WEIGHT_FILES:
+        files = _shards(source, folder, name) or [str(PurePosixPath(folder, name))]
+        with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+            found = {file: each for file, each in zip(files, pool.map(listed, files), strict=True) if each is not None}
+        if len(found) == len(files):
+            return _merged(found)
+    return None
+
+
+def _shards(source: ModelSource, folder: str, name: str) -> list[str]:
+    whole = str(PurePosixPath(folder, name))
+    # Saving a model in one file leaves an earlier index behind, so the one file wins, as in transformers.
+    index = None if source.has(whole) else source.read_json(f"{whole}.index.json")
+    if index is None:
+        return []
+    if not index.get("weight_map") or not isinstance(index["weight_map"], dict):
+        raise ModelLoadError(f"{whole}.index.json of {source.name} has no weight_map")
+    return sorted({str(PurePosixPath(folder, str(shard))) for shard in index["weight_map"].values()})
+
+
+def _merged(files: Mapping[str, Sequence[StoredTensor]]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(source, PurePosixPath(folder), _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES):
-        with _explaining_damage(path):
-            listed = _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+    for file, listed in files.items():
         for tensor in listed:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise ModelLoadError(f"the tensor {tensor.name} is in {path.name} and in another shard too")
+                raise ModelLoadError(f"the tensor {tensor.name} is in {file} and in another shard too")
     return tensors
 
 
-def _weight_files(source: ModelSource, folder: PurePosixPath, names: tuple[str, ...]) -> list[Path]:
-    for name in names:
-        index_name = str(folder / f"{name}.index.json")
-        # Saving a model in one file leaves an earlier index behind, so the one file wins, as in transformers.
-        if not (source.folder / folder / name).is_file() and (index := source.read_json(index_name)) is not None:
-            if not isinstance(index.get("weight_map"), dict):
-                raise ModelLoadError(f"{index_name} of {source.name} has no weight_map")
-            shards = sorted(set(map(str, index["weight_map"].values())))
-            return [_shard(source, str(folder / shard), index_name) for shard in shards]
-        if path := source.fetch(str(folder / name)):
-            return [path]
-    raise ModelLoadError(f"{source.name} has no weights: there is no {folder / ' or '.join(names)}")
+def _list_file(path: Path) -> list[StoredTensor]:
+    with _explaining_damage(path):
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _Pickle(path).tensors()
 
 
-def _shard(source: ModelSource, name: str, index_name: str) -> Path:
+def _shard(source: ModelSource, name: str, whole: str) -> Path:
     path = source.fetch(name)
     if path is None:
-        raise ModelLoadError(f"{source.name} lacks the shard {name}, which {index_name} lists")
+        raise ModelLoadError(f"{source.name} lacks the shard {name}, which {whole}.index.json lists")
     return path
 
 
 def _list_safetensors(path: Path) -> list[StoredTensor]:
     with safetensors.safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it cannot be iterated)
-        headers = [(name, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
-    return [
-        StoredTensor(
-            name,
-            shape,
-            _FLOAT_TYPES.get(dtype, dtype),
-            math.prod(shape) * _bits(dtype) // 8,
-            partial(_read_safetensor, path, name),
-        )
-        for name, shape, dtype in headers
-    ]
+        return [
+            _from_header(name, each.get_shape(), each.get_dtype(), partial(_read_safetensor, path, name))
+            for name, each in slices.items()
+        ]
+
+
+def _from_header(name: str, shape: Sequence[int], dtype: str, read: Callable[[], Tensor]) -> StoredTensor:
+    return StoredTensor(name, tuple(shape), _TYPES.get(dtype, dtype), math.prod(shape) * _bits(dtype) // 8, read)
+
+
+def _not_downloaded() -> Tensor:
+    raise RuntimeError("only this tensor's header was fetched")
 
 
 def _bits(dtype: str) -> int:
@@ -91,22 +135,51 @@ def _read_safetensor(path: Path, name: str) -> Tensor:
         return tensor
 
 
-def _list_pickle(path: Path) -> list[StoredTensor]:
-    with path.open("rb") as file:
-        mappable = file.read(2) == b"PK"  # saves older than torch 1.6 are not zip files
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    return [
-        StoredTensor(
-            name, tuple(t.shape), t.dtype if t.dtype in _FLOAT_TYPES.values() else str(t.dtype), t.nbytes, t.detach
-        )
-        for name, t in tensors.items()
-    ]
+class _Pickle:
+    """A .bin file. Torch maps it whole, and what has been read stays resident until all of the map is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            self._mappable = file.read(2) == b"PK"  # saves older than torch 1.6 are not zip files
+        self._unread: dict[str, Tensor] = {}
+        self._allowance = 0
+
+    def tensors(self) -> list[StoredTensor]:
+        return [
+            StoredTensor(name, tuple(tensor.shape), tensor.dtype, tensor.nbytes, partial(self._read, name))
+            for name, tensor in self._open().items()
+        ]
+
+    def _open(self) -> dict[str, Tensor]:
+        try:
+            content = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mappable)
+        except pickle.UnpicklingError as error:
+            if found := re.search(r"GLOBAL (\S+)", str(error)):
+                raise ModelLoadError(f"{self._path} holds code ({found[1]}), and only weights are loaded") from error
+            raise
+        if not isinstance(content, dict) or not all(isinstance(each, Tensor) for each in content.values()):
+            raise ModelLoadError(f"{self._path} is not a plain table of names and tensors")
+        return content
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._unread:
+            with _explaining_damage(self._path):
+                self._unread = self._open()
+            self._allowance = self._path.stat().st_size // _MAPS_PER_PICKLE
+        tensor = self._unread.pop(name).detach()
+        self._allowance -= tensor.nbytes
+        if self._mappable and self._allowance < 0:
+            self._unread = {}
+        return tensor
 
 
 @contextmanager
 def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
+    except ModelLoadError:
+        raise
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read: {one_line(error)}") from error
     except Exception as error:
