@@ -15,6 +15,7 @@ from hotshoe.cli.embed import embed
 from hotshoe.cli.generate import chat, generate
 from hotshoe.cli.new_plugin import new_plugin
 from hotshoe.cli.proving import conformance, verify
+from hotshoe.cli.serve import ServeCommand, serve
 
 _logger = logging.getLogger("hotshoe")
 
@@ -28,6 +29,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
+app.command(cls=ServeCommand)(serve)
 for _command in (generate, chat, embed, devices, verify, conformance, new_plugin):
     app.command()(_command)
 

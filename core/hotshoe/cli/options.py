@@ -66,6 +66,8 @@ ENGINE_FLAGS = {
     "quantization": Flag(str, "The weights' format. Default: the checkpoint's own.", aliases=("-q",)),
     "tensor_parallel_size": Flag(int, "Split the model over this many devices.", aliases=("-tp",)),
     "distributed_executor_backend": Flag(str, "Where the workers run: uni, mp or ray."),
+    "pipeline_parallel_size": Flag(int, "Only 1.", aliases=("-pp",)),
+    "step_timeout": Flag(float, "Seconds after which a step counts as stalled. Default: 300."),
     "max_model_len": size_flag("The longest sequence. Default: the model's, or what fits."),
     "max_num_seqs": Flag(int, "How many sequences run at once."),
     "max_num_batched_tokens": size_flag("The token budget of a step."),

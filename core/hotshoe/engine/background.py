@@ -2,67 +2,117 @@
 
 import logging
 import queue
+import sys
 import threading
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from hotshoe._errors import EngineError, one_line
 from hotshoe.engine.loop import Engine, Request
 
 _logger = logging.getLogger("hotshoe")
+_IDLE_CHECK_SECONDS = 1
 
 Listener = Callable[[EngineError | None], None]
 
 
 class BackgroundEngine:
-    """A request's listener is called on the engine's thread: with None when it has news, or once with an error."""
+    """A request's listener is called with None when it has news, on the engine's thread, or once with an error.
 
-    def __init__(self, engine: Engine) -> None:
+    `after_step` is called on that thread too, once a step's listeners have been.
+    """
+
+    def __init__(self, engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
+        self.ended: str | None = None
+        """Why it takes no more requests."""
+        self.step_started = 0.0
+        """When the latest step began, by `time.monotonic`."""
+        self._stepping = False
+        self._last_seen_compiling = 0.0
+        self._after_step = after_step
         self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
-        self._ended: str | None = None
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="hotshoe-engine", daemon=True)
         self._thread.start()
 
     def add(self, request: Request, listener: Listener) -> None:
+        self.add_all([(request, listener)])
+
+    def add_all(self, entries: Iterable[tuple[Request, Listener]]) -> None:
+        """Add requests between the same two steps, so that they can share the next."""
+        listeners = dict(entries)
         with self._ending:
-            if self._ended:
-                raise EngineError(self._ended)
-            self._listeners[request] = listener
-        self._commands.put(lambda engine: engine.flow.add(request))
+            if self.ended:
+                raise EngineError(self.ended)
+            self._listeners.update(listeners)
+        self._commands.put(partial(self._add, listeners))
 
     def abort(self, request: Request) -> None:
         self._commands.put(partial(self._abort, request))
 
-    def stop(self) -> None:
-        """End the thread after its current step. Requests that are still running get an error."""
+    def stalled_for(self) -> float:
+        """Say how many seconds the current step has taken, not counting up to when it was last seen compiling."""
+        if not self._stepping:
+            return 0
+        if _is_compiling(self._thread):
+            self._last_seen_compiling = time.monotonic()
+        return time.monotonic() - max(self.step_started, self._last_seen_compiling)
+
+    def end(self, reason: str) -> None:
+        """Give every request an error now, without waiting for the current step. Any thread may call it."""
+        with self._ending:
+            self.ended = self.ended or reason
+            listeners, self._listeners = self._listeners, {}
+        self._commands.put(None)
+        for listener in listeners.copy().values():
+            listener(EngineError(self.ended))
+
+    def stop(self, timeout: float | None = None) -> bool:
+        """End the thread after its current step, and say whether it has ended. Running requests get an error."""
         self._commands.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _serve(self, engine: Engine) -> None:
         reason = "the engine is closed"
         try:
             while self._obey(engine):
-                for request in engine.step():
+                self.step_started, self._stepping = time.monotonic(), True
+                changed = engine.step()
+                self._stepping = False
+                for request in changed:
                     self._tell(request)
+                self._after_step()
         except BaseException as error:
             reason = f"the engine has stopped: {one_line(error)}"
-            _logger.exception("the engine has stopped")
-        with self._ending:
-            self._ended = reason
-        while self._listeners:
-            self._listeners.popitem()[1](EngineError(reason))
+            if not self.ended:
+                _logger.error("%s", reason, exc_info=not isinstance(error, EngineError))
+        self._stepping = False
+        self.end(reason)
+        engine.close()
 
     def _obey(self, engine: Engine) -> bool:
         """Carry out the waiting commands, sleeping for one if there is no work. Returns whether to go on."""
         while not (engine.busy and self._commands.empty()):
-            command = self._commands.get()
+            try:
+                command = self._commands.get(timeout=_IDLE_CHECK_SECONDS)
+            except queue.Empty:
+                if failure := engine.failure():
+                    raise EngineError(failure) from None
+                continue
             if command is None:
                 return False
             command(engine)
+            del command  # or an idle engine would keep its last requests alive
         return True
+
+    def _add(self, requests: Iterable[Request], engine: Engine) -> None:
+        for request in requests:
+            engine.flow.add(request)
 
     def _abort(self, request: Request, engine: Engine) -> None:
         if request in self._listeners:
@@ -70,4 +120,14 @@ class BackgroundEngine:
             self._tell(request)
 
     def _tell(self, request: Request) -> None:
-        (self._listeners.pop(request) if request.finished else self._listeners[request])(None)
+        listener = self._listeners.pop(request, None) if request.finished else self._listeners.get(request)
+        if listener:
+            listener(None)
+
+
+def _is_compiling(thread: threading.Thread) -> bool:
+    """No compiler announces itself, but torch's and the kernel languages' all work inside a function of this name."""
+    top = sys._current_frames().get(thread.ident or 0)
+    return top is not None and any(
+        frame.f_code.co_name.strip("_") == "compile" for frame, _ in traceback.walk_stack(top)
+    )

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Its routes are public; this package is not."""

@@ -1,0 +1,82 @@
+"""What a route works with: one checked request, and the model that it is for."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from starlette.responses import Response
+
+from hotshoe._errors import InvalidRequestError
+from hotshoe.server import limits
+from hotshoe.server.bodies import BodyT, Prompts
+from hotshoe.server.dispatch import AnyRequest, Job
+from hotshoe.server.gate import Exchange
+from hotshoe.server.models import Loaded
+from hotshoe.server.replies import json_reply
+from hotshoe.server.settings import ServerSettings
+
+_logger = logging.getLogger("hotshoe")
+# Writing out more numbers than this would hold up other clients' streams.
+_MOST_NUMBERS_INLINE = 4096
+
+ResultT = TypeVar("ResultT")
+
+
+class Call(Generic[BodyT]):
+    def __init__(self, body: BodyT, model: Loaded, exchange: Exchange, server: ServerSettings, arrival: float) -> None:
+        self.body = body
+        self.model = model
+        self.server = server
+        self._exchange = exchange
+        self._arrival = arrival
+        self._id = body.request_id or exchange.request_id
+        if server.enable_log_requests:
+            _logger.info("request %a: %.4000a", self._id, body.model_dump(exclude_unset=True))
+
+    def heading(self, id_prefix: str, kind: str) -> dict[str, Any]:
+        return {"id": f"{id_prefix}-{self._id}", "object": kind, "created": int(time.time()), "model": self.model.name}
+
+    async def prepare(self, make: Callable[[], ResultT], *, fields: dict[str, str] | None = None) -> ResultT:
+        """Tokenise, compile and check, off the event loop. `fields` renames the engine's words to the request's."""
+        try:
+            with self.model.dispatcher.preparing():
+                return await asyncio.to_thread(make)
+        except InvalidRequestError as error:
+            inner = (error.param or "").partition(".")[0]
+            param = (fields or {}).get(inner, inner) or None
+            reason = str(error) if param is None or param in str(error) else f"{param}: {error}"
+            raise InvalidRequestError(reason, param) from None
+
+    def start(self, requests: Sequence[AnyRequest], *, streams: bool = False) -> Job:
+        """Hand requests to the engine. They are ended if the client hangs up."""
+        running = self.model.dispatcher.running(requests, self._arrival, streams=streams)
+        return self._exchange.cleanup.enter_context(running)
+
+    def check_length(self, characters: int, param: str) -> None:
+        """Tokenising takes time in proportion to the text, so one that could never fit is refused before that."""
+        most = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * self.model.context)
+        if characters > most:
+            raise InvalidRequestError(f"{param} has {characters} characters, and the limit is {most}", param)
+
+    def prompts(self, given: Prompts, param: str) -> list[Any]:
+        """Turn any of the four forms of a prompt into a list for the engine."""
+        listed: Sequence[Any] = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
+        self.check_length(max(len(each) if isinstance(each, str) else 0 for each in listed), param)
+        return [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed]
+
+
+def one_by_one(items: Sequence[Any], make: Callable[[Any], Iterable[ResultT]]) -> Iterable[ResultT]:
+    """Make each item's requests when they are asked for, naming a bad item by its index if there are several."""
+    for index, item in enumerate(items):
+        try:
+            yield from make(item)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(error.reason, error.param, index if len(items) > 1 else None) from None
+
+
+async def reply_with(write: Callable[[], object], numbers: int) -> Response:
+    if numbers <= _MOST_NUMBERS_INLINE:
+        return json_reply(write())
+    return await asyncio.to_thread(lambda: json_reply(write()))

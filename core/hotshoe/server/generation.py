@@ -1,0 +1,181 @@
+"""What completions and chat have in common: their parameters, their usage, and the course of a reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from hotshoe._errors import InvalidRequestError
+from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
+from hotshoe._params import SamplingParams, StructuredOutputsParams
+from hotshoe.engine.generation_request import GenerationRequest
+from hotshoe.server import limits
+from hotshoe.server.bodies import GenerationBody, Object, Sampled, StreamOptions
+from hotshoe.server.call import Call, reply_with
+from hotshoe.server.dispatch import Job
+from hotshoe.server.replies import EventStream
+
+_SAMPLING_FIELDS = tuple(Sampled.__annotations__)
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def sampling_params(
+    call: Call[Any], constraints: Mapping[str, Object], defaults: Mapping[str, Any], **fixed: Any
+) -> SamplingParams:
+    """The request's fields win over the operator's, those over the model's, and those over the route's `defaults`."""
+    body, model = call.body, call.model
+    if body.stream_options and not body.stream:
+        raise InvalidRequestError("stream_options needs stream=true", "stream_options")
+    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+    if given.get("stop") == "":
+        del given["stop"]
+    usual = {**defaults, **model.calls.runtime.generation().recommended, **model.settings.override_generation_config}
+    if usual.get("max_tokens") is not None:
+        usual["max_tokens"] = max(usual["max_tokens"], given.get("min_tokens", 0))
+    return SamplingParams(**{**usual, **given, **fixed}, structured_outputs=_structured_outputs(constraints))
+
+
+def constraints_of(body: GenerationBody) -> dict[str, Object]:
+    """Return the arguments for `StructuredOutputsParams`, under each field that asks for some."""
+    asked = {
+        f"guided_{kind}": {kind: value}
+        for kind in ("json", "regex", "choice", "grammar")
+        if (value := getattr(body, f"guided_{kind}")) is not None
+    }
+    if body.structured_outputs is not None:
+        asked["structured_outputs"] = body.structured_outputs
+    if body.response_format and body.response_format.type == "json_object":
+        asked["response_format"] = {"json_object": True}
+    elif body.response_format and body.response_format.type == "json_schema":
+        if body.response_format.json_schema is None:
+            raise InvalidRequestError("a response_format of type json_schema needs json_schema", "response_format")
+        asked["response_format"] = {"json": body.response_format.json_schema.definition}
+    return asked
+
+
+def constraint_fields(constraints: Mapping[str, Object]) -> dict[str, str]:
+    """Have the engine's complaints about a grammar name the field that it came from."""
+    return {"structured_outputs": next(iter(constraints), "structured_outputs")}
+
+
+def _structured_outputs(constraints: Mapping[str, Object]) -> StructuredOutputsParams | None:
+    if not constraints:
+        return None
+    (field, arguments), *others = constraints.items()
+    if others:
+        raise InvalidRequestError(f"{field} and {others[0][0]} both constrain the output; give one", others[0][0])
+    if (size := len(to_json(arguments))) > limits.GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(f"{field} takes {size} bytes, and the limit is {limits.GRAMMAR_CHARACTERS}", field)
+    return StructuredOutputsParams(**arguments)
+
+
+def tokenization(body: Any) -> Object:
+    return {"add_special_tokens": body.add_special_tokens, "truncate_prompt_tokens": body.truncate_prompt_tokens}
+
+
+def within_limits(made: Iterable[GenerationRequest]) -> list[GenerationRequest]:
+    """Stop making a call's requests as soon as they are too many or too long together."""
+    requests, tokens, logprobs = [], 0, 0
+    for request in made:
+        requests.append(request)
+        params, length = request.params, len(request.prompt_token_ids)
+        tokens += length * params.n
+        logprobs += 0 if params.prompt_logprobs is None else length * (1 + params.prompt_logprobs)
+        for what, count, most, param in (
+            ("sequences (prompts times n)", len(requests) * params.n, limits.SEQUENCES, "n"),
+            ("prompt tokens (times n)", tokens, limits.CALL_TOKENS, "prompt"),
+            ("prompt logprobs", logprobs, limits.CALL_LOGPROBS, "prompt_logprobs"),
+        ):
+            if count > most:
+                raise InvalidRequestError(f"the call has more than {most} {what}; split it", param)
+    return requests
+
+
+class Reply(ABC):
+    """A whole reply is made of the same pieces as a streamed one, each sample's news arriving all at once."""
+
+    def __init__(self, call: Call[Any], requests: Sequence[GenerationRequest]) -> None:
+        self._call = call
+        self._body: GenerationBody = call.body
+        self._requests = requests
+        self._samples = requests[0].params.n
+        self._generated = 0
+        self._cached: dict[int, int] = {}
+
+    @abstractmethod
+    def heading(self) -> Object: ...
+
+    @abstractmethod
+    def choices(self, index: int, news: RequestOutput, sample: CompletionOutput) -> list[Object]:
+        """Describe a sample's news. A stream may take any number of chunks for that; a whole reply takes one choice."""
+
+    def about_the_prompt(self, news: RequestOutput) -> Object:
+        """Return fields that go beside the choices, once."""
+        return {}
+
+    async def send(self) -> Response:
+        job = self._call.start(self._requests, streams=bool(self._body.stream))
+        if job.streams:
+            return EventStream(self._chunks(job))
+        await job.wait()
+        params = self._requests[0].params
+        tokens = sum(len(sample.tokens) for request in self._requests for sample in request.samples)
+        with_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        return await reply_with(self._whole, tokens * with_logprobs * (2 + (params.logprobs or 0)))
+
+    def spell(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._requests[0].tokenizer.token_text(token_id)
+
+    def prompt_logprobs(self, news: RequestOutput) -> list[Object | None] | None:
+        if self._body.prompt_logprobs is None or news.prompt_logprobs is None:
+            return None
+        return [
+            row and {str(i): {**vars(each), "logprob": finite(each)} for i, each in row.items()}
+            for row in news.prompt_logprobs
+        ]
+
+    def _choices_of(self, prompt: int, news: RequestOutput) -> Iterable[Object]:
+        self._cached[prompt] = news.num_cached_tokens
+        for sample in news.outputs:
+            self._generated += len(sample.token_ids)
+            yield from self.choices(prompt * self._samples + sample.index, news, sample)
+
+    def _whole(self) -> Object:
+        results = [request.take_news() for request in self._requests]
+        choices = [choice for prompt, news in enumerate(results) for choice in self._choices_of(prompt, news)]
+        return {**self.heading(), "choices": choices, "usage": self._usage(), **self.about_the_prompt(results[0])}
+
+    async def _chunks(self, job: Job) -> AsyncGenerator[list[object], None]:
+        heading, options = self.heading(), self._body.stream_options or StreamOptions()
+        first = True
+        async for unread in job.news():
+            chunks: list[object] = []
+            for prompt, news in unread.items():
+                for choice in self._choices_of(prompt, news):
+                    chunk = {**heading, "choices": [choice], **(self.about_the_prompt(news) if first else {})}
+                    if options.include_usage:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                    chunks.append(chunk)
+                    first = False
+            yield chunks
+        if options.include_usage:
+            yield [{**heading, "choices": [], "usage": self._usage()}]
+
+    def _usage(self) -> Object:
+        prompt_tokens = sum(len(request.prompt_token_ids) for request in self._requests)
+        usage: Object = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt_tokens + self._generated,
+        }
+        if self._call.model.settings.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached.values())}
+        return usage
+
+
+def finite(entry: Logprob) -> float:
+    return max(entry.logprob, _LEAST_LOGPROB)

@@ -1,0 +1,32 @@
+"""What one call may hold. docs/limits.md states each; those that an operator can change are in `settings`."""
+
+BODY_SECONDS = 120
+BODIES_IN_MEMORY = 16
+"""How many times the largest body may be held at once, over all clients."""
+CONTAINERS = 1_000_000
+"""JSON arrays and objects, each of which takes some 20 times its text's size in memory."""
+
+PROMPTS = 2048
+SAMPLES = 256
+SEQUENCES = 4096
+"""Prompts times samples."""
+CALL_TOKENS = 1 << 23
+"""Prompt tokens times samples."""
+CALL_LOGPROBS = 1 << 21
+"""Prompt tokens times the logprobs reported for each."""
+TEXT_CHARACTERS = 1 << 20
+CHARACTERS_PER_TOKEN = 16
+"""A text may be longer than `TEXT_CHARACTERS` if it has at most this many characters for each token of context."""
+
+MESSAGES = 10_000
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
+TOKEN_IDS_LISTED = 1 << 19
+TOOLS = 512
+GRAMMAR_CHARACTERS = 1 << 18
+REQUEST_ID_CHARACTERS = 256
+
+IMAGES = 64
+IMAGE_BYTES = 20 << 20
+IMAGE_SECONDS = 10
+IMAGE_REDIRECTS = 3

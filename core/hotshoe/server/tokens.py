@@ -1,0 +1,47 @@
+"""POST /tokenize and /detokenize."""
+
+from starlette.responses import Response
+
+from hotshoe._errors import InvalidRequestError
+from hotshoe.engine.intake import in_vocabulary
+from hotshoe.server import conversations
+from hotshoe.server.bodies import DetokenizeBody, TokenizeBody
+from hotshoe.server.call import Call
+from hotshoe.server.replies import json_reply
+
+
+async def tokenize(call: Call[TokenizeBody]) -> Response:
+    """Return the token ids of a text, or of a conversation as the model would get it."""
+    body, runtime = call.body, call.model.calls.runtime
+
+    def answer() -> Response:
+        if body.prompt is not None and body.messages is None:
+            call.check_length(len(body.prompt), "prompt")
+            text, special = body.prompt, body.add_special_tokens is not False
+        elif body.messages is not None and body.prompt is None:
+            messages = conversations.plain(body.messages)
+            options = conversations.template_options(call, messages)
+            template, variables = options.pop("chat_template"), options.pop("chat_template_kwargs")
+            text = runtime.generation().chat_prompt(messages, template, options | variables)
+            special = bool(body.add_special_tokens)
+        else:
+            raise InvalidRequestError("give either prompt or messages", "prompt")
+        tokens = runtime.tokenizer.encode(text, add_special_tokens=special).token_ids
+        spelt = runtime.tokenizer.transformers.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return json_reply(
+            {"count": len(tokens), "max_model_len": call.model.context, "tokens": tokens, "token_strs": spelt}
+        )
+
+    return await call.prepare(answer)
+
+
+async def detokenize(call: Call[DetokenizeBody]) -> Response:
+    """Return the text of token ids."""
+    tokenizer = call.model.calls.runtime.tokenizer
+
+    def answer() -> Response:
+        call.check_length(len(call.body.tokens), "tokens")
+        token_ids = in_vocabulary(call.body.tokens, len(tokenizer.transformers), "tokens")
+        return json_reply({"prompt": tokenizer.decode(token_ids)})
+
+    return await call.prepare(answer)
