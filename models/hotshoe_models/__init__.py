@@ -40,8 +40,12 @@ _ARCHITECTURES = {
 
 @hookimpl
 def hotshoe_models() -> list[ModelSpec]:
-    return [
+    implemented = [
         ModelSpec(architecture=architecture, model=f"{__name__}.{model}", tasks=tasks)
         for model, architectures in _ARCHITECTURES.items()
         for architecture, tasks in architectures.items()
     ]
+    fallback = ModelSpec(
+        architecture="TransformersForCausalLM", model=f"{__name__}.fallback:Fallback", tasks=_GENERATES, fallback=True
+    )
+    return [*implemented, fallback]

@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from hotshoe import LLM, ModelLoadError
+from hotshoe import LLM, ConfigurationError, ModelLoadError
 from tests.support import checkpoints
 from tests.support.reference import answers, assert_matches_reference, greedy, random_prompts
 
@@ -16,7 +16,9 @@ ROPE_SCALINGS = [
     {"rope_type": "dynamic", "factor": 2.0},
     {"rope_type": "yarn", "factor": 8.0, **ORIGINAL},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
 ]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [3.0] * 6}
 
 
 def assert_generates_like_transformers(folder):
@@ -47,6 +49,25 @@ def test_llama(tmp_path, fields):
 )
 def test_gpt2(tmp_path, fields):
     assert_generates_like_transformers(checkpoints.save_gpt2(tmp_path, **fields))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"rope_type": "linear", "factor": 2.0}, 200),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 100}, 200),
+        ({"rope_type": "dynamic", "factor": 2.0}, 100),
+        ({**LONGROPE, **ORIGINAL}, 64),
+        ({**LONGROPE, **ORIGINAL, "short_factor": LONGROPE["long_factor"]}, 100),
+    ],
+)
+def test_a_rope_scaling_is_right_up_to_the_end_of_the_context_it_gives(tmp_path, caplog, scaling, context):
+    checkpoints.save_llama(tmp_path, max_position_embeddings=100, rope_parameters={"rope_theta": 500.0, **scaling})
+    llm = LLM(tmp_path, dtype="float32", max_num_batched_tokens=32)
+    assert ("longrope would switch" in caplog.text) == (context == 64)
+    assert_matches_reference(tmp_path, llm.generate(random_prompts(context - 12), greedy(prompt_logprobs=1))[0])
+    with pytest.raises(ConfigurationError, match=f"the model's {context} positions"):
+        LLM(tmp_path, max_model_len=context + 1)
 
 
 def test_the_older_spelling_of_rope(llama_copy):

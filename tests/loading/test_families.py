@@ -1,23 +1,80 @@
 """Every architecture, for every task, against transformers."""
 
 import pytest
-import torch
 import transformers
 
-from hotshoe import LLM
-from tests.support import families
-from tests.support.reference import assert_matches_reference, greedy, random_prompts
+from hotshoe import LLM, ModelLoadError
+from hotshoe_models import hotshoe_models
+from tests.support import checkpoints, families
 
-PROMPTS = random_prompts(45, 1, 14)
-SMALL = {"dtype": "float32", "max_num_batched_tokens": 32, "num_gpu_blocks_override": 16}
+ALL = {**families.DECODERS, **families.ENCODERS}
 
 
 def assert_replays_in_one_call(llm):
     assert llm._calls.runtime.engine._executor._runner.model.segments == 1
 
 
+def test_every_registered_family_is_tested():
+    tested = {transformers.CONFIG_MAPPING[kind].__name__.removesuffix("Config") for kind, _ in ALL.values()}
+    classifiers = {spec.architecture for spec in hotshoe_models() if "classify" in spec.tasks}
+    assert classifiers == {f"{family}ForSequenceClassification" for family in tested}
+
+
 @pytest.mark.parametrize("name", families.DECODERS)
 def test_a_decoder_generates_like_transformers(tmp_path, name):
-    llm = LLM(families.save(tmp_path, name), **SMALL)
-    for result in llm.generate(PROMPTS, greedy(prompt_logprobs=1)):
-        assert_matches_reference(tmp_path, result)
+    llm = families.load(families.save(tmp_path, name))
+    families.assert_generates_like_transformers(llm, tmp_path)
+    assert_replays_in_one_call(llm)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_bare_model_embeds_like_transformers(tmp_path, name):
+    llm = families.load(families.save(tmp_path, name, transformers.AutoModel), pooler_config=families.RAW_MEAN)
+    families.assert_embeds_like_transformers(llm, tmp_path)
+    assert_replays_in_one_call(llm)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_classifier_scores_like_transformers(tmp_path, name):
+    families.save(tmp_path, name, transformers.AutoModelForSequenceClassification, num_labels=3)
+    families.assert_classifies_like_transformers(families.load(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_decoder_is_bidirectional_where_its_config_says_so(tmp_path, name):
+    families.save(tmp_path, name, is_causal=False)
+    llm = families.load(tmp_path, runner="pooling", pooler_config=families.RAW_MEAN)
+    families.assert_embeds_like_transformers(llm, tmp_path)
+    with pytest.raises(ModelLoadError, match="bidirectional, so it cannot generate"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("fields", [{"enable_bias": False}, {"_remove_final_layer_norm": True}])
+def test_opt_with_parts_left_out(tmp_path, fields):
+    families.assert_generates_like_transformers(families.load(families.save(tmp_path, "opt", **fields)), tmp_path)
+
+
+def test_roberta_has_two_positions_fewer_than_its_table_has_rows(tmp_path):
+    families.save(tmp_path, "roberta", transformers.AutoModelForMaskedLM, max_position_embeddings=47)
+    llm = families.load(tmp_path, pooler_config=families.RAW_MEAN)
+    families.assert_embeds_like_transformers(llm, tmp_path)
+    assert len(llm.embed("x" * 100)[0].prompt_token_ids) == 45
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    ("name", "switch"),
+    [("llama", "attention_bias"), ("llama", "mlp_bias"), ("qwen3", "attention_bias"), ("opt", "enable_bias")],
+)
+def test_the_tensors_win_over_what_the_config_says_of_biases(tmp_path, caplog, name, switch, stored):
+    families.save(tmp_path, name, **{switch: stored})
+    llm = families.load(tmp_path, hf_overrides={switch: not stored})
+    families.assert_generates_like_transformers(llm, tmp_path)
+    assert f"says {switch}={str(not stored).lower()}, but the checkpoint" in caplog.text
+
+
+def test_one_missing_bias_is_still_an_error(tmp_path):
+    families.save(tmp_path, "llama", attention_bias=True)
+    checkpoints.edit_tensors(tmp_path, lambda tensors: tensors.pop("model.layers.1.self_attn.v_proj.bias"))
+    with pytest.raises(ModelLoadError, match=r"lacks the tensor model.layers.1.self_attn.v_proj.bias$"):
+        LLM(tmp_path)

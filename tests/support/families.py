@@ -1,8 +1,15 @@
 """A tiny random checkpoint of each architecture, and of each variation that takes another path through its code."""
 
+import pytest
+import torch
 import transformers
 
+from hotshoe import LLM
 from tests.support import checkpoints
+from tests.support.reference import assert_matches_reference, greedy, random_prompts
+
+PROMPTS = random_prompts(45, 1, 14)
+RAW_MEAN = {"pooling_type": "MEAN", "use_activation": False}
 
 _ROTARY = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4, num_key_value_heads=2)
 _OPT = dict(hidden_size=48, ffn_dim=72, num_attention_heads=4)
@@ -22,16 +29,22 @@ DECODERS = {
     "qwen3-moe": ("qwen3_moe", dict(_ROTARY, **_EXPERTS, decoder_sparse_step=2)),
     "qwen3-moe-renormalised": ("qwen3_moe", dict(_ROTARY, **_EXPERTS, norm_topk_prob=True, mlp_only_layers=[1])),
 }
-_ENCODER = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4)
+_PLAIN = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4)
+_GEMMA = dict(_ROTARY, head_dim=16, sliding_window=9, query_pre_attn_scalar=10)
+FALLBACKS = {
+    "gemma2": ("gemma2", dict(_GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)),
+    "gpt-neox": ("gpt_neox", _PLAIN),
+    "phi": ("phi", dict(_PLAIN, qk_layernorm=True)),
+}
 ENCODERS = {
-    "bert": ("bert", _ENCODER),
-    "roberta": ("roberta", dict(_ENCODER, type_vocab_size=1, pad_token_id=1)),
-    "xlm-roberta": ("xlm-roberta", dict(_ENCODER, type_vocab_size=1, pad_token_id=1)),
+    "bert": ("bert", _PLAIN),
+    "roberta": ("roberta", dict(_PLAIN, type_vocab_size=1, pad_token_id=1)),
+    "xlm-roberta": ("xlm-roberta", dict(_PLAIN, type_vocab_size=1, pad_token_id=1)),
 }
 
 
 def save(folder, name, head=transformers.AutoModelForCausalLM, **fields):
-    model_type, sizes = {**DECODERS, **ENCODERS}[name]
+    model_type, sizes = {**DECODERS, **FALLBACKS, **ENCODERS}[name]
     return save_as(folder, model_type, head, **{**sizes, **fields})
 
 
@@ -42,3 +55,29 @@ def save_as(folder, model_type, head=transformers.AutoModelForCausalLM, **fields
     return checkpoints._save(
         folder, head.from_config, transformers.AutoConfig.for_model(model_type, **fields), tokenizer
     )
+
+
+def load(folder, **options):
+    """Steps are small, so that the longest prompt is cut into chunks."""
+    return LLM(folder, **{"dtype": "float32", "max_num_batched_tokens": 32, "num_gpu_blocks_override": 16, **options})
+
+
+def assert_generates_like_transformers(llm, folder):
+    for result in llm.generate(PROMPTS, greedy(6, prompt_logprobs=1)):
+        assert_matches_reference(folder, result)
+
+
+@torch.no_grad()
+def assert_embeds_like_transformers(llm, folder):
+    reference = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
+    for result in llm.embed(PROMPTS):
+        expected = reference(torch.tensor([result.prompt_token_ids])).last_hidden_state[0].mean(0)
+        assert result.outputs.embedding == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@torch.no_grad()
+def assert_classifies_like_transformers(llm, folder):
+    reference = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    for result in llm.classify(PROMPTS):
+        expected = reference(torch.tensor([result.prompt_token_ids])).logits[0].log_softmax(-1)
+        assert torch.tensor(result.outputs.probs).log().tolist() == pytest.approx(expected.tolist(), abs=1e-3)

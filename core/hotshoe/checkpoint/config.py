@@ -1,17 +1,35 @@
 """config.json and generation_config.json: which model file runs a checkpoint, and for what task."""
 
+import copy
+import inspect
+import logging
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from hotshoe._discovery import Plugins
 from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError, ModelLoadError, one_line
+from hotshoe._errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
 from hotshoe.plugin import ModelSpec, Task, WeightFormat, WeightFormatSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+# Older quantisers leave config.json alone, write a file of their own, and may not name their method in it.
+_QUANTISERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Switches in config.json, and how the names of the tensors that each one stands for end.
+_BIAS_SWITCHES = {
+    "attention_bias": (
+        "self_attn.q_proj.bias",
+        "self_attn.k_proj.bias",
+        "self_attn.v_proj.bias",
+        "self_attn.o_proj.bias",
+    ),
+    "mlp_bias": ("mlp.gate_proj.bias", "mlp.up_proj.bias", "mlp.down_proj.bias"),
+    "enable_bias": ("self_attn.q_proj.bias", "fc1.bias"),
+}
+
+_logger = logging.getLogger("hotshoe")
 
 
 class ModelConfig:
@@ -20,7 +38,10 @@ class ModelConfig:
         if stored is None:
             raise ModelLoadError(f"{source.name} has no config.json, so it is not a transformers checkpoint")
         self._name = source.name
-        self.fields: dict[str, Any] = _with_overrides(stored, args.hf_overrides or {})
+        self._registry = plugins.models
+        self.fields: dict[str, Any] = _with_overrides(
+            _with_quantization_config(stored, source), args.hf_overrides or {}
+        )
         self.spec = _find_model(source.name, self.fields, plugins.models)
         self.weight_format = _find_format(source.name, self.fields.get("quantization_config"), plugins.formats)
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
@@ -32,11 +53,41 @@ class ModelConfig:
         """Construct the model, without weights."""
         try:
             model: Model = pkgutil.resolve_name(self.spec.model)(self.transformers, context)
-        except ModelLoadError:
+        except HotshoeError as error:
+            if self.spec.fallback and isinstance(error, ModelLoadError):
+                why = f", and the fallback cannot run it: {error}"
+                raise _not_implemented(self._name, self.fields, self._registry, why) from error
             raise
         except Exception as error:
             raise ModelLoadError(f"{self._name} cannot be built from its config.json: {one_line(error)}") from error
         return model
+
+    def believe(self, tensor_names: Collection[str]) -> bool:
+        """Turn on or off the biases that the tensors contradict the config about. If any, the model must be rebuilt.
+
+        A checkpoint with some of a kind of bias and not the others is broken, and the loader names what it lacks.
+        """
+        config, changed = self.transformers, False
+        if any(name.endswith(".qweight") for name in tensor_names):
+            return False  # GPTQ writes biases of zeros where the model has none, and the loader drops those
+        for switch, endings in _BIAS_SWITCHES.items():
+            # Only for a switch that the architecture knows, of layers that the checkpoint has under these names.
+            weight = endings[0].replace(".bias", ".")
+            if switch not in inspect.signature(type(config)).parameters or not any(
+                weight in name for name in tensor_names
+            ):
+                continue
+            stored = any(name.endswith(endings) for name in tensor_names)
+            if stored != bool(getattr(config, switch)):
+                facts = (switch, "false" if stored else "true", "has" if stored else "lacks")
+                _logger.warning(
+                    "config.json of %s says %s=%s, but the checkpoint %s those biases; following the tensors",
+                    self._name,
+                    *facts,
+                )
+                setattr(config, switch, stored)
+                changed = True
+        return changed
 
     def eos_token_ids(self) -> set[int]:
         """Collect every id that either file declares; chat models often end a turn with one that the other lacks."""
@@ -47,6 +98,17 @@ class ModelConfig:
         """Return what the model's authors recommend, as arguments for `SamplingParams`."""
         stated = {name: self._generation[name] for name in _SAMPLING_DEFAULTS if self._generation.get(name) is not None}
         return {"max_tokens" if name == "max_new_tokens" else name: value for name, value in stated.items()}
+
+
+def _with_quantization_config(stored: dict[str, Any], source: ModelSource) -> dict[str, Any]:
+    if stored.get("quantization_config"):
+        return stored
+    if settings := stored.get("compression_config"):
+        return {**stored, "quantization_config": settings}
+    for file, method in _QUANTISERS_FILES.items():
+        if settings := source.read_json(file):
+            return {**stored, "quantization_config": {"quant_method": method, **settings}}
+    return stored
 
 
 def _with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,14 +137,32 @@ def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, Mod
     for architecture in map(str, architectures):
         if architecture in registry:
             return registry[architecture]
-    supported = ", ".join(sorted(registry))
-    raise ModelLoadError(f"{name} is a {architectures[0]}, which no plugin implements; supported are {supported}")
+    for spec in reversed(list(registry.values())):  # another package's before ours
+        if spec.fallback:
+            return spec
+    raise _not_implemented(name, fields, registry)
+
+
+def _not_implemented(
+    name: str, fields: Mapping[str, Any], registry: Mapping[str, ModelSpec], why: str = ""
+) -> ModelLoadError:
+    families: dict[str, str] = {}
+    for spec in registry.values():
+        if not spec.fallback:
+            families.setdefault(spec.model, spec.architecture)
+    return ModelLoadError(
+        f"{name} is a {fields['architectures'][0]}, which no plugin implements{why}. "
+        f"Plugins implement the families of {', '.join(sorted(families.values()))}"
+    )
 
 
 def _find_format(name: str, settings: object, registry: Mapping[str, WeightFormatSpec]) -> WeightFormat | None:
     if not settings:
         return None
-    method = str(settings.get("quant_method", "unnamed") if isinstance(settings, dict) else settings)
+    method = str(settings)
+    if isinstance(settings, dict):
+        implied = "bitsandbytes" if settings.keys() & {"load_in_4bit", "load_in_8bit"} else "unnamed"
+        method = str(settings.get("quant_method", implied)).lower()
     if method not in registry:
         raise ModelLoadError(f"{name} is quantised ({method}), and no plugin reads that weight format")
     try:
@@ -122,6 +202,6 @@ def _transformers_config(name: str, fields: Mapping[str, Any]) -> Any:
     try:
         # The mapping is lazy, and its `get` finds nothing.
         known = fields.get("model_type") in CONFIG_MAPPING
-        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(dict(fields))
+        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(copy.deepcopy(fields))
     except Exception as error:
         raise ModelLoadError(f"config.json of {name} is not valid: {one_line(error)}") from error

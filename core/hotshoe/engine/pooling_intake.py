@@ -32,6 +32,7 @@ class PoolingIntake:
         self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)] if classifies else []
         self._rules = rules
         self._tokenizer = tokenizer
+        tokenizer.append_declared_eos()
         self._context = context
         self._vocab_size = vocab_size
         self._classifies = classifies

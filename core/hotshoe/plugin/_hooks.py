@@ -54,6 +54,8 @@ class ModelSpec:
     """What checkpoints of this architecture can do. The first is the default."""
     config_type: str | None = None
     """The `model_type` as which transformers reads config.json, if it does not know the checkpoint's own."""
+    fallback: bool = False
+    """Whether it is also tried for every architecture that nothing implements. It must refuse what it cannot run."""
 
 
 @dataclass(frozen=True, kw_only=True)

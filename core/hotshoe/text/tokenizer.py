@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, safe to use from several threads."""
 
+import json
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 from hotshoe._errors import InvalidRequestError, ModelLoadError, one_line
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+# Checkpoints' own tokenizer classes that add nothing to their files, and whose code is therefore never run.
+_NEEDLESS_CLASSES = ("MiniCPMVTokenizerFast", "Qwen2TokenizerFast")
 
 
 class Encoded(NamedTuple):
@@ -23,12 +26,16 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
+            settings_file = folder / "tokenizer_config.json"
+            settings = json.loads(settings_file.read_bytes()) if settings_file.is_file() else {}
+            runs_code = _runs_own_code(settings, folder, trust_remote_code)
             self.transformers: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust_remote_code, local_files_only=True
+                folder, config=config, trust_remote_code=runs_code, local_files_only=True
             )
         except Exception as error:
             raise ModelLoadError(f"the tokenizer of {name} cannot be loaded: {one_line(error)}") from error
         self._backend = getattr(self.transformers, "backend_tokenizer", None)
+        self._declares_eos = settings.get("add_eos_token") is True
         if lower_case:
             self._add_lower_casing()
         added = self.transformers.added_tokens_decoder
@@ -40,6 +47,14 @@ class Tokenizer:
         """Any whole piece of text. Tokens that are decoded after it read as they do in mid-text."""
         self._anchor_length = len(self.decode(self.anchor))
         self._token_texts: dict[int, str] = {}
+
+    def append_declared_eos(self) -> None:
+        """Honour `add_eos_token`, which transformers ignores beside a tokenizer.json. Only pooling wants that."""
+        closed = self.encode("a", add_special_tokens=True).token_ids
+        if self._declares_eos and closed[-1:] != [self.transformers.eos_token_id]:
+            # Either setting rebuilds the whole template, so what it does at the start must be restated.
+            self.transformers.add_bos_token = closed != self.anchor and closed[0] == self.transformers.bos_token_id
+            self.transformers.add_eos_token = True
 
     def encode(
         self, text: str, pair: str | None = None, *, add_special_tokens: bool, max_length: int | None = None
@@ -97,3 +112,18 @@ class Tokenizer:
             raise ModelLoadError("do_lower_case needs a tokenizer that the tokenizers library can run")
         existing = [self._backend.normalizer] if self._backend.normalizer is not None else []
         self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+
+
+def _runs_own_code(settings: Mapping[str, Any], folder: Path, trusted: bool) -> bool:
+    declared = settings.get("auto_map") or {}
+    classes = [
+        each for each in (declared.get("AutoTokenizer") or () if isinstance(declared, dict) else declared) if each
+    ]
+    if not classes:
+        return trusted
+    if classes[-1].rpartition(".")[2] in _NEEDLESS_CLASSES:
+        return False
+    # tokenizer.json says everything about a tokenizer. A bare vocabulary leaves the rules to the class.
+    if not trusted and not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"it needs its own code, {classes[-1]}; pass trust_remote_code=True if you trust that")
+    return trusted

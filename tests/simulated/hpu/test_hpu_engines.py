@@ -3,7 +3,7 @@ import pytest
 
 from hotshoe import LLM
 from hotshoe.conformance import run_checks
-from tests.support import checkpoints
+from tests.support import checkpoints, layouts
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, scheduler_of, tokens
 from tests.support.watching import mixed_requests, syncs_in_forward_passes
 
@@ -47,6 +47,14 @@ def test_embedding_compiles_nothing_new(mode, bridge, tiny_bert):
     llm.embed(random_prompts(*range(1, 65, 3), vocabulary=range(5, 100)))
     assert compiled_so_far(bridge) == warm
     assert set(syncs) == {0}
+
+
+def test_gte_qwen2_embeds_as_on_the_host(mode, bridge, tmp_path):
+    """The request that once killed a Gaudi server: an embedding, from a model that is named as a decoder."""
+    texts = ["the cat sat on the mat", "", "the cat " * 30]
+    expected = LLM(layouts.save_gte_qwen2(tmp_path), device="cpu", dtype="float32").embed(texts)
+    for ours, theirs in zip(LLM(tmp_path, **SMALL).embed(texts), expected, strict=True):
+        assert ours.outputs.embedding == pytest.approx(theirs.outputs.embedding, abs=1e-5)
 
 
 def test_warm_up_does_not_grow_with_depth(bridge, tmp_path):

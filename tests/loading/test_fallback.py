@@ -1,0 +1,129 @@
+"""Decoders that have no file of their own run by transformers' code, or are refused by name."""
+
+import pytest
+import torch
+import transformers
+from transformers.models.gemma2 import modeling_gemma2
+
+from hotshoe import LLM, ConfigurationError, ModelLoadError
+from hotshoe.layers import ModelContext, Ranks
+from hotshoe_models.fallback import Fallback
+from tests.support import checkpoints, families
+
+SIZES = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4, num_key_value_heads=2)
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [3.0] * 6}
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return families.save(tmp_path_factory.mktemp("gemma"), "gemma2")
+
+
+@pytest.mark.parametrize("name", families.FALLBACKS)
+def test_it_generates_and_embeds_like_transformers(tmp_path, caplog, name):
+    families.assert_generates_like_transformers(families.load(families.save(tmp_path, name)), tmp_path)
+    embedder = families.load(tmp_path, runner="pooling", pooler_config=families.RAW_MEAN)
+    families.assert_embeds_like_transformers(embedder, tmp_path)
+    assert not [record for record in caplog.records if record.name.startswith("hotshoe")]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("cohere", {"logit_scale": 0.5}),
+        ("gemma3_text", {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("phi", {"tie_word_embeddings": True}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
+        ("phi3", {"sliding_window": 9}),
+    ],
+)
+def test_scaled_logits_tied_heads_with_a_bias_windows_and_rope(tmp_path, model_type, fields):
+    families.save_as(tmp_path, model_type, **SIZES, **fields)
+    families.assert_generates_like_transformers(families.load(tmp_path), tmp_path)
+
+
+def test_it_can_be_asked_for_by_name(tiny_llama):
+    llm = families.load(tiny_llama, hf_overrides={"architectures": ["TransformersForCausalLM"]})
+    families.assert_generates_like_transformers(llm, tiny_llama)
+
+
+def test_the_loader_is_as_strict_as_ever(tmp_path):
+    def change(tensors):
+        tensors["gpt_neox.layers.0.attention.masked_bias"] = torch.tensor(-1e9)  # as in Pythia's files
+        tensors["gpt_neox.layers.1.stray.weight"] = tensors.pop("gpt_neox.layers.1.input_layernorm.weight")
+        del tensors["embed_out.weight"]
+
+    checkpoints.edit_tensors(families.save(tmp_path, "gpt-neox"), change)
+    lacks = "lacks the tensors gpt_neox.layers.1.input_layernorm.weight, embed_out.weight"
+    with pytest.raises(ModelLoadError, match=f"{lacks}, and has no place .* tensor gpt_neox.layers.1.stray.weight$"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "model_type", "reason"),
+    [
+        ("BloomForCausalLM", "bloom", "does not let its attention be replaced"),
+        ("FalconForCausalLM", "falcon", "does not let its attention be replaced"),
+        ("MptForCausalLM", "mpt", "does not let its attention be replaced"),
+        ("MambaForCausalLM", "mamba", "does not let its attention be replaced"),
+        ("Gemma2ForSequenceClassification", "gemma2", "only Gemma2ForCausalLM could"),
+        ("Gemma3ForConditionalGeneration", "gemma3", "more than a text decoder"),
+        ("OlmoeForCausalLM", "olmoe", "experts"),
+        ("GptOssForCausalLM", "gpt_oss", "experts"),
+        ("AcmeForCausalLM", "acme", "own model code is never run"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_by_name(tmp_path, architecture, model_type, reason):
+    checkpoints.byte_level_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('a checkpoint ran its code')")
+    own_code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    fields = {"architectures": [architecture], "model_type": model_type, "auto_map": own_code}
+    checkpoints.edit_json(tmp_path / "config.json", **fields, num_hidden_layers=2)
+    with pytest.raises(ModelLoadError, match=f"is a {architecture}, .*{reason}"):
+        LLM(tmp_path, trust_remote_code=True)
+
+
+def skip_attention(forward):
+    return lambda self, hidden_states, **kw: (
+        forward(self, hidden_states, **kw) if self.layer_idx else (hidden_states, None)
+    )
+
+
+def add_sinks(forward):
+    return lambda self, **kw: forward(self, **kw, s_aux=torch.zeros(4))
+
+
+def add_to_the_mask(forward):
+    return lambda self, attention_mask, **kw: forward(self, attention_mask=attention_mask + 1, **kw)
+
+
+def recur(forward):
+    return lambda self, x: forward(self, x + 0.1 * x.roll(1, dims=1))
+
+
+def count_rows(forward):
+    return lambda self, x, positions: forward(self, x, torch.arange(x.shape[1])[None])
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "reason"),
+    [
+        ("Attention", skip_attention, "only 1 of its 2 layers"),
+        ("Attention", add_sinks, "its attention has sinks"),
+        ("Attention", add_to_the_mask, "an attention mask of its own"),
+        ("MLP", recur, "outside attention"),
+        ("RotaryEmbedding", count_rows, "outside attention"),
+    ],
+)
+def test_a_model_that_only_claims_to_be_compatible_is_found_out(gemma, monkeypatch, part, change, reason):
+    module = getattr(modeling_gemma2, f"Gemma2{part}")
+    monkeypatch.setattr(module, "forward", change(module.forward))
+    with pytest.raises(ModelLoadError, match=f"Gemma2ForCausalLM.*{reason}"):
+        LLM(gemma)
+
+
+def test_it_is_refused_under_tensor_parallelism(gemma):
+    config = transformers.AutoConfig.from_pretrained(gemma)
+    context = ModelContext(task="generate", ops=None, attention=None, device=None, precision=None, ranks=Ranks(count=2))
+    with pytest.raises(ConfigurationError, match=r"Gemma2ForCausalLM .* tensor_parallel_size must be 1"):
+        Fallback(config, context)
