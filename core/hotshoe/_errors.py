@@ -39,6 +39,10 @@ class EngineError(HotshoeError, RuntimeError):
     """A request failed while it ran, or the engine is closed."""
 
 
+class EngineDeadError(EngineError):
+    """A worker has died or hung, or the device is lost. Unlike a step that throws, this ends the engine."""
+
+
 def one_line(error: BaseException) -> str:
     """Describe someone else's exception so that it fits inside one of our messages."""
     text = " ".join(str(error).split())

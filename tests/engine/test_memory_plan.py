@@ -56,7 +56,8 @@ def test_what_cannot_fit_is_refused_with_the_sums_and_a_cure_that_works():
         "model does not fit with a context of 2048 tokens and steps of 32: weights 1000.00 MiB "
         "activations 32.00 MiB graphs 50.00 MiB cache for 2048 tokens 2.02 GiB needed 3.07 GiB "
         "The budget is 2.05 GiB at a utilisation of 1, with 2.05 GiB free of 2.05 GiB device. "
-        "You can: set max_model_len to 992 or less; use a smaller model or a device with more memory."
+        "You can: set max_model_len to 992 or less; "
+        "use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size."
     )
     assert plan(2098, max_model_len=992).blocks == 62
 

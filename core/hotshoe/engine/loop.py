@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hotshoe._errors import one_line
+from hotshoe._errors import EngineDeadError, one_line
+from hotshoe.engine.executor import Executor
 from hotshoe.engine.sequence import Swap
 from hotshoe.plugin import Step, StepHandle
 
@@ -50,14 +51,8 @@ class Flow(Protocol):
         ...
 
 
-class Executor(Protocol):
-    """Wherever the model runs."""
-
-    def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]: ...
-
-
 class Engine:
-    """Not thread-safe: one thread at a time drives it."""
+    """Not thread-safe: one thread at a time drives it. Only `check` and `close` are for any thread."""
 
     def __init__(self, flow: Flow, executor: Executor, *, overlaps_steps: bool) -> None:
         self.flow = flow
@@ -70,7 +65,10 @@ class Engine:
         return self.flow.busy or bool(self._in_flight)
 
     def step(self) -> Sequence[Request]:
-        """Advance by one step, and return the requests that have something new."""
+        """Advance by one step, and return the requests that have something new.
+
+        A step that throws fails only its guilty request. `EngineDeadError` means that no step can ever run again.
+        """
         while len(self._in_flight) < self._depth and (work := self.flow.next_work(in_flight=bool(self._in_flight))):
             try:
                 self._in_flight.append((work, self._executor.submit(work.step, work.swaps)))
@@ -101,9 +99,24 @@ class Engine:
         self._in_flight.clear()
         self.flow.reset()
 
+    def check(self) -> None:
+        """Raise `EngineDeadError` if no step could run, as when a worker has died while there was no work."""
+        if failure := self._executor.failure():
+            raise EngineDeadError(failure)
+
+    def close(self) -> None:
+        """End the workers, if they are other processes. A step that is waiting for them raises."""
+        self._executor.close()
+
     def _recover(self, work: Work, error: Exception) -> Sequence[Request]:
+        if isinstance(error, EngineDeadError):
+            raise error
         _logger.debug("a step failed", exc_info=error)
         self._in_flight.clear()
+        try:
+            self._executor.recover()
+        except EngineDeadError as death:
+            raise death from error
         failed = self.flow.recover(work, f"the device failed to run this request: {one_line(error)}")
         if not failed:
             _logger.warning("a step failed (%s); its requests will each be retried alone", one_line(error))

@@ -2,8 +2,8 @@
 memory, so what another process takes in the meantime cannot be charged to this engine.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import InsufficientMemoryError
@@ -39,9 +39,58 @@ class MemoryPlan:
     step_tokens: int
     """The scheduler's budget. An input that cannot be chunked may exceed it, up to `size.tokens`."""
     blocks: int
-    summary: str
-    concession: str | None
-    """What was shrunk to make the model fit, to be told to the user."""
+    block_size: int
+    block_bytes: int
+    spare_blocks: int
+    weights: int
+    activations: int
+    graphs: int
+    swap: int
+    budget: int
+    budget_sum: str
+    """Where the budget comes from, in words."""
+    shrunk: tuple[str, ...] = ()
+
+    @property
+    def cache(self) -> int:
+        return (self.blocks + self.spare_blocks) * self.block_bytes
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """What takes memory, under the names that messages use."""
+        parts = {
+            "weights": self.weights,
+            "activations": self.activations,
+            "graphs": self.graphs,
+            f"cache for {self.blocks * self.block_size} tokens": self.cache,
+            "swap space": self.swap,
+        }
+        return {name: size for name, size in parts.items() if size}
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def summary(self) -> str:
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.parts.items())
+        return f"{parts}; budget {self.budget_sum}"
+
+    @property
+    def concession(self) -> str | None:
+        """What was shrunk to make the model fit, to be told to the user."""
+        return f"shrank {' and '.join(self.shrunk)} to fit in memory ({self.summary})" if self.shrunk else None
+
+    @property
+    def table(self) -> str:
+        rows = {**self.parts, "needed": self.total}
+        return "\n".join(f"  {name:<26}{format_bytes(size):>12}" for name, size in rows.items())
+
+
+class DoesNotFitError(InsufficientMemoryError):
+    """`least` is the smallest plan that the options allow, which is still over its budget."""
+
+    least: MemoryPlan
 
 
 def plan_memory(
@@ -49,6 +98,12 @@ def plan_memory(
 ) -> MemoryPlan:
     """Plan for `context` tokens. Only what the user left unset may shrink: first the step, then the context."""
     return _Planner(footprint, memory, capabilities, args).plan(context)
+
+
+def agree(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """Return the one plan that every rank can follow, given the best that each could do alone."""
+    tightest = min(plans, key=lambda plan: (plan.size.context, plan.step_tokens, plan.blocks))
+    return replace(tightest, blocks=min(plan.blocks for plan in plans))
 
 
 class _Planner:
@@ -75,17 +130,13 @@ class _Planner:
         if self._spare(tokens, context) < 0:
             least = context if args.max_model_len else min(context, _LEAST_CONTEXT)
             if self._spare(tokens, least) < 0:
-                raise InsufficientMemoryError(self._does_not_fit(tokens, least))
+                raise self._does_not_fit(tokens, least)
             context = self._longest_context(tokens, context)
 
         blocks = self._blocks(tokens, context)
         changes = [f"the step budget from {self._step_tokens} to {tokens} tokens"] * (tokens < self._step_tokens)
         changes += [f"the context from {wanted_context} to {context} tokens"] * (context < wanted_context)
-        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self._parts(tokens, context, blocks).items())
-        summary = f"{parts}; budget {self._budget_sum()}"
-        concession = f"shrank {' and '.join(changes)} to fit in memory ({summary})" if changes else None
-        size = self._size(tokens, context)
-        return MemoryPlan(size=size, step_tokens=tokens, blocks=blocks, summary=summary, concession=concession)
+        return replace(self._least(tokens, context), blocks=blocks, shrunk=tuple(changes))
 
     def _blocks_asked_for(self) -> int | None:
         args, footprint = self._args, self._footprint
@@ -102,22 +153,26 @@ class _Planner:
     def _blocks_for(self, context: int) -> int:
         return -(-context // self._footprint.block_size) if self._footprint.block_bytes else 0
 
-    def _parts(self, tokens: int, context: int, blocks: int | None = None) -> dict[str, int]:
-        """List what takes memory, by default with the smallest cache that will do."""
+    def _least(self, tokens: int, context: int) -> MemoryPlan:
+        """Plan with the smallest cache that will do, whether that fits or not."""
         footprint, size = self._footprint, self._size(tokens, context)
-        blocks = blocks or self._fixed_blocks or self._blocks_for(context)
-        parts = {
-            "weights": footprint.weights,
-            "activations": footprint.activations(size),
-            "graphs": footprint.graphs(size),
-            f"cache for {blocks * footprint.block_size} tokens": (blocks + footprint.spare_blocks)
-            * footprint.block_bytes,
-            "swap space": footprint.swap,
-        }
-        return {name: size for name, size in parts.items() if size}
+        return MemoryPlan(
+            size=size,
+            step_tokens=tokens,
+            blocks=self._fixed_blocks or self._blocks_for(context),
+            block_size=footprint.block_size,
+            block_bytes=footprint.block_bytes,
+            spare_blocks=footprint.spare_blocks,
+            weights=footprint.weights,
+            activations=footprint.activations(size),
+            graphs=footprint.graphs(size),
+            swap=footprint.swap,
+            budget=self._budget,
+            budget_sum=self._budget_sum(),
+        )
 
     def _spare(self, tokens: int, context: int) -> int:
-        return self._budget - sum(self._parts(tokens, context).values())
+        return self._budget - self._least(tokens, context).total
 
     def _longest_context(self, tokens: int, too_long: int) -> int:
         fits = 0
@@ -154,9 +209,9 @@ class _Planner:
             f"({(needed + footprint.spare_blocks) * footprint.block_bytes} bytes). Raise {option}{shorter}."
         )
 
-    def _does_not_fit(self, tokens: int, context: int) -> str:
-        args, parts = self._args, self._parts(tokens, context)
-        needed = sum(parts.values())
+    def _does_not_fit(self, tokens: int, context: int) -> DoesNotFitError:
+        args, least = self._args, self._least(tokens, context)
+        needed = least.total
         options = []
         if args.max_model_len and (longest := self._longest_context(tokens, context)):
             options.append(f"set max_model_len to {longest} or less")
@@ -170,12 +225,11 @@ class _Planner:
             options.append("free the memory that other programs hold")
         if args.dtype == "float32":
             options.append("use a 16-bit dtype")
-        options.append("use a smaller model or a device with more memory")
-        lines = [f"  {name:<26}{format_bytes(size):>12}" for name, size in {**parts, "needed": needed}.items()]
-        return "\n".join(
-            [
-                f"{args.model} does not fit with a context of {context} tokens and steps of {tokens}:",
-                *lines,
-                f"The budget is {self._budget_sum()}. You can: {'; '.join(options)}.",
-            ]
+        options.append("use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size")
+        where = f" on each of {args.tensor_parallel_size} ranks" * (args.tensor_parallel_size > 1)
+        error = DoesNotFitError(
+            f"{args.model} does not fit{where} with a context of {context} tokens and steps of {tokens}:\n"
+            f"{least.table}\nThe budget is {least.budget_sum}. You can: {'; '.join(options)}."
         )
+        error.least = least
+        return error

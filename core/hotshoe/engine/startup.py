@@ -1,23 +1,24 @@
 """From options to a running engine. Each thing that can be refused is checked before the next, costlier one."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from hotshoe._discovery import Plugins
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, InvalidRequestError, one_line
-from hotshoe.checkpoint.config import ModelConfig
-from hotshoe.checkpoint.pooling_rules import PoolingRules, read_pooling_rules
-from hotshoe.checkpoint.source import ModelSource
+from hotshoe._speculative_config import SpeculativeConfig
+from hotshoe.engine.executor import Executor
 from hotshoe.engine.generation_flow import GenerationFlow
 from hotshoe.engine.generation_intake import GenerationIntake
 from hotshoe.engine.intake import Context
 from hotshoe.engine.loop import Engine, Flow
-from hotshoe.engine.memory_plan import MemoryPlan, plan_memory
+from hotshoe.engine.memory_plan import MemoryPlan
 from hotshoe.engine.pooling_flow import PoolingFlow
 from hotshoe.engine.pooling_intake import PoolingIntake
+from hotshoe.engine.preparation import Checkpoint, require_dtype
 from hotshoe.engine.scheduler import SchedulerConfig
-from hotshoe.engine.worker import Worker
 from hotshoe.plugin import Platform, Task
 from hotshoe.text.tokenizer import Tokenizer
 
@@ -51,39 +52,25 @@ class Runtime:
 
 
 def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
-    try:
-        return _start(args, device, platform, plugins)
-    except HotshoeError:
-        raise
-    except Exception as error:
-        raise DeviceError(f"{args.model} failed to start on {device!r}: {one_line(error)}") from error
+    """Run the model in this process."""
+    if args.tensor_parallel_size > 1:
+        raise ConfigurationError("this runs on one device, so leave out tensor_parallel_size")
+    with explaining_failure(args, device):
+        require_dtype(args, device, platform)
+        checkpoint = Checkpoint(args, plugins)
+        tokenizer = checkpoint.tokenizer()
+        return start_on(checkpoint.worker(device, platform), device, checkpoint, tokenizer)
 
 
-def _start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
-    capabilities = platform.capabilities()
-    if args.dtype not in ("auto", *capabilities.dtypes):
-        raise ConfigurationError(f"the device {device!r} has no {args.dtype}; it has {', '.join(capabilities.dtypes)}")
-    source = _source(args, args.model, args.revision)
-    config = ModelConfig(source, args, plugins)
-    if config.task not in capabilities.tasks:
-        raise DeviceError(f"the device {device!r} cannot {config.task}; it can {', '.join(capabilities.tasks)}")
-    if config.task == "generate" and args.pooler_config:
-        raise ConfigurationError("pooler_config has no effect on a model that generates; add runner='pooling'")
-    rules = None if config.task == "generate" else read_pooling_rules(source, config, args.pooler_config)
-    tokenizer = _tokenizer(args, source, config, rules)
-
-    worker = Worker(platform, source, config, args, rules)
-    wanted = _wanted_context(args, worker.model.max_positions, tokenizer, rules)
-    footprint, memory = worker.footprint(), platform.memory()
-    plan = plan_memory(footprint, memory, capabilities, args, wanted)
-    worker.load()
-    if measured := worker.profile(plan.size):
-        plan = plan_memory(measured, memory, capabilities, args, wanted)
+def start_on(executor: Executor, device: str, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Runtime:
+    args, config, rules, report = checkpoint.args, checkpoint.config, checkpoint.rules, executor.report()
+    wanted = checkpoint.wanted_context(report.max_positions, tokenizer)
+    plan = executor.load(executor.plan(wanted))
     _logger.info("%s on %s: %s", args.model, device, plan.summary)
     if plan.concession:
         _logger.warning("%s", plan.concession)
 
-    context, vocab_size = Context(wanted, plan.size.context), worker.model.vocab_size
+    context, vocab_size = Context(wanted, plan.size.context), report.vocab_size
     intake: GenerationIntake | PoolingIntake
     flow: Flow
     if rules:
@@ -92,11 +79,11 @@ def _start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) 
             tokenizer,
             context,
             vocab_size=vocab_size,
-            output_size=worker.output_size,
+            output_size=report.output_size,
             classifies=config.task == "classify",
             config=config.fields,
         )
-        flow = PoolingFlow(plan.step_tokens, plan.size.sequences, worker.limits)
+        flow = PoolingFlow(plan.step_tokens, plan.size.sequences, report.limits)
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
         intake = GenerationIntake(args, tokenizer, context, vocab_size, eos_token_ids, config.sampling_defaults())
@@ -104,37 +91,23 @@ def _start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) 
             step_tokens=plan.step_tokens,
             sequences=plan.size.sequences,
             blocks=plan.blocks,
-            block_size=footprint.block_size,
-            host_blocks=worker.host_blocks,
+            block_size=plan.block_size,
+            host_blocks=report.host_blocks,
             prefix_caching=args.enable_prefix_caching,
-            limits=replace(worker.limits, chunked_prefill=footprint.chunks_prompts),
+            limits=report.limits,
         )
-        flow = GenerationFlow(scheduling, vocab_size)
+        flow = GenerationFlow(scheduling, vocab_size, SpeculativeConfig.parse(args.speculative_config))
 
-    worker.start(plan)
-    engine = Engine(flow, worker, overlaps_steps=worker.limits.overlaps_steps)
+    executor.start(plan)
+    engine = Engine(flow, executor, overlaps_steps=report.limits.overlaps_steps)
     return Runtime(args.model, config.task, tokenizer, intake, engine, plan)
 
 
-def _source(args: EngineArgs, name: str, revision: str | None) -> ModelSource:
-    return ModelSource(name, revision=revision, download_dir=args.download_dir, token=args.hf_token)
-
-
-def _tokenizer(args: EngineArgs, source: ModelSource, config: ModelConfig, rules: PoolingRules | None) -> Tokenizer:
-    if args.tokenizer or args.tokenizer_revision:
-        source = _source(args, args.tokenizer or args.model, args.tokenizer_revision)
-    return Tokenizer(
-        source.folder,
-        source.name,
-        None if args.tokenizer else config.transformers,
-        trust_remote_code=args.trust_remote_code,
-        lower_case=bool(rules and rules.lower_case),
-    )
-
-
-def _wanted_context(args: EngineArgs, positions: int, tokenizer: Tokenizer, rules: PoolingRules | None) -> int:
-    if args.max_model_len:
-        if args.max_model_len > positions:
-            raise ConfigurationError(f"max_model_len={args.max_model_len} exceeds the model's {positions} positions")
-        return args.max_model_len
-    return min(positions, int(rules.max_seq_length or tokenizer.transformers.model_max_length)) if rules else positions
+@contextmanager
+def explaining_failure(args: EngineArgs, device: str) -> Iterator[None]:
+    try:
+        yield
+    except HotshoeError:
+        raise
+    except Exception as error:
+        raise DeviceError(f"{args.model} failed to start on {device!r}: {one_line(error)}") from error

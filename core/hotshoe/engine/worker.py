@@ -1,30 +1,35 @@
 """A model on one device: everything between a step and its result."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError
+from hotshoe._errors import ConfigurationError, DeviceError, EngineDeadError, one_line
 from hotshoe._progress import progress_bar, with_progress
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.pooling_head import PoolingHead
 from hotshoe.checkpoint.pooling_rules import PoolingRules
+from hotshoe.checkpoint.quantizer import quantizer_for
 from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
-from hotshoe.checkpoint.tensors import list_tensors
-from hotshoe.engine.memory_plan import Footprint, MemoryPlan
+from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
+from hotshoe.engine.executor import WorkerReport
+from hotshoe.engine.memory_plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.sequence import Swap
-from hotshoe.layers import Attention, Linear, ModelContext
+from hotshoe.layers import Attention, Linear, ModelContext, Ranks
 from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
     GenerationSetup,
+    GenerationStep,
     ModelRunner,
     Ops,
     Platform,
@@ -42,12 +47,23 @@ _HIDDEN_STATES_ALIVE = 8
 
 
 class Worker:
-    """Constructing one checks the checkpoint's headers and allocates nothing. Then come `load` and `start`."""
+    """One rank, or alone the `Executor` in this process. Constructing one checks headers and allocates nothing.
+
+    `tensors` stands in for the list of the checkpoint's own, which would download them.
+    """
 
     def __init__(
-        self, platform: Platform, source: ModelSource, config: ModelConfig, args: EngineArgs, rules: PoolingRules | None
+        self,
+        platform: Platform,
+        source: ModelSource,
+        config: ModelConfig,
+        args: EngineArgs,
+        rules: PoolingRules | None,
+        ranks: Ranks | None = None,
+        tensors: Mapping[str, StoredTensor] | None = None,
     ) -> None:
         self._args = args
+        self._failure: str | None = None
         self._platform = platform
         self._transfer = platform.transfer()
         precision = platform.precision(args.dtype)
@@ -57,25 +73,26 @@ class Worker:
             attention=platform.attention(precision),
             device=platform.device,
             precision=precision,
+            ranks=ranks or Ranks(),
         )
-        self.model = model = config.build(context)
+        kinds, quantizer = platform.capabilities().weights, quantizer_for(args, config, platform.capabilities())
+        model = config.build(context)
         if args.load_format == "dummy":
-            loader = WeightLoader(model, model.names, random_tensors(model), source.name)
+            loader = WeightLoader(model, model.names, random_tensors(model), source.name, quantizer=quantizer)
         else:
-            kinds = platform.capabilities().weights
-            tensors = list_tensors(source, safetensors_only=args.load_format == "safetensors")
-            loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds)
+            tensors = tensors or list_tensors(source, safetensors_only=args.load_format == "safetensors")
+            if config.believe(tensors):
+                model = config.build(context)
+            loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds, quantizer)
+        self.model = model
         self._loaders = [loader]
         self._attention_specs = tuple(each.spec for each in model.modules() if isinstance(each, Attention))
-        widest = max(
-            (each.inputs + sum(each.outputs) for each in model.modules() if isinstance(each, Linear)), default=0
-        )
+        widest = max((_width_on_rank(each) for each in model.modules() if isinstance(each, Linear)), default=0)
         self._bytes_per_token = (2 * widest + _HIDDEN_STATES_ALIVE * model.hidden_size) * precision.activations.itemsize
 
         self._cache: CacheEngine | None = None
         self._sampler: Sampler | None = None
         self.output_size = model.vocab_size
-        """The width of the model's logits or embeddings."""
         self._runner = (
             self._pooling_runner(platform, source, config, rules) if rules else self._generation_runner(platform)
         )
@@ -85,6 +102,17 @@ class Worker:
     @property
     def host_blocks(self) -> int:
         return int(self._args.swap_space * 2**30) // self._cache.block_bytes if self._cache else 0
+
+    def report(self) -> WorkerReport:
+        precision = self._context.precision
+        return WorkerReport(
+            vocab_size=self.model.vocab_size,
+            max_positions=self.model.max_positions,
+            output_size=self.output_size,
+            host_blocks=self.host_blocks,
+            limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
+            number_types=f"{precision.activations} activations and a {precision.cache} cache",
+        )
 
     def footprint(self) -> Footprint:
         cache = self._cache
@@ -99,21 +127,26 @@ class Worker:
             chunks_prompts=cache is not None and self.limits.chunked_prefill and self._args.enable_chunked_prefill,
         )
 
+    def plan(self, context: int) -> MemoryPlan:
+        # The one reading of memory, which a corrected plan uses too.
+        memory, capabilities = self._platform.memory(), self._platform.capabilities()
+        self._plan_for = partial(
+            plan_memory, memory=memory, capabilities=capabilities, args=self._args, context=context
+        )
+        return self._plan_for(self.footprint())
+
     @torch.no_grad()
-    def load(self) -> None:
+    def load(self, plan: MemoryPlan) -> MemoryPlan:
         _logger.info("running on portable code: %s", ", ".join(self._portable_parts()) or "nothing")
         with progress_bar("Loading weights", self._weight_bytes, enabled=self._args.use_tqdm_on_load) as advance:
             while self._loaders:  # a loader keeps its files mapped, so each is dropped when done
                 self._loaders.pop(0).load(advance)
-
-    def profile(self, size: StepSize) -> Footprint | None:
-        """Have the platform measure the largest step. Return a corrected footprint if the estimate was too low."""
-        measured = self._platform.peak_bytes(partial(self._run_largest_step, size))
-        estimated = self._activation_bytes(size)
+        measured = self._platform.peak_bytes(partial(self._run_largest_step, plan.size))
+        estimated = self._activation_bytes(plan.size)
         if measured is None or measured <= estimated:
-            return None
-        return replace(
-            self.footprint(), activations=lambda other: self._activation_bytes(other) * measured // estimated
+            return plan
+        return self._plan_for(
+            replace(self.footprint(), activations=lambda size: self._activation_bytes(size) * measured // estimated)
         )
 
     @torch.no_grad()
@@ -123,6 +156,8 @@ class Worker:
         self._runner.warm_up(plan.size)
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
+        if self._failure:
+            raise EngineDeadError(self._failure)
         with torch.no_grad():
             for swap in swaps:
                 assert self._cache is not None
@@ -131,6 +166,23 @@ class Worker:
                 else:
                     self._cache.swap_in(swap.host_blocks, swap.blocks)
             return self._runner.submit(step)
+
+    def recover(self) -> None:
+        """A device that cannot add two numbers is lost; if it can, the step was at fault."""
+        try:
+            one = self._transfer.upload(np.ones(1, np.float32))
+            (total,) = self._transfer.download([self._context.ranks.sum(one + one)])()
+            if total[0] != 2 * self._context.ranks.count:
+                raise DeviceError(f"it added up to {total[0]}, not {2 * self._context.ranks.count}")
+        except Exception as error:
+            self._failure = f"the device is lost: {one_line(error)}"
+            raise EngineDeadError(self._failure) from error
+
+    def failure(self) -> str | None:
+        return self._failure
+
+    def close(self) -> None:
+        """There is no process to end, and the memory goes with the last reference."""
 
     def _run_largest_step(self, size: StepSize) -> None:
         count = min(size.sequences, self.limits.prompts_per_step or size.sequences)
@@ -170,7 +222,8 @@ class Worker:
                 device=context.device,
             )
         )
-        self._sampler = Sampler(self.model.logits, self.model.vocab_size, context.ops, self._transfer)
+        parts = (self.model.logits, self.model.vocab_size, context.ops, self._transfer)
+        self._sampler = Sampler(*parts) if context.ranks.count == 1 else _SharedSampler(context.ranks, *parts)
         return platform.generation_runner(
             GenerationSetup(**self._runner_setup(), cache=self._cache, sampler=self._sampler)
         )
@@ -199,3 +252,24 @@ class Worker:
             name for name in sorted(Ops.__abstractmethods__) if getattr(ops, name, None) is getattr(PortableOps, name)
         ]
         return parts + ["attention"] * (type(self._context.attention) is PortableAttention)
+
+
+class _SharedSampler(Sampler):
+    """Tokens that stay on the device feed the next step, so all ranks take the first's, even if their chips differ."""
+
+    def __init__(self, ranks: Ranks, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._group = ranks.group
+
+    def __call__(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> Any:
+        samples = super().__call__(hidden, step, pad_to)
+        torch.distributed.broadcast(samples.token_ids, 0, group=self._group)
+        return samples
+
+
+def _width_on_rank(layer: Linear) -> int:
+    """Count the features that go into and come out of this rank's share of a layer."""
+    cut = layer.weight_specs()[0].cut
+    if cut is None:
+        return layer.inputs + sum(layer.outputs)
+    return len(cut.ranges[0]) + sum(layer.outputs) if cut.axis else layer.inputs + sum(map(len, cut.ranges))

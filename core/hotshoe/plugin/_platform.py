@@ -29,6 +29,10 @@ class PlatformConfig:
     """The number after the colon in `NAME:1`."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """`additional_config`, already checked against `Platform.option_names`."""
+    ranks: int = 1
+    """How many devices share the model. Each has a process of its own, and `index` counts up from the user's."""
+    host_ranks: int = 1
+    """How many of those are on this host, and so share its cores and memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,10 @@ class Platform(ABC):
 
     option_names: ClassVar[tuple[str, ...]] = ()
     """The keys of `additional_config` that this platform reads. Any other is refused."""
+    needs_own_process: ClassVar[bool] = False
+    """Whether a process is bound to the first device that it opens. An engine on another one then gets a worker."""
+    ray_resource: ClassVar[str] = "CPU"
+    """What Ray calls one of these devices. Ray hides the others from a worker, which therefore opens index 0."""
 
     def __init__(self, config: PlatformConfig) -> None:
         self.config = config
@@ -96,6 +104,13 @@ class Platform(ABC):
         The default runs nothing and returns None, so the estimate stands.
         """
         return None
+
+    def join_ranks(self, interface: str | None) -> None:
+        """Get this process ready for `capabilities().collectives`, just before its process group is made.
+
+        If all ranks are on one host, `interface` names the loopback interface, and the backend must bind to no other.
+        """
+        return
 
     @abstractmethod
     def capabilities(self) -> Capabilities:

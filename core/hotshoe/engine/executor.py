@@ -1,0 +1,57 @@
+"""Wherever the model runs: in this process, in local ones or on Ray. The engine cannot tell which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hotshoe.engine.memory_plan import MemoryPlan
+from hotshoe.engine.sequence import Swap
+from hotshoe.plugin import SchedulingLimits, Step, StepHandle
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerReport:
+    """All that the engine knows of the model. It is plain data, and the same on every rank."""
+
+    vocab_size: int
+    max_positions: int
+    output_size: int
+    """The width of the model's logits or embeddings."""
+    host_blocks: int
+    limits: SchedulingLimits
+    number_types: str
+    """Ranks that differed in these would misread each other's collectives."""
+
+
+class Executor(Protocol):
+    """Start-up calls `report`, `plan`, `load` and `start`, in that order. Then come the steps."""
+
+    def report(self) -> WorkerReport: ...
+
+    def plan(self, context: int) -> MemoryPlan:
+        """Plan for sequences of `context` tokens, allocating nothing."""
+        ...
+
+    def load(self, plan: MemoryPlan) -> MemoryPlan:
+        """Load the weights. Return the plan again, corrected if the largest step takes more than was estimated."""
+        ...
+
+    def start(self, plan: MemoryPlan) -> None:
+        """Allocate the cache and warm up."""
+        ...
+
+    def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
+        """Results are read in order. Reading one abandons those before it."""
+        ...
+
+    def recover(self) -> None:
+        """Get ready for more steps after one has thrown, or raise `EngineDeadError`. The cache's content may be lost."""
+        ...
+
+    def failure(self) -> str | None:
+        """Say why no step can run any more, if that is known. Any thread may ask, and it never waits."""
+        ...
+
+    def close(self) -> None:
+        """End the processes that it started. Any thread may call it, even while another waits for a step."""
+        ...

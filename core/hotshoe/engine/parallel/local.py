@@ -1,0 +1,42 @@
+"""Ranks as child processes on this host."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from hotshoe.engine.parallel.child import Child
+from hotshoe.engine.parallel.connection import serve_parent
+from hotshoe.engine.parallel.messages import LOOPBACK, Seat
+
+_PATIENCE = 10
+
+
+class LocalProcesses:
+    """They talk to the engine over socket pairs and meet through a file, so only the collectives open a port."""
+
+    def __init__(self, devices: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.seats = tuple(Seat(device, LOOPBACK) for device in devices)
+        self._folder = tempfile.mkdtemp(prefix="hotshoe-")
+        self.store_file: str | None = str(Path(self._folder, "store"))
+        self._children: list[Child] = []
+        try:
+            for rank in range(len(devices)):
+                self._children.append(Child(serve_parent, environment))
+                self._children[rank].connection.send(rank)
+        except BaseException:
+            self.end()
+            raise
+        self.connections: Sequence[Connection] = [child.connection for child in self._children]
+
+    def fate(self, rank: int) -> str:
+        child = self._children[rank]
+        return f"process {child.process.pid}, on {self.seats[rank].device}, {child.fate()}"
+
+    def end(self) -> None:
+        for child in self._children:
+            child.process.kill()  # a worker has nothing to save
+        for child in self._children:
+            child.wait(_PATIENCE)
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,47 @@
+"""What passes between the engine and its ranks, pickled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+LOOPBACK = "127.0.0.1"
+
+
+class Command(NamedTuple):
+    """Call a method of `Rank`."""
+
+    number: int | None
+    """None if no reply is wanted."""
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Reply(NamedTuple):
+    number: int | None
+    value: Any
+    error: Exception | None = None
+
+
+class Logged(NamedTuple):
+    logger: str
+    level: int
+    text: str
+
+
+class Seat(NamedTuple):
+    """Where one rank runs."""
+
+    device: str
+    host: str
+    """The address at which the other ranks reach it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting:
+    """All that ranks need in order to open their devices and find each other."""
+
+    seats: tuple[Seat, ...]
+    options: Mapping[str, Any]
+    store: str | int
+    """The path of a file that all of them see, or a port on the first one's host."""
+    log_level: int

@@ -1,0 +1,137 @@
+"""What a worker process does for the engine. It imports torch only once its platform has been probed."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import os
+import socket
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from hotshoe._discovery import Plugins
+from hotshoe._errors import DeviceError
+from hotshoe.engine.parallel.messages import LOOPBACK, Meeting
+from hotshoe.plugin import GenerationResult
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from hotshoe._engine_args import EngineArgs
+    from hotshoe.engine.executor import WorkerReport
+    from hotshoe.engine.memory_plan import MemoryPlan
+    from hotshoe.engine.sequence import Swap
+    from hotshoe.plugin import Step, StepHandle
+
+
+class Rank:
+    """Its methods are the commands, in the order in which they come."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._listener: socket.socket | None = None
+        self._handles: dict[int, StepHandle[Any]] = {}
+        self._fault: Exception | None = None
+
+    def reserve_port(self, rank_hosts: Sequence[str]) -> int | None:
+        """The store would listen on every interface, unless it is handed a socket."""
+        if self.index:
+            return None
+        family = socket.AF_INET6 if ":" in rank_hosts[0] else socket.AF_INET
+        self._listener = socket.create_server((rank_hosts[0], 0), family=family, backlog=len(rank_hosts))
+        port: int = self._listener.getsockname()[1]
+        return port
+
+    def open(self, meeting: Meeting) -> None:
+        logging.getLogger("hotshoe").setLevel(meeting.log_level)
+        seats, self._plugins = meeting.seats, Plugins()
+        self._device, host = seats[self.index]
+        neighbours = sum(seat.host == host for seat in seats)
+        _, self._platform = self._plugins.open(self._device, meeting.options, ranks=len(seats), host_ranks=neighbours)
+        self._meeting = meeting
+
+    def join(self) -> None:
+        from torch import distributed
+
+        seats, address = self._meeting.seats, self._meeting.store
+        if len(seats) == 1:
+            return
+        one_host = all(seat.host == LOOPBACK for seat in seats)
+        interface = _interface_with(seats[self.index].host)
+        # Left to itself, gloo takes whatever address the host's name resolves to.
+        if one_host or "GLOO_SOCKET_IFNAME" not in os.environ:
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+        self._platform.join_ranks(interface if one_host else None)
+        store: distributed.Store
+        if isinstance(address, str):
+            store = distributed.FileStore(address, len(seats))
+        else:
+            descriptor = self._listener.detach() if self._listener else None
+            store = distributed.TCPStore(
+                seats[0].host, address, len(seats), is_master=not self.index, master_listen_fd=descriptor
+            )
+        backend = self._platform.capabilities().collectives
+        distributed.init_process_group(backend, store=store, rank=self.index, world_size=len(seats))
+
+    def build(self, args: EngineArgs) -> WorkerReport:
+        from hotshoe.engine.preparation import Checkpoint
+        from hotshoe.layers import Ranks
+
+        args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and not self.index)
+        ranks = Ranks(index=self.index, count=len(self._meeting.seats))
+        self._worker = Checkpoint(args, self._plugins).worker(self._device, self._platform, ranks)
+        # A backend may take its buffers at the first collective, and the plan must see them gone.
+        self.recover()
+        return self._worker.report()
+
+    def plan(self, context: int) -> MemoryPlan:
+        return self._worker.plan(context)
+
+    def load(self, plan: MemoryPlan) -> MemoryPlan:
+        return self._worker.load(plan)
+
+    def start(self, plan: MemoryPlan) -> None:
+        self._worker.start(plan)
+
+    def submit(self, number: int, step: Step, swaps: Sequence[Swap]) -> None:
+        # After a fault, a later step's collectives would pair with those that the others are still waiting in.
+        if self._fault is None:
+            try:
+                self._handles[number] = self._worker.submit(step, swaps)
+            except Exception as error:
+                self._fault = error
+
+    def result(self, number: int) -> Any:
+        """The first rank speaks for all. The others say only whose logits they found finite."""
+        handle = self._handles.get(number)
+        self._handles = {later: each for later, each in self._handles.items() if later > number}
+        if handle is None:
+            raise self._fault or DeviceError(f"step {number} was abandoned")
+        try:
+            result = handle.result()
+        except Exception as error:
+            self._fault = error
+            raise
+        if not self.index:
+            return result
+        return result.finite if isinstance(result, GenerationResult) else None
+
+    def settle(self) -> None:
+        """A reply shows that this rank is not waiting in a collective."""
+
+    def recover(self) -> None:
+        self._handles, self._fault = {}, None
+        self._worker.recover()
+
+
+def _interface_with(host: str) -> str:
+    wanted = ipaddress.ip_address(host)
+    for name, addresses in psutil.net_if_addrs().items():
+        for each in addresses:
+            if each.family in (socket.AF_INET, socket.AF_INET6):
+                address = ipaddress.ip_address(each.address.partition("%")[0])
+                if address == wanted or (address.is_loopback and wanted.is_loopback):
+                    return name
+    raise DeviceError(f"no network interface of this host has the address {host}")

@@ -1,0 +1,109 @@
+"""Ranks as Ray actors. Ray places and ends them; steps go to them directly, as they do to local ones.
+
+Ray's driver is a child process. In this one it would take over SIGTERM, and allow one cluster for all engines.
+"""
+
+import os
+import secrets
+import shutil
+import site
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+
+from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, one_line
+from hotshoe.engine.parallel.child import Child, hang_up
+from hotshoe.engine.parallel.connection import keep_alive
+from hotshoe.engine.parallel.messages import LOOPBACK, Seat
+from hotshoe.engine.parallel.ray_driver import Order, Placed, drive
+
+_PATIENCE = 30
+_FOR_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise ConfigurationError("distributed_executor_backend='ray' needs Ray: pip install 'hotshoe[ray]'")
+
+
+class RayProcesses:
+    store_file: str | None = None
+
+    def __init__(self, device: str, resource: str, count: int) -> None:
+        address, key = _running_cluster(), secrets.token_bytes(32)
+        environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
+        for_actors = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
+        self._folder = None
+        if address is None:
+            self._folder = tempfile.mkdtemp(prefix="hs", dir="/tmp")  # short, for it will hold Unix sockets
+            environment |= _private_cluster_environment(Path(self._folder))
+            for_actors["HOME"] = str(Path.home())
+        self._driver = Child(drive, environment)
+        self.connections: Sequence[Connection] = []
+        try:
+            self._driver.connection.send(Order(address, self._folder, resource, count, key, for_actors))
+            self._placed = self._wait_for_actors(address)
+            for actor in self._placed:
+                self.connections = [*self.connections, _connect(actor, key)]
+        except BaseException:
+            self.end()
+            raise
+        one_host = len({actor.host for actor in self._placed}) == 1
+        self.seats = tuple(Seat(f"{device}:0", LOOPBACK if one_host else actor.host) for actor in self._placed)
+
+    def fate(self, rank: int) -> str:
+        actor = self._placed[rank]
+        return f"its Ray actor, process {actor.pid} on {actor.host}, has ended or cannot be reached"
+
+    def end(self) -> None:
+        for connection in (*self.connections, self._driver.connection):
+            hang_up(connection)
+        if not self._driver.wait(_PATIENCE):
+            self._driver.process.kill()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _wait_for_actors(self, address: str | None) -> list[Placed]:
+        try:
+            placed: list[Placed] | HotshoeError = self._driver.connection.recv()
+        except (EOFError, OSError):
+            raise DeviceError(f"the driver for {address or 'a local Ray cluster'} {self._driver.fate()}") from None
+        if isinstance(placed, HotshoeError):
+            raise placed
+        return placed
+
+
+def _connect(actor: Placed, key: bytes) -> Connection:
+    try:
+        return keep_alive(Client(actor.listening_at, authkey=key))
+    except (EOFError, OSError) as error:
+        host, port = actor.listening_at
+        raise DeviceError(f"the Ray actor at {host}, port {port}, cannot be reached: {one_line(error)}") from error
+
+
+def _running_cluster() -> str | None:
+    """Look where Ray does. Whether there is one has to be known before Ray is imported."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        return str(ray.get_runtime_context().gcs_address)
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    base = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    left_by_ray_start = Path(base, "ray", "ray_current_cluster")
+    return left_by_ray_start.read_text().strip() if left_by_ray_start.is_file() else None
+
+
+def _private_cluster_environment(folder: Path) -> dict[str, str]:
+    # Even with usage reports and the dashboard off, a head node asks three clouds' metadata services where it is,
+    # unless it finds this file in its home.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        # Despite its name this works on Linux, where Ray otherwise swaps 127.0.0.1 for the host's own address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

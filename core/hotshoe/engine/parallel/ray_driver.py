@@ -1,0 +1,169 @@
+"""The process that is Ray's driver, and the actor that it places. Only this file imports Ray."""
+
+import contextlib
+import inspect
+import logging
+import os
+import shutil
+import signal
+import socket
+import threading
+from collections.abc import Mapping
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener
+from typing import Any, NamedTuple
+
+from hotshoe._errors import DeviceError, one_line
+from hotshoe.engine.parallel.child import end_with_parent
+from hotshoe.engine.parallel.connection import keep_alive, serve
+from hotshoe.engine.parallel.messages import LOOPBACK
+
+_PLACEMENT_SECONDS = 300  # long enough for an autoscaler to bring up a node
+_OBJECT_STORE_BYTES = 80 << 20  # nothing goes through it, and the default is 30% of the host's memory
+
+
+class Order(NamedTuple):
+    address: str | None
+    """None to start a cluster in `folder`."""
+    folder: str | None
+    resource: str
+    count: int
+    key: bytes
+    """What the engine proves itself with, before an actor unpickles anything."""
+    environment: Mapping[str, str]
+
+
+class Placed(NamedTuple):
+    host: str
+    pid: int
+    listening_at: tuple[str, int]
+
+
+class RankActor:
+    def listen(self, driver_host: str, order: Order) -> Placed:
+        import ray
+
+        os.environ.update(order.environment)
+        host = ray.util.get_node_ip_address()
+        own = LOOPBACK if host == driver_host else host
+        self._listener = Listener((own, 0), "AF_INET6" if ":" in own else "AF_INET", authkey=order.key)
+        return Placed(host, os.getpid(), (own, int(self._listener.address[1])))
+
+    def serve(self, index: int) -> None:
+        while True:
+            try:
+                connection: Any = self._listener.accept()
+            except (AuthenticationError, EOFError, ConnectionError):
+                continue
+            self._listener.close()
+            serve(keep_alive(connection), index)
+
+
+def drive(descriptor: int) -> None:
+    """Hold the actors until the engine hangs up or dies. Ray ends whatever belongs to a driver that has left."""
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    order: Order = connection.recv()
+
+    def leave(*_: object) -> None:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise SystemExit
+
+    def watch() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            connection.recv()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, leave)
+    end_with_parent(signal.SIGUSR1)
+    import ray
+
+    try:
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            _connect(ray, order)
+            # A service manager may signal every process at once, and the engine needs its workers while it drains.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            actors, placed = _place(ray, order)
+            _serving = [actor.serve.remote(index) for index, actor in enumerate(actors)]
+            connection.send(placed)
+        except DeviceError as error:
+            connection.send(error)
+        except Exception as error:
+            where = f"the Ray cluster at {order.address}" if order.address else "a local Ray cluster"
+            connection.send(DeviceError(f"workers could not be started on {where}: {one_line(error)}"))
+        while True:
+            signal.pause()
+    finally:
+        ray.shutdown()
+        if order.folder:
+            shutil.rmtree(order.folder, ignore_errors=True)
+
+
+def _connect(ray: Any, order: Order) -> None:
+    if order.address:
+        _require_listener(order.address)
+        ray.init(order.address, logging_level=logging.WARNING)
+        return
+    ray.init(
+        "local",
+        logging_level=logging.WARNING,
+        include_dashboard=False,
+        num_cpus=max(order.count, os.cpu_count() or 1),
+        object_store_memory=_OBJECT_STORE_BYTES,
+        _node_ip_address=LOOPBACK,
+        _temp_dir=order.folder,
+    )
+
+
+def _require_listener(address: str) -> None:
+    """Ray would keep trying for many minutes."""
+    if "://" in address:
+        raise DeviceError(f"the engine must run on a node of the cluster, so RAY_ADDRESS cannot be {address}")
+    host, _, port = address.rpartition(":")
+    if port.isdigit():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            advice = "set RAY_ADDRESS to a running one, or to 'local' to start one"
+            raise DeviceError(f"no Ray cluster answers at {address} ({one_line(error)}); {advice}") from error
+
+
+def _place(ray: Any, order: Order) -> tuple[list[Any], list[Placed]]:
+    """Return the actors in the order of their ranks: the driver's host first, and each host's together."""
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    resource, count = order.resource, order.count
+    amount = _cores_per_rank(ray, count) if resource == "CPU" else 1
+    group = ray.util.placement_group([{resource: amount}] * count, strategy="PACK")
+    if not group.wait(1):
+        free, total = (int(each.get(resource, 0)) for each in (ray.available_resources(), ray.cluster_resources()))
+        lack = f"{count} ranks need {count * amount} {resource}, and the Ray cluster has {free} free of {total}"
+        if order.address is None and total < count:
+            raise DeviceError(lack)
+        if free < count * amount:
+            logging.getLogger("hotshoe").warning("%s; waiting up to %d s for more", lack, _PLACEMENT_SECONDS)
+        if not group.wait(_PLACEMENT_SECONDS):
+            raise DeviceError(lack)
+
+    # Ray takes its two built-in resources only by keywords of their own.
+    keyword = f"num_{resource.lower()}s"
+    claim = (
+        {keyword: amount} if keyword in inspect.signature(ray.init).parameters else {"resources": {resource: amount}}
+    )
+    actor_class = ray.remote(**{"num_cpus": 0, **claim})(RankActor)
+    actors = [
+        actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
+        for bundle in range(count)
+    ]
+    here = ray.util.get_node_ip_address()
+    placed: list[Placed] = ray.get([actor.listen.remote(here, order) for actor in actors])
+    ranking = sorted(range(count), key=lambda each: (placed[each].host != here, placed[each].host))
+    return [actors[each] for each in ranking], [placed[each] for each in ranking]
+
+
+def _cores_per_rank(ray: Any, count: int) -> int:
+    """A host is the device, so each rank takes as many cores as all can have. That also spreads them over hosts."""
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    most = int(ray.available_resources().get("CPU", 0)) // count
+    return next((cores for cores in range(most, 1, -1) if sum(node // cores for node in nodes) >= count), 1)
