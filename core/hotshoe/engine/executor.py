@@ -45,7 +45,7 @@ class Executor(Protocol):
         ...
 
     def recover(self) -> None:
-        """Get ready for more steps after one has thrown, or raise `EngineDeadError`. The cache's content may be lost."""
+        """Get ready for more steps after one has thrown, or raise `EngineDeadError`. The cache may be emptied."""
         ...
 
     def failure(self) -> str | None:

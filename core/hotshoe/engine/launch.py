@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hotshoe._discovery import DEVICE_VARIABLE, Choice, Plugins
 from hotshoe._errors import ConfigurationError, DeviceError, one_line
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from hotshoe.plugin import Platform
 
 
-class _Binding(NamedTuple):
+@dataclass(frozen=True)
+class _Binding:
     index: int | None
     variables: frozenset[str]
     """What opening the device added to the environment. A worker that inherited them would get the same device."""

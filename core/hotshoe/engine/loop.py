@@ -52,7 +52,7 @@ class Flow(Protocol):
 
 
 class Engine:
-    """Not thread-safe: one thread at a time drives it. Only `check` and `close` are for any thread."""
+    """Not thread-safe: one thread at a time drives it. Only `failure` and `close` are for any thread."""
 
     def __init__(self, flow: Flow, executor: Executor, *, overlaps_steps: bool) -> None:
         self.flow = flow
@@ -99,10 +99,9 @@ class Engine:
         self._in_flight.clear()
         self.flow.reset()
 
-    def check(self) -> None:
-        """Raise `EngineDeadError` if no step could run, as when a worker has died while there was no work."""
-        if failure := self._executor.failure():
-            raise EngineDeadError(failure)
+    def failure(self) -> str | None:
+        """Say why the engine can no longer run, such as a worker that died while there was no work."""
+        return self._executor.failure()
 
     def close(self) -> None:
         """End the workers, if they are other processes. A step that is waiting for them raises."""

@@ -54,6 +54,7 @@ class Rank:
 
     def join(self) -> None:
         from torch import distributed
+        from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
         seats, address = self._meeting.seats, self._meeting.store
         if len(seats) == 1:
@@ -64,12 +65,12 @@ class Rank:
         if one_host or "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         self._platform.join_ranks(interface if one_host else None)
-        store: distributed.Store
+        store: Store
         if isinstance(address, str):
-            store = distributed.FileStore(address, len(seats))
+            store = FileStore(address, len(seats))
         else:
             descriptor = self._listener.detach() if self._listener else None
-            store = distributed.TCPStore(
+            store = TCPStore(
                 seats[0].host, address, len(seats), is_master=not self.index, master_listen_fd=descriptor
             )
         backend = self._platform.capabilities().collectives

@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ _PLACEMENT_SECONDS = 300  # long enough for an autoscaler to bring up a node
 _OBJECT_STORE_BYTES = 80 << 20  # nothing goes through it, and the default is 30% of the host's memory
 
 
-class Order(NamedTuple):
+@dataclass(frozen=True)
+class Order:
     address: str | None
     """None to start a cluster in `folder`."""
     folder: str | None
@@ -44,7 +46,7 @@ class RankActor:
         import ray
 
         os.environ.update(order.environment)
-        host = ray.util.get_node_ip_address()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         own = LOOPBACK if host == driver_host else host
         self._listener = Listener((own, 0), "AF_INET6" if ":" in own else "AF_INET", authkey=order.key)
         return Placed(host, os.getpid(), (own, int(self._listener.address[1])))
