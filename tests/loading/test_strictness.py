@@ -95,7 +95,7 @@ def test_a_damaged_file_is_named(llama_copy, file, change, message):
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"is_causal": False}, "bidirectional, so it cannot generate"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1.0}}, "'novel' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_explained(llama_copy, fields, message):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import fnmatch
 import itertools
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,16 +14,28 @@ from torch import Tensor, nn
 
 from hotshoe._errors import ModelLoadError
 from hotshoe.checkpoint.formats._base import BuiltInFormat, StoredModule
-from hotshoe.checkpoint.parts import PLAIN_FLOATS, Part, Share, Wanted, dense_parts, quantised_parts, size_on_device
+from hotshoe.checkpoint.formats._undeclared import recognise
+from hotshoe.checkpoint.parts import (
+    PLAIN_FLOATS,
+    Part,
+    Share,
+    Wanted,
+    dense_parts,
+    quantised_parts,
+    same_share,
+    size_on_device,
+)
 from hotshoe.checkpoint.quantised import kind_of, to_matrix
 from hotshoe.checkpoint.tensors import StoredTensor
-from hotshoe.layers import CheckpointNames, WeightedLayer, WeightSpec
+from hotshoe.layers import CheckpointNames, Embedding, OutputHead, WeightedLayer, WeightSpec
 from hotshoe.plugin import Matrix, WeightFormat, WeightKind
 
 if TYPE_CHECKING:
     from hotshoe.checkpoint.quantizer import Quantizer
 
 __all__ = ["Wanted", "WeightLoader", "wanted_tensors"]
+
+_logger = logging.getLogger("hotshoe")
 
 _NAMES_SHOWN = 4
 # What tools calibrate for an 8-bit KV cache. Ours keeps keys and values in floating point.
@@ -76,7 +89,7 @@ class WeightLoader:
         self._root = root
         self._names = names
         self._origin = origin
-        self._format = weight_format
+        self._format = weight_format or recognise(tensors, origin)
         self._device_kinds = device_kinds
         self._quantizer = quantizer
         self._prefix = f"{names.base}." if any(name.startswith(f"{names.base}.") for name in tensors) else ""
@@ -84,6 +97,8 @@ class WeightLoader:
         self._sorted_names = sorted(self._unclaimed)
         self._missing: list[str] = []
         self._quantised_modules: list[str] = []
+        self._embeddings: dict[tuple[int, ...], StoredTensor] = {}
+        self._tied_heads: list[tuple[WeightedLayer, StoredTensor, Wanted]] = []
         self._layers: dict[WeightedLayer, list[tuple[WeightSpec, list[Part]]]] = {}
         roots_in_use = set()
         for layer, spec, wanted in wanted_tensors(root, names):
@@ -99,16 +114,24 @@ class WeightLoader:
         faults = [_listing(self._missing, "lacks"), _listing(unexpected, "has no place in the model for")]
         if any(faults):
             raise ModelLoadError(f"{origin} {', and '.join(filter(None, faults))}")
+        if weight_format and not self._quantised_modules:
+            _logger.warning("%s has a quantization_config, but no quantised layer; going by the tensors", origin)
 
     @property
     def size(self) -> int:
-        """The bytes that this rank's weights will take on its device."""
+        """The bytes that this rank's weights will take on its device. A stored copy of a tied head counts too."""
         return sum(size_on_device(parts) for weights in self._layers.values() for _, parts in weights)
 
     def load(self, advance: Callable[[int], None]) -> None:
         """Fill every layer, telling `advance` of the bytes as they are done."""
         if biases := [bias.name for bias in self._spare_biases if bias.read().any()]:
             raise ModelLoadError(f"{self._origin} {_listing(biases, 'has no place in the model for')}")
+        for head, tensor, wanted in self._tied_heads:
+            if same_share(tensor, self._embeddings[wanted.shape], wanted):
+                advance(sum(size_on_device(parts) for _, parts in self._layers[head]))
+                self._layers[head] = []
+            else:
+                _logger.warning("%s says tie_word_embeddings, but %s differs; going by it", self._origin, tensor.name)
         for layer, weights in self._layers.items():
             layer.load({spec.name: self._to_device(layer, spec, parts) for spec, parts in weights})
             advance(sum(size_on_device(parts) for _, parts in weights))
@@ -146,7 +169,15 @@ class WeightLoader:
             if (needed := self._needs(self._format, module)) is not None:
                 return self._claim_quantised(self._format, module, needed, wanted)
         tensor = self._take(wanted.name, required=spec.required)
-        return list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer)) if tensor else []
+        if tensor is None:
+            return []
+        if isinstance(layer, Embedding):
+            self._embeddings.setdefault(wanted.shape, tensor)
+        elif (
+            isinstance(layer, OutputHead) and spec.is_matrix and not spec.required and wanted.shape in self._embeddings
+        ):
+            self._tied_heads.append((layer, tensor, wanted))  # many saves hold a copy of the embedding here
+        return list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer))
 
     def _needs(self, reader: WeightFormat, module: str) -> Collection[str] | None:
         first = bisect.bisect_left(self._sorted_names, module)

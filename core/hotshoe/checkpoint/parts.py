@@ -89,13 +89,18 @@ def dense_parts(
             yield Part(math.prod(shape) * dtype.itemsize, partial(read, share, dtype))
 
 
+def same_share(one: StoredTensor, other: StoredTensor, wanted: Wanted) -> bool:
+    own = tuple(map(as_slice, wanted.shares[0]))
+    return one.dtype == other.dtype and torch.equal(one.read()[own], other.read()[own])
+
+
 def quantised_parts(
     tensors: Mapping[str, StoredTensor], module: StoredModule, wanted: Wanted, reader: WeightFormat
 ) -> Iterator[Part]:
     windows = [Window(*share) for share in wanted.shares]
     if isinstance(reader, BuiltInFormat):
         with _naming(module):
-            layout = reader.layout(module)
+            layout = reader.inspect(module)
             for window in windows:
                 own = layout.within(window)
                 yield Part(own.size, partial(_read_window, tensors, module, reader, layout, window), own)

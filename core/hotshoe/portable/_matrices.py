@@ -1,4 +1,4 @@
-"""The reference for each kind of weight. Quantised ones stay compressed, and are widened afresh for each product."""
+"""The reference for each kind of weight. Quantised ones stay compressed, and are widened a band at a time."""
 
 from dataclasses import fields, replace
 from typing import Any, TypeVar, cast
@@ -11,6 +11,8 @@ from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix
 
 WeightT = TypeVar("WeightT")
 
+_WIDENED_AT_ONCE = 1 << 21
+
 
 class PortableMatrix(Matrix):
     """Holds any kind of weight on the device. A subclass that has a faster `linear` keeps `rows` for free."""
@@ -20,13 +22,48 @@ class PortableMatrix(Matrix):
         self.activations = activations
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, self._widened().to(x.dtype), bias)
+        weight = self.weight
+        if isinstance(weight, Tensor) and weight.dtype == x.dtype:
+            return functional.linear(x, weight, bias)
+        if isinstance(weight, FourBitWeight) and weight.permutation is not None:
+            x, weight = x.index_select(-1, weight.permutation), replace(weight, permutation=None)
+        outputs, height = _outputs(weight), max(1, _WIDENED_AT_ONCE // x.shape[-1])
+        bands = [slice(first, min(first + height, outputs)) for first in range(0, outputs, height)]
+        products = [
+            functional.linear(x, _widened(weight, band).to(x.dtype), None if bias is None else bias[band])
+            for band in bands
+        ]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self._widened()).to(self.activations)
+        return _widened(self.weight, ids).to(self.activations)
 
-    def _widened(self) -> Tensor:
-        return self.weight if isinstance(self.weight, Tensor) else dequantize(self.weight)
+
+def _outputs(weight: Tensor | EightBitWeight | FourBitWeight) -> int:
+    if isinstance(weight, Tensor):
+        return len(weight)
+    return len(weight.values if isinstance(weight, EightBitWeight) else weight.codes)
+
+
+def _widened(weight: Tensor | EightBitWeight | FourBitWeight, rows: slice | Tensor) -> Tensor:
+    """Return some of a weight's rows in floating point, and touch no other."""
+
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[rows] if isinstance(rows, slice) else functional.embedding(rows, tensor)
+
+    if isinstance(weight, Tensor):
+        return take(weight)
+    if isinstance(weight, FourBitWeight):
+        zeros = None if weight.zeros is None else take(weight.zeros)
+        return dequantize(replace(weight, codes=take(weight.codes), scales=take(weight.scales), zeros=zeros))
+    height, width = weight.block
+    if height == 1:
+        scales = take(weight.scales)
+    else:
+        ids = torch.arange(rows.start, rows.stop, device=weight.scales.device) if isinstance(rows, slice) else rows
+        scales = functional.embedding(ids // height, weight.scales)
+    values = take(weight.values.view(torch.uint8)).view(weight.values.dtype)  # few devices can index fp8
+    return dequantize(replace(weight, values=values, scales=scales, block=(1, width)))
 
 
 def dequantize(weight: EightBitWeight | FourBitWeight) -> Tensor:

@@ -1,10 +1,11 @@
 """What the built-in formats have beyond `WeightFormat`: they are sized from headers, and read a window at a time."""
 
 import logging
+import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.plugin import WeightFormat
 
 _logger = logging.getLogger("hotshoe")
+
+Block = tuple[int, int]
+
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+_USUAL_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ONE_VALUE: tuple[tuple[int, ...], ...] = ((), (1,), (1, 1))
@@ -46,6 +52,11 @@ class StoredModule:
         if shapes and shape not in shapes:
             raise ModelLoadError(f"{where} has shape {list(shape)}, but its config implies {list(shapes[0])}")
 
+    def expect_scales(self, suffix: str, block: Block) -> None:
+        """Scales may lack the axes along which there is only one."""
+        grid = Layout(kind="int8", shape=self.shape, block=block).grid
+        self.expect(suffix, FLOATS, grid, *[grid[:1]] * (grid[1] == 1), *[()] * (grid == (1, 1)))
+
     def expect_activation_scales(self, *, static: bool) -> None:
         if static and "activation_scale" not in self.headers:
             self.shape_of("input_scale")
@@ -54,7 +65,7 @@ class StoredModule:
 
 
 class BuiltInFormat(WeightFormat):
-    telltale: ClassVar[str]
+    telltale: str
     """The tensor to ask for when a module's `weight` is of a quantised type and stands alone."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -70,25 +81,62 @@ class BuiltInFormat(WeightFormat):
         """Decode a window. The tensors are mapped from their files, so only what is touched gets read."""
 
     def decode(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Quantised:
-        layout = self.layout(StoredModule("the checkpoint", "*", shape, tensors))
+        layout = self.layout(StoredModule("the checkpoint", "module", shape, tensors))
         return self.read(tensors, layout, Window.whole(shape))
 
-    def believe_tensors(self, disagreement: str) -> None:
-        if disagreement not in self._warned:
-            self._warned.add(disagreement)
-            _logger.warning("the checkpoint's quantization_config %s; going by the tensors", disagreement)
+    def inspect(self, module: StoredModule) -> Layout:
+        skipped = [str(entry) for key in _SKIP_LISTS for entry in self.config.get(key) or ()]
+        if any(names_module(entry, module.path) for entry in skipped):
+            self.believe_tensors("lists layers as not quantised that are", module.path)
+        return self.layout(module)
 
-    def group_size(self, inputs: int, groups: int, declared: int | None) -> int:
-        """Return the size of the `groups` that a row has scales for; the declared one, if no size would fit."""
-        stated = inputs if declared is None or declared <= 0 else min(declared, inputs)
-        if not groups or -(-inputs // stated) == groups or inputs % groups:
-            return stated
-        found = inputs // groups
-        if groups > 1 and found & (found - 1):  # no tool writes such groups, so the scales are damaged
-            return stated
-        if self.config:
-            self.believe_tensors(f"implies groups of {stated} inputs, but the scales are for groups of {found}")
-        return found
+    def believe_tensors(self, disagreement: str, example: str = "") -> None:
+        if self.config and disagreement not in self._warned:
+            self._warned.add(disagreement)
+            where = f", such as {example}" if example else ""
+            _logger.warning("the quantization_config %s%s; going by the tensors", disagreement, where)
+
+    def block_of(
+        self, module: StoredModule, grid: tuple[int, ...], declared: Sequence[Block], *, by_row: bool
+    ) -> Block:
+        """Return the block that scales of shape `grid` are for. If no usual one fits, return the one declared first."""
+        outputs, inputs = module.shape
+        usual = [(1, inputs), *((1, size) for size in _USUAL_SIZES if inputs % size == 0)]
+        if not by_row:
+            usual += [(outputs, inputs), *((size, size) for size in _USUAL_SIZES)]
+        for height, width in (*declared, *usual):
+            if (-(-outputs // height), -(-inputs // width)) == (*grid, 1, 1)[: max(2, len(grid))]:
+                if (height, width) not in declared:
+                    self.believe_tensors("implies other groups than the scales are for", module.path)
+                return height, min(width, inputs)
+        return declared[0]
+
+
+def names_module(entry: str, path: str) -> bool:
+    """Entries match by whole components, so that layers.1 is not layers.12."""
+    return bool(re.match(entry[3:], path)) if entry.startswith("re:") else f".{entry}." in f".{path}."
+
+
+def group_block(size: object, inputs: int) -> Block:
+    """Return the block for a `group_size`, where none or -1 stands for a whole row."""
+    if size is None or size == -1:
+        return 1, inputs
+    if type(size) is not int or size < 1:
+        raise ValueError(f"its group_size is {size!r}, not a positive whole number or -1")
+    return 1, size
+
+
+def stated_block(sizes: object) -> Block:
+    match sizes:
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return height, width
+    raise ValueError(f"its block size is {sizes!r}, not two positive whole numbers")
+
+
+def require_option(name: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        choices = ", ".join(repr(each) for each in supported if each is not None)
+        raise ValueError(f"{name}={value!r} is not supported, only {choices}")
 
 
 def with_optional(present: Collection[str], required: Collection[str], *optional: str) -> list[str]:

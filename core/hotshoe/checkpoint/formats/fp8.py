@@ -1,0 +1,59 @@
+"""e4m3 weights beside the scales that they are multiplied by."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotshoe.checkpoint.formats._base import (
+    ACTIVATION_SCALES,
+    BuiltInFormat,
+    StoredModule,
+    require_option,
+    stated_block,
+    with_optional,
+)
+from hotshoe.checkpoint.formats._unpacking import eight_bit_layout, eight_bit_window
+from hotshoe.checkpoint.layouts import Layout, Window
+from hotshoe.plugin import EightBitWeight
+
+
+class Fp8(BuiltInFormat):
+    """One `weight_scale` for the tensor or for each row, or `weight_scale_inv` for blocks, which is no inverse."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        require_option("fmt", config.get("fmt"), None, "e4m3")
+        require_option("activation_scheme", config.get("activation_scheme"), None, "dynamic", "static")
+        sizes = config.get("weight_block_size")
+        self._block = None if sizes is None else stated_block(sizes)
+        self.telltale = "weight_scale_inv" if self._block else "weight_scale"
+
+    def needs(self, present: Collection[str]) -> Collection[str] | None:
+        scale = _scale_among(present)
+        return with_optional(present, ("weight", scale), *ACTIVATION_SCALES) if scale in present else None
+
+    def layout(self, module: StoredModule) -> Layout:
+        scale = _scale_among(module.headers)
+        declared = [self._block] if self._block else [module.shape, (1, module.shape[1])]
+        block = self.block_of(module, module.shape_of(scale), declared, by_row=False)
+        module.expect("weight", [torch.float8_e4m3fn], module.shape)
+        module.expect_scales(scale, block)
+        module.expect_activation_scales(static=self.config.get("activation_scheme") == "static")
+        return eight_bit_layout(torch.float8_e4m3fn, module.shape, block)
+
+    def read(self, tensors: Mapping[str, Tensor], layout: Layout, window: Window) -> EightBitWeight:
+        return eight_bit_window(tensors["weight"], tensors[_scale_among(tensors)], layout, window)
+
+
+class FbgemmFp8(Fp8):
+    """Meta's: always a `weight_scale` for each row."""
+
+    def layout(self, module: StoredModule) -> Layout:
+        module.expect_scales("weight_scale", (1, module.shape[1]))
+        return super().layout(module)
+
+
+def _scale_among(present: Collection[str]) -> str:
+    return "weight_scale_inv" if "weight_scale_inv" in present else "weight_scale"

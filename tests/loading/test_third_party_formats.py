@@ -1,0 +1,120 @@
+"""The loader's side of a quantised checkpoint, with a format that stores canonical weights as they are."""
+
+import shutil
+
+import pytest
+import torch
+
+from hotshoe import LLM, ModelLoadError
+from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightFormat
+from tests.support import checkpoints
+from tests.support.platforms import HostPlatform
+from tests.support.reference import assert_matches_reference, greedy, random_prompts
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+class Plain(WeightFormat):
+    def needs(self, present):
+        if "codes" in present:
+            return ("codes", "scales", *{"zeros", "table", "permutation"}.intersection(present))
+        return ("values", "scales") if "values" in present else None
+
+    def decode(self, tensors, shape):
+        if "values" in tensors:
+            return EightBitWeight(**tensors, block=(16, 32))
+        return FourBitWeight(**tensors, group_size=2)
+
+
+@pytest.fixture(autouse=True)
+def plain_format(install_plugin):
+    install_plugin(
+        "plain-format",
+        f"""
+        from hotshoe.plugin import WeightFormatSpec, hookimpl
+
+        @hookimpl
+        def hotshoe_weight_formats():
+            return [WeightFormatSpec(method="plain", format="{__name__}:Plain")]
+        """,
+    )
+
+
+def quantise(kind, outputs, inputs):
+    """Returns random tensors of a kind, and the weight that they stand for, worked out one entry at a time."""
+    entries = [(n, k) for n in range(outputs) for k in range(inputs)]
+    weight = torch.zeros(outputs, inputs)
+    if kind in (torch.int8, torch.float8_e4m3fn):
+        values = torch.randint(-100, 100, (outputs, inputs)).to(kind)
+        stored = {"values": values, "scales": torch.rand(-(-outputs // 16), -(-inputs // 32)) / 200}
+        numbers, scales = values.float().tolist(), stored["scales"].tolist()
+        return stored, torch.tensor([numbers[n][k] * scales[n // 16][k // 32] for n, k in entries]).view_as(weight)
+    groups = (outputs, inputs // 2)
+    stored = {"codes": torch.randint(256, groups, dtype=torch.uint8), "scales": torch.rand(groups) / 20}
+    stored |= (
+        {"table": torch.linspace(-2, 2, 16) ** 3}
+        if kind == "table"
+        else {"zeros": torch.randint(16, groups, dtype=torch.uint8)}
+    )
+    stored |= {"permutation": torch.randperm(inputs).int()} if kind == "permuted" else {}
+    lists, rows = {name: tensor.tolist() for name, tensor in stored.items()}, weight.tolist()
+    for n, k in entries:
+        code = lists["codes"][n][k // 2] // 16 ** (k % 2) % 16
+        level = lists["table"][code] if kind == "table" else code - lists["zeros"][n][k // 2]
+        rows[n][lists.get("permutation", range(inputs))[k]] = level * lists["scales"][n][k // 2]
+    return stored, torch.tensor(rows)
+
+
+def save_quantised(folder, kinds):
+    """Quantises the projections with each kind in turn, and returns a float twin."""
+    torch.manual_seed(0)
+    twin, twin_weights = shutil.copytree(folder, folder.with_name("twin")), {}
+
+    def change(tensors):
+        for index, name in enumerate(sorted(name for name in tensors if name.endswith("_proj.weight"))):
+            if kind := kinds[index % len(kinds)]:
+                stored, twin_weights[name] = quantise(kind, *tensors.pop(name).shape)
+                tensors.update({name.replace("weight", suffix): tensor for suffix, tensor in stored.items()})
+
+    checkpoints.edit_tensors(folder, change)
+    checkpoints.edit_tensors(twin, lambda tensors: tensors.update(twin_weights))
+    checkpoints.edit_json(folder / "config.json", quantization_config={"quant_method": "plain"})
+    return twin
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [[torch.int8], [torch.float8_e4m3fn], ["zeros"], ["table"], ["permuted"], [torch.int8, None, "table", "zeros"]],
+    ids=str,
+)
+def test_a_quantised_model_matches_its_float_twin(tmp_path, kinds):
+    folder = checkpoints.save_llama(tmp_path / "model", attention_bias=True)
+    twin = save_quantised(folder, kinds)
+    assert_matches_reference(twin, LLM(folder, dtype="float32").generate(random_prompts(20), greedy())[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{UP}.scales"), f"lacks the tensor {UP}.scales"),
+        (lambda t: t.update({f"{UP}.offsets": torch.ones(1)}), f"no place in the model for the tensor {UP}.offsets"),
+        (lambda t: t[f"{UP}.scales"].fill_(torch.inf), f"{UP}.scales holds NaN or infinite"),
+        (
+            lambda t: t.update({f"{UP}.scales": torch.ones(1, 1)}),
+            rf"module {UP} .* scales are .*\[1, 1\], not .*\[5, 2\]",
+        ),
+        (lambda t: t[f"{UP}.values"].view(torch.uint8)[0].fill_(0xFF), f"{UP}.values holds NaN"),
+    ],
+)
+def test_scales_are_checked_like_weights(llama_copy, change, message):
+    save_quantised(llama_copy, [torch.float8_e4m3fn])
+    checkpoints.edit_tensors(llama_copy, change)
+    with pytest.raises(ModelLoadError, match=message):
+        LLM(llama_copy)
+
+
+def test_a_kind_of_weight_that_the_device_lacks_is_refused(on_platform, llama_copy):
+    save_quantised(llama_copy, ["table"])
+    platform = type("Dense", (HostPlatform,), {"capabilities": lambda self: Capabilities(weights=("dense",))})
+    with pytest.raises(ModelLoadError, match="is 4bit, and the device takes dense"):
+        on_platform(platform, llama_copy)
