@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hotshoe._checks import refuse_options
-from hotshoe._discovery import Plugins
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import EngineError, InvalidRequestError
 from hotshoe._outputs import (
@@ -21,6 +20,7 @@ from hotshoe._outputs import (
     ScoringRequestOutput,
 )
 from hotshoe.engine.intake import Tokenization, split_prompt
+from hotshoe.engine.launch import launch
 from hotshoe.engine.pooling_flow import normalised
 
 if TYPE_CHECKING:
@@ -56,12 +56,7 @@ class Calls:
 
     @classmethod
     def load(cls, args: EngineArgs) -> Calls:
-        plugins = Plugins()
-        device, platform = plugins.open(args.device, args.additional_config or {})
-        # Only now, because it imports torch, and the platform may have had to set its environment first.
-        from hotshoe.engine.startup import start
-
-        return cls(start(args, device, platform, plugins))
+        return cls(launch(args))
 
     def generate(self, prompts: Sequence[object], params: object, tokenization: object) -> list[GenerationRequest]:
         intake, options = self.runtime.generation(), Tokenization.parse(tokenization)

@@ -151,6 +151,8 @@ class LLM:
     def close(self) -> None:
         """Free the model's memory, once any call in another thread has ended. Dropping the object does the same."""
         with self._running:
+            if self._loaded:
+                self._loaded.runtime.engine.close()
             self._loaded = None
         gc.collect()  # compiled modules refer to themselves
 

@@ -108,7 +108,7 @@ def test_vllms_options_pass_only_while_they_would_do_nothing(tiny_llama):
 @pytest.mark.parametrize(
     "option",
     [
-        {"tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 2},
         {"quantization": "awq"},
         {"dtype": "int8"},
         {"max_model_len": 0},

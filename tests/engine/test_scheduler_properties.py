@@ -1,4 +1,4 @@
-"""Whatever the arrivals, aborts, faults and cache size, every request ends and every block comes back.
+"""Whatever the arrivals, drafts, aborts, faults and cache size, every request ends and every block comes back.
 
 The simulated cache stores in each slot the whole prefix that was computed there, so a sequence that reads a
 slot which is stale, shared by mistake or badly swapped is caught at once.
@@ -22,6 +22,7 @@ LIMITS = st.builds(
     prompt_buckets=st.sampled_from([(), (4, 8), (16,)]),
     decode_blocks=st.sampled_from([None, 5]),
     overlaps_steps=st.booleans(),
+    drafts_as_decodes=st.booleans(),
 )
 
 
@@ -44,7 +45,9 @@ def next_token(prefix):
 
 
 class Simulation:
-    def __init__(self, config):
+    def __init__(self, config, rng):
+        self.rng = rng
+        self.drafts = rng.random() < 0.6
         self.config = config
         self.scheduler = Scheduler(config)
         self.cache, self.host = {}, {}
@@ -78,7 +81,9 @@ class Simulation:
 
     def step(self):
         depth = 2 if self.config.limits.overlaps_steps else 1
-        while len(self.in_flight) < depth and (chunks := self.scheduler.schedule(in_flight=bool(self.in_flight))):
+        while len(self.in_flight) < depth and (
+            chunks := self.scheduler.schedule(in_flight=bool(self.in_flight), drafts=self.drafts)
+        ):
             self.check_limits(chunks)
             self.in_flight.append((chunks, self.execute(chunks)))
         self.check_accounts()
@@ -102,14 +107,15 @@ class Simulation:
             if len(known) < chunk.end:
                 assert sequence.runs_ahead
                 known.append(self.last_samples[chunk.carried_sample])
-            for position in range(chunk.start, chunk.end):
+            known += chunk.draft
+            for position in range(chunk.start, len(known)):
                 assert blocks[position // size] not in self.scheduler.pool._prefix_of
                 self.cache[blocks[position // size], position % size] = known[: position + 1]
-            for position in range(chunk.end):
+            for position in range(len(known)):
                 assert self.cache[blocks[position // size], position % size] == known[: position + 1]
             if chunk.sample is not None:
                 assert chunk.sample == len(samples)
-                samples.append(next_token(known))
+                samples += [next_token(known[:end]) for end in range(chunk.end, len(known) + 1)]
         self.last_samples = samples
         return samples
 
@@ -124,6 +130,15 @@ class Simulation:
                 assert samples[chunk.sample] == next_token(sequence.tokens)
                 if len(sequence.tokens) < sequence.limit:
                     sequence.tokens.append(samples[chunk.sample])
+                for line, drafted in enumerate(chunk.draft, chunk.sample + 1):
+                    if drafted != sequence.tokens[-1]:
+                        break
+                    self.scheduler.accept(sequence)
+                    assert samples[line] == next_token(sequence.tokens)
+                    sequence.tokens.append(samples[line])
+                if self.drafts:
+                    sequence.draft = self.rng.choices([0, 1], k=self.rng.choice([0, 0, 1, 6]))
+                assert len(sequence.tokens) <= sequence.limit
                 if len(sequence.tokens) == sequence.limit:
                     self.end(sequence)
 
@@ -133,15 +148,17 @@ class Simulation:
             chunk for chunk in chunks if chunk.start < chunk.sequence.prompt_length or chunk.end - chunk.start > 1
         ]
         cost = len(chunks) - len(prompts) + sum(limits.prompt_cost(chunk.end - chunk.start) for chunk in prompts)
-        assert cost <= config.step_tokens or len(chunks) == 1
-        assert len(chunks) <= config.sequences
+        drafted = sum(len(chunk.draft) for chunk in chunks)
+        assert cost + drafted <= config.step_tokens or len(chunks) + drafted == 1
+        assert len(chunks) + drafted * limits.splits_drafts <= config.sequences
         assert len(prompts) <= (limits.prompts_per_step or len(prompts))
         assert len(chunks) == 1 or not any(chunk.sequence.suspect for chunk in chunks)
         if limits.chunked_prefill:
             assert sum(chunk.end - chunk.start for chunk in chunks) <= config.step_tokens
         else:
             assert all(chunk.sample is not None for chunk in chunks)
-        decodes = [-(-chunk.end // config.block_size) for chunk in chunks if chunk not in prompts]
+        ends = [chunk.end + i for chunk in chunks if chunk not in prompts for i in range(1 + len(chunk.draft))]
+        decodes = [-(-end // config.block_size) for end in ends]
         assert len(decodes) <= 1 or sum(decodes) <= (limits.decode_blocks or sum(decodes))
         if not limits.mixed_steps:
             assert len(prompts) in (0, len(chunks))
@@ -157,7 +174,7 @@ class Simulation:
 @settings(max_examples=1000)
 @given(configs(), st.randoms(use_true_random=True))
 def test_every_request_ends_and_every_block_comes_back(config, rng):
-    simulation = Simulation(config)
+    simulation = Simulation(config, rng)
     for event in rng.choices(["arrive", "step", "abort", "fail", "fault"], [10, 30, 1, 1, 0.5], k=50):
         if event == "arrive":
             simulation.arrive(rng)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe._params import SamplingParams
-from hotshoe.engine.sequence import TokenSequence
+from hotshoe.engine.lookup import Lookup
+from hotshoe.engine.sequence import PlacedImage, TokenSequence
 from hotshoe.engine.token_filter import TokenFilter
 from hotshoe.plugin import TokenLogprobs
 from hotshoe.text.detokenizer import Detokenizer
@@ -29,13 +30,16 @@ class GenerationRequest:
         eos_token_ids: Collection[int],
         tokenizer: Tokenizer,
         token_filter: TokenFilter | None = None,
+        images: Sequence[PlacedImage] = (),
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
+        self.images = images
         self.params = params
         self.eos_token_ids = eos_token_ids
         self.stop_token_ids = frozenset(params.stop_token_ids or ())
+        self.endings = self.stop_token_ids.union(() if params.ignore_eos else eos_token_ids)
         self.tokenizer = tokenizer
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
             None if params.prompt_logprobs is None else [None]
@@ -85,6 +89,10 @@ class Sample(TokenSequence):
         # Cached blocks have no logits to score, and penalties and grammars must know the latest token.
         runs_ahead = not (self.has_penalties or self.filter)
         super().__init__(request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead)
+        self.has_rules = not runs_ahead or bool(params.logit_bias or params.min_tokens or params.allowed_token_ids)
+        """Whether anything changes its logits."""
+        self.lookup: Lookup | None = None
+        self.images = request.images
         self.request = request
         self.params = params
         self.index = index
@@ -108,36 +116,37 @@ class Sample(TokenSequence):
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
         """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
-        if len(self.tokens) == self.limit:  # only the prompt's logprobs were wanted
+        tokens, params, request = self.tokens, self.params, self.request
+        room = self.limit - len(tokens)
+        if not room:  # only the prompt's logprobs were wanted
             self.finish("length")
             return
-        params, request = self.params, self.request
-        self.tokens.append(token_id)
+        tokens.append(token_id)
         self.has_news = True
         if logprobs and params.logprobs is not None and self._cumulative_logprob is not None:
             row = request.logprob_row(logprobs, line, params.logprobs)
             self._new_logprobs.append(row)
             self._cumulative_logprob += row[token_id].logprob
 
-        is_eos = token_id in request.eos_token_ids and not params.ignore_eos
-        ends = is_eos or token_id in request.stop_token_ids
+        ends = token_id in request.endings
         if self._detokenizer and (not ends or params.include_stop_str_in_output):
-            self._write(self._detokenizer.push(token_id))
+            text = self._detokenizer.push(token_id)
+            self._new_text.append(self._before_stop(text) if params.stop else text)
         if ends or self._stops.matched:
+            is_eos = token_id in request.eos_token_ids and not params.ignore_eos
             self.finish("stop", None if is_eos else token_id)
         elif self.filter and not self.filter.advance(token_id):
             self.finish("stop")
-        elif len(self.tokens) == self.limit:
+        elif room == 1:
             self.finish("length")
 
     def finish(self, reason: str, stop_reason: int | None = None) -> None:
         if self._detokenizer and not self._stops.matched:
-            self._write(self._detokenizer.flush())
-            self._new_text.append(self._stops.flush())
+            self._new_text += (self._before_stop(self._detokenizer.flush()), self._stops.flush())
         self.finish_reason = "stop" if self._stops.matched and reason == "length" else reason
         self._stop_reason = self._stops.matched or stop_reason
         self.has_news = True
-        self.filter = None
+        self.filter = self.lookup = None
         self.request.unfinished -= 1
 
     def take_news(self) -> CompletionOutput:
@@ -153,9 +162,9 @@ class Sample(TokenSequence):
         self._reported, self._new_text, self._new_logprobs, self.has_news = len(self.tokens), [], [], False
         return news
 
-    def _write(self, text: str) -> None:
+    def _before_stop(self, text: str) -> str:
         may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
-        self._new_text.append(self._stops.push(text, may_stop=may_stop))
+        return self._stops.push(text, may_stop=may_stop)
 
 
 def join_news(updates: Sequence[RequestOutput]) -> RequestOutput:

@@ -1,13 +1,14 @@
 """Decides which tokens each generation step computes, and who holds which blocks. It needs no tensor library."""
 
+from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Generic
 
 from hotshoe.engine.block_pool import BlockPool
 from hotshoe.engine.sequence import Chunk, SequenceT, Swap
-from hotshoe.engine.step_draft import StepDraft
-from hotshoe.plugin import SchedulingLimits
+from hotshoe.engine.step_budget import StepBudget
+from hotshoe.plugin import SchedulingLimits, StepSize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ class Scheduler(Generic[SequenceT]):
         self._running: dict[SequenceT, None] = {}
         self._swaps: list[Swap] = []
         self._prompts_turn = False
+        size = StepSize(tokens=config.step_tokens, sequences=config.sequences, context=0)
+        self.most_samples = config.sequences if config.limits.splits_drafts else size.samples
 
     @property
     def busy(self) -> bool:
@@ -48,33 +51,39 @@ class Scheduler(Generic[SequenceT]):
     def add(self, sequence: SequenceT) -> None:
         self._waiting[sequence] = None
 
-    def schedule(self, *, in_flight: bool = False) -> list[Chunk[SequenceT]]:
-        """Draft the next step. It is empty only if there is no work, or the step in flight must be read first."""
-        if in_flight and any(sequence.awaited and not sequence.runs_ahead for sequence in self._running):
+    def schedule(self, *, in_flight: bool = False, drafts: bool = False) -> list[Chunk[SequenceT]]:
+        """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
+        if in_flight and [each for each in self._running if (each.draft or not each.runs_ahead) and each.awaited]:
             return []
-        draft = self._draft(in_flight, prompts_only=self._prompts_turn)
-        if self._prompts_turn and not draft.chunks:
-            draft = self._draft(in_flight, prompts_only=False)
-        self._prompts_turn = draft.owes_prompts_a_turn
-        return draft.chunks
+        step = self._plan(in_flight, prompts_only=self._prompts_turn)
+        if self._prompts_turn and not step.chunks:
+            step = self._plan(in_flight, prompts_only=False)
+        self._prompts_turn = step.owes_prompts_a_turn
+        if drafts:
+            step.add_drafts(self.most_samples, self.pool)
+        return step.chunks
 
     def take_swaps(self) -> list[Swap]:
-        """Return the swaps that must happen, in order, before the step just drafted."""
+        """Return the swaps that must happen, in order, before the step just planned."""
         swaps, self._swaps = self._swaps, []
         return swaps
 
     def confirm(self, chunk: Chunk[SequenceT]) -> None:
         """Note that a chunk's logits were finite. Only that shows its blocks to be fit for the prefix cache."""
-        sequence, block_size = chunk.sequence, self.config.block_size
+        sequence = chunk.sequence
         sequence.awaited -= 1
         sequence.suspect = False
         sequence.reuses_cache = True
-        full = chunk.end // block_size
-        if self.config.prefix_caching and sequence.published < full:
-            sequence.hash_full_blocks(block_size)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], sequence.prefixes[index])
-            sequence.published = full
+        if chunk.end >= (sequence.published + 1) * self.config.block_size:
+            self._publish(sequence, chunk.end)
+
+    def accept(self, sequence: SequenceT) -> None:
+        """Note that the sequence's latest token is the one that was drafted, and that the logits after it were finite.
+
+        Until then a drafted token does not count as computed, so a wrong one is overwritten and never published.
+        """
+        sequence.computed += 1
+        self._publish(sequence, sequence.computed)
 
     def remove(self, sequence: SequenceT, *, failed: bool = False) -> None:
         """End a sequence, wherever it is. Steps run in order, so one still in flight cannot harm the next holder."""
@@ -92,28 +101,39 @@ class Scheduler(Generic[SequenceT]):
         for sequence in self._waiting:
             self._release(sequence)
             sequence.computed = sequence.awaited = 0
+        self.pool.forget()  # the workers may have been started anew, with empty caches
 
-    def _draft(self, in_flight: bool, *, prompts_only: bool) -> StepDraft[SequenceT]:
+    def _plan(self, in_flight: bool, *, prompts_only: bool) -> StepBudget[SequenceT]:
         config = self.config
-        draft = StepDraft[SequenceT](config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only)
-        preemptions = self.preemptions
-        for sequence in list(self._running):
+        step: StepBudget[SequenceT] = StepBudget(
+            config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only
+        )
+        preemptions, running = self.preemptions, list(self._running)
+        for sequence in running[step.add_decodes(running, self.pool) :]:
             if sequence not in self._running:
                 break
             if sequence.awaited and (sequence.length >= sequence.limit or sequence.suspect):
                 continue
-            if count := draft.offer(sequence):
+            if count := step.offer(sequence):
                 if not self._make_room(sequence, in_flight):
-                    return draft
-                draft.add(sequence, count)
+                    return step
+                step.add(sequence, count)
 
-        while self._waiting and draft.takes_prompts and self.preemptions == preemptions:
+        while self._waiting and step.takes_prompts and self.preemptions == preemptions:
             sequence = next(iter(self._waiting))
             if len(self._running) >= config.sequences or not self._admit(sequence):
                 break
-            if count := draft.offer(sequence):
-                draft.add(sequence, count)
-        return draft
+            if count := step.offer(sequence):
+                step.add(sequence, count)
+        return step
+
+    def _publish(self, sequence: SequenceT, length: int) -> None:
+        full = length // self.config.block_size
+        if self.config.prefix_caching:
+            sequence.hash_full_blocks(self.config.block_size)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.prefixes[index])
+        sequence.published = full
 
     def _missing_blocks(self, sequence: SequenceT) -> int:
         return -(-sequence.length // self.config.block_size) - len(sequence.blocks)
@@ -129,12 +149,12 @@ class Scheduler(Generic[SequenceT]):
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.blocks += blocks
+        sequence.blocks.extend(blocks)
         return True
 
     def _preempt(self, sequence: SequenceT) -> None:
         self.preemptions += 1
-        written = sequence.blocks[: -(-sequence.computed // self.config.block_size)]
+        written = sequence.blocks[: -(-sequence.computed // self.config.block_size)].tolist()
         self._release(sequence)
         if host_blocks := self.host_pool.take(len(written)):
             sequence.host_blocks = host_blocks
@@ -156,7 +176,7 @@ class Scheduler(Generic[SequenceT]):
             self._release(sequence)
         else:
             sequence.computed = len(shared) * self.config.block_size
-        sequence.blocks, sequence.published = blocks, len(shared)
+        sequence.blocks, sequence.published = array("i", blocks), len(shared)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
@@ -181,7 +201,7 @@ class Scheduler(Generic[SequenceT]):
     def _release(self, sequence: SequenceT) -> None:
         self.pool.release(sequence.blocks)
         self.host_pool.release(sequence.host_blocks)
-        sequence.blocks, sequence.host_blocks = [], []
+        sequence.blocks, sequence.host_blocks = array("i"), []
 
     def _requeue(self, sequence: SequenceT) -> None:
         self._waiting[sequence] = None

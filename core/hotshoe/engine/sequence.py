@@ -1,8 +1,18 @@
 """What the scheduler knows about one stream of tokens."""
 
-import array
 import hashlib
-from typing import Generic, NamedTuple, TypeVar
+from array import array
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+
+class PlacedImage(NamedTuple):
+    """A piece of an image, and the placeholder tokens that its features replace."""
+
+    start: int
+    end: int
+    key: bytes
+    pixels: Any
 
 
 class TokenSequence:
@@ -14,6 +24,9 @@ class TokenSequence:
         self.reuses_cache = reuses_cache
         self.runs_ahead = runs_ahead
         """Whether its next step can be prepared before the host has seen its last token."""
+        self.images: Sequence[PlacedImage] = ()
+        self.draft: list[int] = []
+        """A guess at the tokens that follow `tokens`, which a step with room to spare will check."""
 
         # The rest belongs to the scheduler.
         self.computed = 0
@@ -22,7 +35,7 @@ class TokenSequence:
         """How many tokens steps in flight are sampling for it."""
         self.last_sample = 0
         self.cached_tokens: int | None = None
-        self.blocks: list[int] = []
+        self.blocks = array("i")
         self.host_blocks: list[int] = []
         self.prefixes: list[bytes] = []
         self.published = 0
@@ -36,7 +49,11 @@ class TokenSequence:
     def hash_full_blocks(self, block_size: int) -> None:
         """Extend `prefixes`, whose entry i identifies all the tokens up to the end of block i."""
         for index in range(len(self.prefixes), len(self.tokens) // block_size):
-            block = array.array("i", self.tokens[index * block_size : (index + 1) * block_size]).tobytes()
+            start, end = index * block_size, (index + 1) * block_size
+            block = array("i", self.tokens[start:end]).tobytes()
+            for image in self.images:  # their placeholders are all alike
+                if start <= image.start < end:
+                    block += image.start.to_bytes(4, "little") + image.key
             self.prefixes.append(hashlib.sha256((self.prefixes[-1] if index else b"") + block).digest())
 
 
@@ -46,7 +63,7 @@ SequenceT = TypeVar("SequenceT", bound=TokenSequence)
 class Chunk(Generic[SequenceT]):
     """The tokens of one sequence that a step computes."""
 
-    __slots__ = ("carried_sample", "end", "sample", "sequence", "start")
+    __slots__ = ("carried_sample", "draft", "end", "sample", "sequence", "start")
 
     def __init__(self, sequence: SequenceT, start: int, end: int, sample: int | None) -> None:
         self.sequence = sequence
@@ -56,6 +73,8 @@ class Chunk(Generic[SequenceT]):
         """Its index among the step's samples, if it reaches the end of the sequence."""
         self.carried_sample = sequence.last_sample
         """Where the step before sampled its token, in case the host has not seen that yet."""
+        self.draft: Sequence[int] = ()
+        """Drafted tokens to compute from `end` on. Their samples follow `sample`."""
 
 
 class Swap(NamedTuple):

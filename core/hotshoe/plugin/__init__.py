@@ -29,6 +29,7 @@ from hotshoe.plugin._steps import (
     PromptScoring,
     Sampling,
     Step,
+    StepImage,
     TokenLogprobs,
 )
 from hotshoe.plugin._transfer import Transfer
@@ -76,6 +77,7 @@ __all__ = [
     "SchedulingLimits",
     "Step",
     "StepHandle",
+    "StepImage",
     "StepSize",
     "Task",
     "TokenLogprobs",

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 StepT = TypeVar("StepT", bound=Step)
 ResultT = TypeVar("ResultT")
 ResultT_co = TypeVar("ResultT_co", covariant=True)
+WorkT = TypeVar("WorkT")
+
+FEW_SAMPLES = 64
 
 
 class AttentionInputs(NamedTuple):
@@ -55,6 +58,11 @@ class StepSize:
     context: int
     """The length of the longest sequence."""
 
+    @property
+    def samples(self) -> int:
+        """How many rows may have logits at once: one for each sequence, or a few dozen for scoring and drafts."""
+        return max(self.sequences, min(self.tokens, FEW_SAMPLES))
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulingLimits:
@@ -71,6 +79,18 @@ class SchedulingLimits:
     """The most cache blocks that a step's decodes may read between them. The oldest runs even if it needs more."""
     overlaps_steps: bool = False
     """Whether to submit the next step before reading this one's result. See `CarriedTokens`."""
+    drafts_as_decodes: bool = False
+    """Whether each drafted token should come as a sequence of its own, so that it fits a graph made for decodes.
+
+    It shares its blocks with the one before it, and reads what that one writes in the same step.
+    """
+    cheap_tokens: int = 4
+    """About how many tokens' arithmetic takes as long as reading the weights. The more, the bolder the drafts."""
+
+    @property
+    def splits_drafts(self) -> bool:
+        """A draft in one piece looks like a prompt, so a runner that has rules for prompts gets it as decodes too."""
+        return self.drafts_as_decodes or not self.mixed_steps or bool(self.prompts_per_step or self.prompt_buckets)
 
     def prompt_cost(self, tokens: int) -> int:
         """Return how much of the step's budget a prompt of this length takes."""
@@ -122,6 +142,10 @@ class ModelRunner(ABC, Generic[StepT, ResultT]):
     def warm_up(self, size: StepSize) -> None:
         """Compile, capture or record. The weights are loaded, and the cache is allocated and free to scribble on."""
         return
+
+    def run(self, work: Callable[[], WorkT]) -> WorkT:
+        """Run a part of the model that the core calls by itself, such as an image encoder, in order with the steps."""
+        return work()
 
     @abstractmethod
     def submit(self, step: StepT) -> StepHandle[ResultT]:

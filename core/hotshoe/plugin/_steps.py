@@ -54,7 +54,10 @@ class AllowedTokens:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """One entry for each sequence that gets a new token in this step. See `Ops.sample`."""
+    """One entry for each token that this step draws, in the order of their rows. See `Ops.sample`.
+
+    A sequence has at most one, unless it speculates: then its last token and each drafted one have their own.
+    """
 
     rows: Ints
     temperature: Floats
@@ -88,18 +91,31 @@ class CarriedTokens:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepImage:
+    """A piece of an image whose features stand in for some tokens. The core encodes it before the runner's turn."""
+
+    pixels: NDArray[np.uint8]
+    """[height, width, 3]"""
+    key: bytes
+    """Equal for equal pixels."""
+    rows: Ints
+    """The row of each of its features, or -1 for one that falls in another step. The token id there is `-1 - row`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerationStep(Step):
     context_lens: Ints
     """Each sequence's length, this step's tokens included."""
     slots: Ints
     """Where each token's key and value go in the cache."""
     block_tables: Ints
-    """[sequences, blocks]: each sequence's blocks in order, padded with zeros."""
+    """[sequences, blocks]: each sequence's blocks in order. Those past its context mean nothing, but exist."""
     block_size: int
     sampling: Sampling
     prompt_scoring: PromptScoring | None = None
     carried: CarriedTokens | None = None
     """Set only for a runner whose limits say `overlaps_steps`."""
+    images: tuple[StepImage, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

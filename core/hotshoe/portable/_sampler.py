@@ -22,8 +22,8 @@ from hotshoe.plugin import (
     TokenLogprobs,
     Transfer,
 )
+from hotshoe.plugin._runner import FEW_SAMPLES
 
-_SCORED_ROWS = 64  # prompt positions whose logits exist at once
 _LOGIT_COPIES = 8  # a sort's values and int64 indices, cumulative sums and masks, beside the logits
 # With fixed shapes, biases and penalties are applied this many at a time, and logprobs come in multiples of this.
 _FIXED_EDITS = 2048
@@ -41,11 +41,11 @@ class PendingSamples:
     def result(self) -> GenerationResult:
         sampling, scoring = self._step.sampling, self._step.prompt_scoring
         count = len(sampling.rows)
-        token_ids, finite, *reports = self._read()
+        token_ids, totals, *reports = self._read()
         own = 3 if count and sampling.logprobs is not None else 0
         return GenerationResult(
             token_ids=token_ids[:count],
-            finite=finite[:count],
+            finite=np.isfinite(totals[:count]),
             logprobs=_join_reports(reports[:own], count) if own else None,
             prompt_logprobs=_join_reports(reports[own:], len(scoring.rows)) if scoring else None,
         )
@@ -62,15 +62,14 @@ class Sampler:
 
     def workspace_bytes(self, size: StepSize) -> int:
         """Bound the temporary memory of one call."""
-        rows = max(size.sequences, min(size.tokens, _SCORED_ROWS))
-        return rows * self._vocab_size * 4 * _LOGIT_COPIES
+        return size.samples * self._vocab_size * 4 * _LOGIT_COPIES
 
     def __call__(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> PendingSamples:
         """With `pad_to` samples, every shape on the device follows from that number and from `hidden`'s shape."""
         if len(step.sampling.rows):
             outputs = self._sample(hidden, step.sampling, pad_to)
         else:
-            outputs = [self._transfer.upload(np.zeros(1, dtype)) for dtype in (np.int32, np.bool_)]
+            outputs = [self._transfer.upload(np.zeros(1, dtype)) for dtype in (np.int32, np.float32)]
         if step.prompt_scoring:
             outputs += self._score_prompts(hidden, step.prompt_scoring, fixed=pad_to is not None)
         return PendingSamples(outputs[0], step, self._transfer.download(outputs))
@@ -86,26 +85,27 @@ class Sampler:
             allowed=AllowedTokens(samples=zeros[:1], mask=np.ones((1, self._vocab_size), np.bool_)),
             logprobs=1,
         )
-        rows = np.zeros(min(len(hidden), _SCORED_ROWS), np.int32)
+        rows = np.zeros(min(len(hidden), FEW_SAMPLES), np.int32)
         scoring = PromptScoring(rows=rows, targets=rows, logprobs=1)
         self(hidden, replace(step, sampling=replace(step.sampling, rows=zeros[:0])), pad_to).result()
         self(hidden, step, pad_to).result()
         self(hidden, replace(step, sampling=demanding, prompt_scoring=scoring), pad_to).result()
 
     def _sample(self, hidden: Tensor, sampling: Sampling, pad_to: int | None) -> list[Tensor]:
-        (rows,) = self._upload((sampling.rows,), pad_to)
-        logits = self._logits(hidden.index_select(0, rows)).float()
-        finite = logits.sum(-1).isfinite()
+        if pad_to is not None or len(sampling.rows) < hidden.shape[0]:  # else every row is sampled, as decodes are
+            hidden = hidden.index_select(0, *self._upload((sampling.rows,), pad_to))
+        logits = self._logits(hidden).float()
+        totals = logits.sum(-1)  # finite only if every logit is
         # Logprobs describe the model, so they are taken before biases, penalties and temperature.
         raw = None if sampling.logprobs is None else self._ops.log_softmax(logits)
         self._adjust(logits, sampling, fixed=pad_to is not None)
-        if sampling.temperature.any():
+        if np.count_nonzero(sampling.temperature):
             settings = (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, sampling.uniform)
             token_ids = self._ops.sample(logits, *self._upload(settings, pad_to))
         else:
             token_ids = self._ops.argmax(logits)
         report = [] if raw is None else self._report(raw, token_ids, sampling.logprobs or 0, fixed=pad_to is not None)
-        return [token_ids, finite, *report]
+        return [token_ids, totals, *report]
 
     def _adjust(self, logits: Tensor, sampling: Sampling, *, fixed: bool) -> None:
         size = _FIXED_EDITS if fixed else None
@@ -123,7 +123,7 @@ class Sampler:
 
     def _score_prompts(self, hidden: Tensor, scoring: PromptScoring, *, fixed: bool) -> list[Tensor]:
         outputs = []
-        for rows, targets in self._slices((scoring.rows, scoring.targets), min(len(hidden), _SCORED_ROWS), fixed=fixed):
+        for rows, targets in self._slices((scoring.rows, scoring.targets), min(len(hidden), FEW_SAMPLES), fixed=fixed):
             logprobs = self._ops.log_softmax(self._logits(hidden.index_select(0, rows)).float())
             outputs += self._report(logprobs, targets, scoring.logprobs, fixed=fixed)
         return outputs
@@ -152,5 +152,7 @@ class Sampler:
 
 
 def _join_reports(arrays: Sequence[NDArray[Any]], count: int) -> TokenLogprobs:
-    token_ids, logprobs, ranks = (np.concatenate(arrays[part::3])[:count] for part in range(3))
+    token_ids, logprobs, ranks = (
+        (arrays[part] if len(arrays) == 3 else np.concatenate(arrays[part::3]))[:count] for part in range(3)
+    )
     return TokenLogprobs(token_ids=token_ids, logprobs=logprobs, ranks=ranks)

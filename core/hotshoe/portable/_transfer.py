@@ -13,9 +13,11 @@ class PortableTransfer(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._on_host = device.type == "cpu"
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        tensor = torch.from_numpy(array)
+        return tensor if self._on_host else tensor.to(self.device)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
-        return lambda: [tensor.cpu().numpy() for tensor in tensors]
+        return lambda: [(tensor if self._on_host else tensor.cpu()).numpy() for tensor in tensors]

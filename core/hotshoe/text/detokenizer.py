@@ -1,14 +1,20 @@
 """Turns tokens into text as they arrive, never splitting a character."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from hotshoe.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
+# For each token seen so far, its text if it is plain, and "" if not.
+_plain_texts: WeakKeyDictionary[Tokenizer, dict[int, str]] = WeakKeyDictionary()
 
 
 class Detokenizer:
-    """A token's text depends on what precedes it, so each is decoded together with the last whole piece."""
+    """A token's text depends on what precedes it, so each is decoded together with the last whole piece.
+
+    Most tokens are plain: whole characters that read the same after any other plain token. Those are looked up.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool, space_special: bool = True
@@ -20,11 +26,23 @@ class Detokenizer:
         self._window = [] if self._skipped.issuperset(prompt) else list(tokenizer.anchor)
         self._piece_start = len(self._window)
         self._emitted = len(tokenizer.decode(self._window))
+        self._plain = _plain_texts.setdefault(tokenizer, {})
+        self._after_plain = bool(self._window)
+        self._looked_up: int | None = None
+        """The latest token, if it is not in the window."""
 
     def push(self, token_id: int) -> str:
         """Return the text that this token completes, which may be none."""
+        plain = self._plain.get(token_id)
+        if plain is None:
+            plain = self._plain[token_id] = _plain_text(self._tokenizer, token_id)
+        if plain and self._after_plain:
+            self._looked_up = token_id
+            return plain
         if token_id in self._skipped:
             return ""
+        if self._looked_up is not None:
+            self._keep([self._looked_up])
         window, added = self._window, self._tokenizer.added_ids
         unspaced = self._joins_added and token_id in added and bool(window) and window[-1] in added
         window.append(token_id)
@@ -34,9 +52,8 @@ class Detokenizer:
         new = settled[self._emitted :]
         self._emitted += len(new)
         if new and settled == text:
-            self._window = window[self._piece_start :]
-            self._piece_start = len(self._window)
-            self._emitted = len(self._tokenizer.decode(self._window))
+            self._keep(window[self._piece_start :])
+        self._after_plain = bool(plain) and settled == text and len(self._window) == 1
         return self._tokenizer.decode([token_id]) if unspaced else new
 
     def flush(self) -> str:
@@ -44,3 +61,14 @@ class Detokenizer:
         rest = self._tokenizer.decode(self._window)[self._emitted :]
         self._emitted += len(rest)
         return rest
+
+    def _keep(self, piece: list[int]) -> None:
+        self._window, self._piece_start, self._looked_up = piece, len(piece), None
+        self._emitted = len(self._tokenizer.decode(piece))
+
+
+def _plain_text(tokenizer: Tokenizer, token_id: int) -> str:
+    text, anchor = tokenizer.token_text(token_id), tokenizer.anchor
+    if token_id in tokenizer.added_ids or _REPLACEMENT in text:
+        return ""
+    return text if tokenizer.decode([*anchor, token_id, token_id]) == tokenizer.decode(anchor) + 2 * text else ""

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import torch
@@ -25,6 +26,8 @@ _CARD_VARIABLE = "HLS_MODULE_ID"
 
 class HpuPlatform(PortablePlatform):
     option_names = ("graph_memory",)
+    needs_own_process = True
+    ray_resource = "HPU"
 
     def __init__(self, config: PlatformConfig) -> None:
         super().__init__(config)
@@ -43,6 +46,11 @@ class HpuPlatform(PortablePlatform):
     def memory(self) -> DeviceMemory:
         free, total = hpu.mem_get_info()
         return DeviceMemory(total=total, available=free, source=f"{hpu.get_device_name()} memory")
+
+    def join_ranks(self, interface: str | None) -> None:
+        if interface is not None:
+            os.environ["HCCL_SOCKET_IFNAME"] = interface
+        importlib.import_module("habana_frameworks.torch.distributed.hccl")  # which registers the backend
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

@@ -34,7 +34,11 @@ from hotshoe_hpu._bridge import hpu, is_lazy, mark_step
 _TOKEN_BUCKETS = Buckets(32, 1 << 20, most_step=2048)
 _SEQUENCE_BUCKETS = Buckets(1, 1 << 16, most_step=64)
 _LIMITS = SchedulingLimits(
-    mixed_steps=False, prompts_per_step=1, prompt_buckets=_TOKEN_BUCKETS.sizes, decode_blocks=DECODE_BLOCKS
+    mixed_steps=False,
+    prompts_per_step=1,
+    prompt_buckets=_TOKEN_BUCKETS.sizes,
+    decode_blocks=DECODE_BLOCKS,
+    cheap_tokens=32,
 )
 _MOST_GRAPHS = 1 << 16
 

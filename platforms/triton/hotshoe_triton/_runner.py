@@ -6,6 +6,7 @@ from hotshoe_triton._graphs import DecodeGraphs
 from hotshoe_triton.chip import FEW_ROWS
 
 _MOST_PADDING = 32
+_CHEAP_TOKENS = 32  # on the low side for any card, since a draft also costs the overlap of one step
 # Estimates, not measurements: the allocator's rounding and a BLAS workspace, and the driver's record of one layer.
 _POOL_BYTES = 64 << 20
 _LAYER_GRAPH_BYTES = 128 << 10
@@ -20,7 +21,7 @@ class GraphRunner(PortableGenerationRunner):
         self._graphs: DecodeGraphs | None = None
 
     def limits(self) -> SchedulingLimits:
-        return SchedulingLimits(overlaps_steps=True)
+        return SchedulingLimits(overlaps_steps=True, drafts_as_decodes=True, cheap_tokens=_CHEAP_TOKENS)
 
     def reserved_bytes(self, size: StepSize) -> int:
         setup, cache = self.setup, self.setup.cache.spec

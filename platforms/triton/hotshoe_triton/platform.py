@@ -1,5 +1,6 @@
 """A card that torch reaches through `torch.cuda`, as it does both NVIDIA's and AMD's."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -27,6 +28,7 @@ class TritonPlatform(PortablePlatform):
     """A vendor gives `name` and `describe`."""
 
     name: ClassVar[str]
+    ray_resource = "GPU"
 
     def __init__(self, config: PlatformConfig) -> None:
         super().__init__(config)
@@ -57,6 +59,11 @@ class TritonPlatform(PortablePlatform):
         torch.cuda.reset_peak_memory_stats(self._device)
         work()
         return torch.cuda.max_memory_allocated(self._device) - before
+
+    def join_ranks(self, interface: str | None) -> None:
+        torch.cuda.set_device(self._device)  # the collectives run on the current card
+        if interface is not None:
+            os.environ["NCCL_SOCKET_IFNAME"] = interface
 
     def capabilities(self) -> Capabilities:
         dtypes = ("bfloat16", "float16", "float32") if self.chip.bfloat16 else ("float16", "float32")
