@@ -126,6 +126,6 @@ def _describe(report: dict[str, Any], found: MemoryPlan | None) -> Iterator[str]
     if enough := report["tensor_parallel_size_for_wanted_context"]:
         yield f"With --tensor-parallel-size {enough} it fits with a context of {wanted} tokens."
     if report["device"] is None:
-        yield "This assumes a 16-bit accelerator and counts no graphs; add --device for a platform's own figures."
+        yield "This assumes 16 bits, fused attention and no graphs. Add --device for a platform's own figures."
     if report["estimate"]:
         yield _ESTIMATE

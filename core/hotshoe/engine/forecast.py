@@ -16,15 +16,21 @@ from hotshoe.engine.memory_plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.preparation import Checkpoint
 from hotshoe.engine.worker import Worker
 from hotshoe.layers import Attention, Linear, Ranks
-from hotshoe.plugin import DeviceMemory, Platform, PlatformConfig
-from hotshoe.portable import PortablePlatform
+from hotshoe.plugin import AttentionSpec, DeviceMemory, Platform, PlatformConfig, Precision, StepSize
+from hotshoe.portable import PortableAttention, PortablePlatform
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
 _SCALE_BITS = 0.5  # a weight's share of a float32 scale for every 64
 
 
+class _FusedAttention(PortableAttention):
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        """A fused kernel keeps its scores on the chip, and needs room only for its result."""
+        return 4 * size.tokens * spec.heads * spec.head_size
+
+
 class AnyAccelerator(PortablePlatform):
-    """Stands in for a device that is not here: 16-bit weights and cache, the portable parts, and no graphs."""
+    """Stands in for a device that is not here: 16-bit weights and cache, fused attention, and no graphs."""
 
     def __init__(self) -> None:
         super().__init__(PlatformConfig())
@@ -35,6 +41,9 @@ class AnyAccelerator(PortablePlatform):
 
     def memory(self) -> DeviceMemory:
         return DeviceMemory(total=0, available=0)
+
+    def attention(self, precision: Precision) -> _FusedAttention:
+        return _FusedAttention(self.transfer())
 
 
 class Forecast:

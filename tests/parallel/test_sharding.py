@@ -1,0 +1,134 @@
+"""Models shared by CPU ranks over gloo give the answers of one rank, and of transformers."""
+
+import logging
+
+import pytest
+import transformers
+
+from hotshoe import LLM, ModelLoadError, SamplingParams
+from hotshoe.engine.parallel import executor
+from tests.parallel.agreement import assert_same_logprobs
+from tests.parallel.processes import is_gone, workers_behind, workers_of
+from tests.support import checkpoints, families, layouts, quantised
+from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
+
+pytestmark = pytest.mark.slow
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCORED = greedy(6, prompt_logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def two_processes():
+    crews = []
+    yield crews
+    for crew in crews:
+        executor.Crew.close(crew)
+
+
+@pytest.fixture
+def on_two_ranks(two_processes, monkeypatch, caplog):
+    """Loads each model into the same two workers, in place of the last, since starting them takes seconds."""
+    assemble = executor.assemble
+
+    def reuse(*arguments):
+        if not two_processes or two_processes[-1].failure:
+            two_processes.append(assemble(*arguments))
+            two_processes[-1].close = lambda *reason: reason and executor.Crew.close(two_processes[-1], *reason)
+        return two_processes[-1]
+
+    monkeypatch.setattr(executor, "assemble", reuse)
+    monkeypatch.setattr(executor.RankExecutor, "close", lambda *_: None)
+    yield lambda folder, **options: families.load(folder, device="cpu", tensor_parallel_size=2, **options)
+    complaints = [each.message for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
+    assert not [each for each in complaints if "eagerly" in each or "step failed" in each]
+
+
+@pytest.mark.parametrize("name", families.DECODERS)
+def test_every_decoder(on_two_ranks, tmp_path, name):
+    folder = families.save(tmp_path, name)
+    families.assert_generates_like_transformers(on_two_ranks(folder), folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("llama", {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}),
+        ("olmo2", {"num_key_value_heads": 1}),
+        ("llama", {"vocab_size": 301}),
+        ("llama", {"vocab_size": 301, "tie_word_embeddings": True}),
+    ],
+)
+def test_repeated_heads_and_a_vocabulary_that_does_not_divide(on_two_ranks, tmp_path, name, fields):
+    folder = families.save(tmp_path, name, **fields)
+    llm = on_two_ranks(folder)
+    families.assert_generates_like_transformers(llm, folder)
+    seam = [{"prompt_token_ids": [0, 149, 150, 151, 152, 266]}]
+    assert_same_logprobs(llm.generate(seam, SCORED), families.load(folder).generate(seam, SCORED))
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_encoders_embed(on_two_ranks, tmp_path, name):
+    folder = families.save(tmp_path, name, transformers.AutoModel)
+    families.assert_embeds_like_transformers(on_two_ranks(folder, pooler_config=families.RAW_MEAN), folder)
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_classifiers(on_two_ranks, tmp_path, name):
+    folder = families.save(tmp_path, name, transformers.AutoModelForSequenceClassification, num_labels=3)
+    families.assert_classifies_like_transformers(on_two_ranks(folder), folder)
+
+
+def test_a_bidirectional_decoder_embeds(on_two_ranks, tmp_path):
+    folder, texts = layouts.save_gte_qwen2(tmp_path), ["the cat sat", "a"]
+    for ours, alone in zip(on_two_ranks(folder).embed(texts), families.load(folder).embed(texts), strict=True):
+        assert ours.outputs.embedding == pytest.approx(alone.outputs.embedding, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", quantised.FORMATS)
+def test_every_weight_format(on_two_ranks, tmp_path, name):
+    folder, twin = quantised.save_quantised_llama(tmp_path / "model", name)
+    families.assert_generates_like_transformers(on_two_ranks(folder), twin)
+
+
+def test_replay_with_collectives_has_the_bits_of_eager(on_two_ranks, tiny_llama):
+    replayed, eager = (
+        answers(on_two_ranks(tiny_llama, enforce_eager=eager).generate(families.PROMPTS, SCORED))
+        for eager in (False, True)
+    )
+    assert replayed == eager
+
+
+def test_sampling_and_swapping(on_two_ranks, tiny_llama, llm):
+    prompts = random_prompts(20, 40, 30)
+    params = SamplingParams(n=2, seed=3, top_k=20, repetition_penalty=1.2, max_tokens=20, ignore_eos=True)
+    shared = on_two_ranks(tiny_llama, num_gpu_blocks_override=6, swap_space=0.001)
+    assert tokens(shared.generate(prompts, params)) == tokens(llm.generate(prompts, params))
+    assert scheduler_of(shared).preemptions
+
+
+def test_a_bad_value_in_one_ranks_slice_is_named(on_two_ranks, llama_copy):
+    name = "model.layers.1.mlp.up_proj.weight"
+    checkpoints.edit_tensors(llama_copy, lambda tensors: tensors[name][-1].fill_(float("nan")))
+    with pytest.raises(ModelLoadError, match=f"{name} holds NaN"):
+        on_two_ranks(llama_copy)
+
+
+def test_a_real_model_on_three_ranks_takes_a_third_of_the_memory_on_each(monkeypatch):
+    grown, load = [], executor.RankExecutor.load
+
+    def measured_load(self, plan):
+        workers = workers_behind(self)
+        before = [each.memory_full_info().uss for each in workers]
+        plan = load(self, plan)
+        grown.extend(each.memory_full_info().uss - start for each, start in zip(workers, before, strict=True))
+        return plan
+
+    monkeypatch.setattr(executor.RankExecutor, "load", measured_load)
+    prompts = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n"]
+    with LLM(SMOL, device="cpu", dtype="float32", tensor_parallel_size=3) as shared:
+        results, workers = shared.generate(prompts, SCORED), workers_of(shared)
+    assert all(map(is_gone, workers))
+    assert_same_logprobs(results, LLM(SMOL, device="cpu", dtype="float32").generate(prompts, SCORED))
+    whole = 2 * 134_515_008
+    assert all(0.3 < size / whole < 0.4 for size in grown), grown
