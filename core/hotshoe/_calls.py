@@ -83,7 +83,11 @@ class Calls:
 
         def request(conversation: object, own: object) -> GenerationRequest:
             prompt = intake.chat_prompt(conversation, chat_template, variables)
-            return intake.request(next(self._ids), prompt, own, options)
+            try:
+                return intake.request(next(self._ids), prompt, own, options)
+            except InvalidRequestError as error:
+                param = "messages" if error.param == "multi_modal_data" else error.param
+                raise InvalidRequestError(error.reason, param) from None
 
         return _each(conversations, params, request)
 

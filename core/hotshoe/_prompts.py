@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 
-class TextPrompt(TypedDict):
+class _WithImages(TypedDict, total=False):
+    multi_modal_data: Mapping[str, Any]
+    """`{"image": image}`, or a list of them. docs/images.md has the rest."""
+
+
+class TextPrompt(_WithImages):
     prompt: str
 
 

@@ -45,7 +45,10 @@ def hotshoe_models() -> list[ModelSpec]:
         for model, architectures in _ARCHITECTURES.items()
         for architecture, tasks in architectures.items()
     ]
+    minicpmv = ModelSpec(
+        architecture="MiniCPMV", model=f"{__name__}.minicpmv:MiniCPMV", tasks=("generate",), config_type="qwen2"
+    )
     fallback = ModelSpec(
         architecture="TransformersForCausalLM", model=f"{__name__}.fallback:Fallback", tasks=_GENERATES, fallback=True
     )
-    return [*implemented, fallback]
+    return [*implemented, minicpmv, fallback]

@@ -1,12 +1,17 @@
 """Wherever the model runs: in this process, in local ones or on Ray. The engine cannot tell which."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hotshoe.engine.memory_plan import MemoryPlan
 from hotshoe.engine.sequence import Swap
 from hotshoe.plugin import SchedulingLimits, Step, StepHandle
+
+if TYPE_CHECKING:
+    from hotshoe.layers import ImageProcessor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +26,7 @@ class WorkerReport:
     limits: SchedulingLimits
     number_types: str
     """Ranks that differed in these would misread each other's collectives."""
+    images: ImageProcessor | None = None
 
 
 class Executor(Protocol):

@@ -1,19 +1,27 @@
 """Makes generation requests out of what users pass, or refuses them."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotshoe._engine_args import EngineArgs
 from hotshoe._errors import ConfigurationError, InvalidRequestError, ModelLoadError
 from hotshoe._params import SamplingParams
+from hotshoe._prompts import TextPrompt
 from hotshoe.engine.generation_request import GenerationRequest
+from hotshoe.engine.image_intake import FIELD, ImageIntake, most_images, split_images
 from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.sequence import PlacedImage
 from hotshoe.engine.token_filter import TokenFilter
 from hotshoe.text.chat import plain_messages, read_template
 from hotshoe.text.grammar import GrammarCompiler, GrammarError, refuse
 from hotshoe.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hotshoe.layers import ImageProcessor
 
 
 class GenerationIntake:
@@ -25,6 +33,7 @@ class GenerationIntake:
         vocab_size: int,
         eos_token_ids: Collection[int],
         sampling_defaults: Mapping[str, Any],
+        images: ImageProcessor | None = None,
     ) -> None:
         self.recommended = sampling_defaults if args.generation_config == "auto" else {}
         self._tokenizer = tokenizer
@@ -37,7 +46,13 @@ class GenerationIntake:
         except InvalidRequestError as error:
             raise ConfigurationError(error.reason) from None
         self._grammars = GrammarCompiler(tokenizer, vocab_size)
+        most = most_images(args.limit_mm_per_prompt)
+        self._images = ImageIntake(images, tokenizer, context, most) if images else None
         self._seeds = random.Random(args.seed)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images is not None
 
     def default_params(self) -> SamplingParams:
         try:
@@ -46,19 +61,35 @@ class GenerationIntake:
             advice = "pass generation_config='vllm' to ignore the file"
             raise ModelLoadError(f"the model's generation_config.json is not valid: {error}; {advice}") from error
 
-    def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> str:
+    def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> TextPrompt:
         """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
-        messages = plain_messages(conversation)
-        return self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
+        messages, images = plain_messages(conversation, self._images.marker if self._images else None)
+        text = self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
+        return {"prompt": text, "multi_modal_data": {"image": images}}
+
+    def tokenize(self, prompt: object, tokenization: Tokenization) -> tuple[str | None, list[Any], list[PlacedImage]]:
+        """Return a prompt's text if it has one, all its token ids, and the images among them."""
+        prompt, images = split_images(prompt)
+        (text, token_ids), special = split_prompt(prompt), tokenization.add_special_tokens is not False
+        if not images:
+            if token_ids is None:
+                token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
+            return text, token_ids, []
+        if self._images is None:
+            raise InvalidRequestError("the prompt has an image, and this model takes only text", FIELD)
+        if token_ids is not None:
+            raise InvalidRequestError("images go with a prompt of text, not with prompt_token_ids", FIELD)
+        return text, *self._images.encode(text or "", images, add_special_tokens=special)
 
     def request(self, request_id: str, prompt: object, params: object, tokenization: Tokenization) -> GenerationRequest:
         checked = self._checked_params(self.default_params() if params is None else params)
-        text, token_ids = split_prompt(prompt)
-        if token_ids is None:
-            special = tokenization.add_special_tokens is not False
-            token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
+        text, token_ids, images = self.tokenize(prompt, tokenization)
         # The end of a prompt is what the model continues, so that is the part to keep.
-        if cut := tokenization.cut_at(self._context.wanted - (checked.max_tokens != 0), by_default=False):
+        cut = tokenization.cut_at(self._context.wanted - (checked.max_tokens != 0), by_default=False)
+        if cut and cut < len(token_ids):
+            if images:
+                reason = f"the prompt has {len(token_ids)} tokens, and cannot be cut to {cut} because it has images"
+                raise InvalidRequestError(reason, "truncate_prompt_tokens")
             token_ids = token_ids[-cut:]
         limit = self._limit(len(token_ids), checked)
         return GenerationRequest(
@@ -71,6 +102,7 @@ class GenerationIntake:
             eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
             token_filter=self._token_filter(checked),
+            images=images,
         )
 
     def _token_filter(self, params: SamplingParams) -> TokenFilter | None:

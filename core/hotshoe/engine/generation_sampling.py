@@ -69,7 +69,7 @@ class SamplingBuilder:
 
 
 def uniform(key: Any, position: Any) -> Any:
-    """Hash integers, or arrays of uint64, to numbers in [0, 1) that float32 holds exactly. The mixing is SplitMix64's."""
+    """Hash integers, or arrays of uint64, to numbers in [0, 1) that float32 holds exactly, as SplitMix64 does."""
     state = (key + (position + 1) * 0x9E3779B97F4A7C15) & _WORD
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     state = (state ^ state >> 27) * 0x94D049BB133111EB & _WORD

@@ -86,7 +86,8 @@ def start_on(executor: Executor, device: str, checkpoint: Checkpoint, tokenizer:
         flow = PoolingFlow(plan.step_tokens, plan.size.sequences, report.limits)
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
-        intake = GenerationIntake(args, tokenizer, context, vocab_size, eos_token_ids, config.sampling_defaults())
+        defaults = config.sampling_defaults()
+        intake = GenerationIntake(args, tokenizer, context, vocab_size, eos_token_ids, defaults, report.images)
         scheduling = SchedulerConfig(
             step_tokens=plan.step_tokens,
             sequences=plan.size.sequences,

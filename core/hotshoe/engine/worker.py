@@ -22,9 +22,10 @@ from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
 from hotshoe.engine.executor import WorkerReport
+from hotshoe.engine.image_feeder import ImageFeeder
 from hotshoe.engine.memory_plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.sequence import Swap
-from hotshoe.layers import Attention, Linear, ModelContext, Ranks
+from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks
 from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
@@ -86,8 +87,11 @@ class Worker:
             loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds, quantizer)
         self.model = model
         self._loaders = [loader]
-        self._attention_specs = tuple(each.spec for each in model.modules() if isinstance(each, Attention))
-        widest = max((_width_on_rank(each) for each in model.modules() if isinstance(each, Linear)), default=0)
+        encoder = next((each for each in model.modules() if isinstance(each, ImageEncoder)), None)
+        of_encoder = set(encoder.modules() if encoder else ())
+        layers = [each for each in model.modules() if each not in of_encoder]
+        self._attention_specs = tuple(each.spec for each in layers if isinstance(each, Attention))
+        widest = max((_width_on_rank(each) for each in layers if isinstance(each, Linear)), default=0)
         self._bytes_per_token = (2 * widest + _HIDDEN_STATES_ALIVE * model.hidden_size) * precision.activations.itemsize
 
         self._cache: CacheEngine | None = None
@@ -97,6 +101,7 @@ class Worker:
             self._pooling_runner(platform, source, config, rules) if rules else self._generation_runner(platform)
         )
         self.limits = self._runner.limits()
+        self._images = ImageFeeder(encoder, self._runner, self._transfer) if encoder else None
         self._weight_bytes = sum(loader.size for loader in self._loaders)
 
     @property
@@ -112,6 +117,7 @@ class Worker:
             host_blocks=self.host_blocks,
             limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
             number_types=f"{precision.activations} activations and a {precision.cache} cache",
+            images=self._images.encoder.processor if self._images else None,
         )
 
     def footprint(self) -> Footprint:
@@ -153,7 +159,11 @@ class Worker:
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
             self._cache.allocate(plan.blocks, self.host_blocks)
+        if self._images:
+            self._images.encoder.allocate(plan.size.tokens)
         self._runner.warm_up(plan.size)
+        if self._images:
+            self._images.warm_up()
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
         if self._failure:
@@ -165,10 +175,14 @@ class Worker:
                     self._cache.swap_out(swap.blocks, swap.host_blocks)
                 else:
                     self._cache.swap_in(swap.host_blocks, swap.blocks)
+            if self._images and isinstance(step, GenerationStep):
+                self._images.feed(step.images)
             return self._runner.submit(step)
 
     def recover(self) -> None:
         """A device that cannot add two numbers is lost; if it can, the step was at fault."""
+        if self._images:
+            self._images.forget()
         try:
             one = self._transfer.upload(np.ones(1, np.float32))
             (total,) = self._transfer.download([self._context.ranks.sum(one + one)])()
@@ -244,7 +258,8 @@ class Worker:
     def _activation_bytes(self, size: StepSize) -> int:
         attention = (self._context.attention.workspace_bytes(spec, size) for spec in set(self._attention_specs))
         sampling = self._sampler.workspace_bytes(size) if self._sampler else 0
-        return size.tokens * self._bytes_per_token + max(attention, default=0) + sampling
+        images = self._images.workspace_bytes(size) if self._images else 0
+        return size.tokens * self._bytes_per_token + max(attention, default=0) + sampling + images
 
     def _portable_parts(self) -> list[str]:
         ops = type(self._context.ops)

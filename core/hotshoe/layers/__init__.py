@@ -2,6 +2,7 @@
 
 from hotshoe.layers._attention import Attention
 from hotshoe.layers._experts import Experts
+from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
 from hotshoe.layers._mlp import MLP, Activation, GatedMLP
 from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, WeightedLayer, WeightSpec
@@ -19,6 +20,9 @@ __all__ = [
     "Embedding",
     "Experts",
     "GatedMLP",
+    "ImageEncoder",
+    "ImagePiece",
+    "ImageProcessor",
     "LayerNorm",
     "Linear",
     "Model",

@@ -1,6 +1,8 @@
 """Every step is padded to a bucket, and every bucket is run at start-up, because a new shape costs a compilation."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +32,8 @@ from hotshoe.portable import (
 )
 from hotshoe_hpu._attention import BLOCK_BUCKETS, DECODE_BLOCKS
 from hotshoe_hpu._bridge import hpu, is_lazy, mark_step
+
+WorkT = TypeVar("WorkT")
 
 _TOKEN_BUCKETS = Buckets(32, 1 << 20, most_step=2048)
 _SEQUENCE_BUCKETS = Buckets(1, 1 << 16, most_step=64)
@@ -64,11 +68,15 @@ def _speed_up(setup: RunnerSetup) -> Callable[[Batch], Tensor]:
         block.compile(backend="hpu_backend", fullgraph=True, dynamic=False)
 
     def run_compiled(batch: Batch) -> Tensor:
-        with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
-            hidden: Tensor = model(batch)
+        hidden: Tensor = _with_many_graphs(partial(model, batch))
         return hidden
 
     return run_compiled
+
+
+def _with_many_graphs(work: Callable[[], WorkT]) -> WorkT:
+    with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
+        return work()
 
 
 class HpuGenerationRunner(PortableGenerationRunner):
@@ -90,6 +98,13 @@ class HpuGenerationRunner(PortableGenerationRunner):
             if (len(hidden), samples) not in sampled:
                 sampled.add((len(hidden), samples))
                 self.setup.sampler.warm_up(hidden, step, samples)
+
+    def run(self, work: Callable[[], WorkT]) -> WorkT:
+        if not is_lazy():
+            return _with_many_graphs(work)
+        result = work()
+        mark_step()  # a graph of its own, apart from the step's
+        return result
 
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
         if step.query_lens.max() == 1:

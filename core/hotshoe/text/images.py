@@ -1,0 +1,65 @@
+"""Reads the images that come with a prompt. It opens no path and fetches nothing."""
+
+from __future__ import annotations
+
+import base64
+import io
+import reprlib
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hotshoe._errors import one_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MOST_PIXELS = 8192 * 8192
+# Pillow knows many more, some of which it hands to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+
+
+def data_url_bytes(url: object) -> bytes:
+    """Raises `ValueError` for anything but a data URL in base64."""
+    header, comma, payload = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not (comma and header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        raise ValueError(f"its URL must look like data:image/png;base64,... and is {reprlib.repr(url)}")
+    letters = "".join(payload.split()).rstrip("=")
+    try:
+        return base64.b64decode(letters + "=" * (-len(letters) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise ValueError("its data URL is not valid base64") from None
+
+
+def read_image(given: object) -> Image:
+    """Return a PIL image, an array or a file's bytes as upright RGB, or raise `ValueError`. `given` is not changed."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    is_array = isinstance(given, np.ndarray) and given.dtype == np.uint8
+    if not (is_array or isinstance(given, Image.Image | bytes)):
+        kind = f"an array of {given.dtype}" if isinstance(given, np.ndarray) else type(given).__name__
+        raise ValueError(f"it must be a PIL image, a uint8 array or the bytes of an image file, not {kind}")
+    limit = f"the limit is {MOST_PIXELS:,} pixels"
+    try:
+        if isinstance(given, bytes):
+            given = Image.open(io.BytesIO(given), formats=_FORMATS)
+        image = given if isinstance(given, Image.Image) else Image.fromarray(np.asarray(given))
+        if 0 < image.width * image.height <= MOST_PIXELS:  # so far only the header has been read
+            return _as_rgb(ImageOps.exif_transpose(image) or image)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"it is too large; {limit}") from None
+    except Exception as error:
+        raise ValueError(f"it is damaged: {one_line(error)}") from None
+    raise ValueError(f"it is {image.width} by {image.height}" + (f", and {limit}" if all(image.size) else ""))
+
+
+def _as_rgb(image: Image) -> Image:
+    from PIL import Image
+
+    if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip to 8
+        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
