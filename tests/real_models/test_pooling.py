@@ -40,6 +40,14 @@ def test_embeddings(name, longest):
     assert (len(cut), cut[-1]) == (longest, llm.get_tokenizer().sep_token_id)
 
 
+def test_roberta():
+    name = "FacebookAI/roberta-base"
+    llm = LLM(name, pooler_config={"pooling_type": "MEAN", "use_activation": False})
+    texts = [*TEXTS[:3], STORY * 3]
+    np.testing.assert_allclose(embeddings(llm, texts), SentenceTransformer(name).encode(texts), atol=1e-3, rtol=0)
+    assert len(llm.embed(STORY * 3)[0].prompt_token_ids) == 512
+
+
 def test_the_one_string_pooling_config(tmp_path):
     source = ModelSource(MINILM)
     source.fetch("model.safetensors")

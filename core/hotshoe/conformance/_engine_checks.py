@@ -42,8 +42,10 @@ def engine_checks(subject: Subject) -> Iterator[Check]:
                 **example,
             }
             scenarios = partial(_Scenarios, subject, config, task)
+            # The first model of a task tries the runner. The others only add layers, so few shapes will do.
             for dtype in (exact,) if task in tasks_seen else dtypes:
-                yield Check(f"{name}/{dtype}", scenarios(dtype).batch if task == "generate" else scenarios(dtype).pool)
+                run = scenarios(dtype).batch if task == "generate" else scenarios(dtype).pool
+                yield Check(f"{name}/{dtype}", partial(run, brief=task in tasks_seen))
             if task == "generate" and task not in tasks_seen:
                 for scenario in (scenarios(exact).prefix_cache, scenarios(exact).preemption, scenarios(exact).sampling):
                     yield Check(f"engine/{scenario.__name__.replace('_', '-')}", scenario)
@@ -73,11 +75,12 @@ class _Scenarios:
         # Lengths are in these units, so that sequences cross blocks whatever their size.
         self._unit = max(16, subject.capabilities.block_sizes[0])
 
-    def batch(self) -> None:
+    def batch(self, *, brief: bool) -> None:
         """More requests than run at once, with prompts that are cut into chunks and decodes that cross blocks."""
-        prompts = _prompts(self._unit - 2, 1, max(self._unit, 32) + 9, 7, 20)
+        prompts = _prompts(14, 37, 1) if brief else _prompts(self._unit - 2, 1, max(self._unit, 32) + 9, 7, 20)
         params = [_params(max_tokens=_NEW_TOKENS + index, prompt_logprobs=1) for index in range(len(prompts))]
-        self._compare(generate(self._engine(), prompts, params))
+        engine = self._engine(max_num_seqs=2, max_model_len=48) if brief else self._engine()
+        self._compare(generate(engine, prompts, params))
 
     def prefix_cache(self) -> None:
         engine, (prompt,) = self._engine(), _prompts(self._unit + 5)
@@ -118,12 +121,13 @@ class _Scenarios:
         again = generate(engine, prompts[:1], params[:1])[0].outputs[0]
         require(again.token_ids == top_k.token_ids, "a seeded request drew other tokens when it ran alone")
 
-    def pool(self) -> None:
-        prompts = _prompts(19, 1, 40, 7, 19)
+    def pool(self, *, brief: bool) -> None:
+        prompts, context = (_prompts(19, 1, 30), 32) if brief else (_prompts(19, 1, 40, 7, 19), 64)
         # A few layers add up their rounding.
         tolerance = 3 * value_tolerance(*self._subject.loosest_types(self._dtype, cached=False))
-        for pooler in (None, {"pooling_type": "MEAN"}) if self._task == "embed" else (None,):
-            options: dict[str, Any] = {"pooler_config": pooler, "max_model_len": 64, "max_num_batched_tokens": 64}
+        mean = {"pooling_type": "MEAN"}
+        for pooler in (None,) if self._task != "embed" else (mean,) if brief else (None, mean):
+            options: dict[str, Any] = {"pooler_config": pooler, "max_model_len": context, "max_num_batched_tokens": 64}
             options["hf_overrides"] = {"num_labels": 8}
             ours = self._subject.engine(self._config, self._task, dtype=self._dtype, **options)
             require_same_vectors(
@@ -135,7 +139,9 @@ class _Scenarios:
         blocks = 4 * -(-context // self._subject.capabilities.block_sizes[0])
         sizes: dict[str, Any] = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}
         limit = min(context, options.get("num_gpu_blocks_override", blocks) * self._subject.capabilities.block_sizes[0])
-        return self._subject.engine(self._config, "generate", dtype=self._dtype, max_model_len=limit, **sizes | options)
+        return self._subject.engine(
+            self._config, "generate", dtype=self._dtype, **{"max_model_len": limit, **sizes, **options}
+        )
 
     def _compare(self, results: list[Any], *, greedy: bool = True) -> None:
         reference = self._subject.engine(self._config, "generate", on_reference=True)

@@ -17,7 +17,7 @@ from hotshoe.layers import (
     WeightedLayer,
     WeightSpec,
 )
-from hotshoe.plugin import Batch, ConfigurationError, Matrix
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ConfigurationError, Matrix
 from hotshoe_models.fallback._probe import probe
 from hotshoe_models.fallback._skeleton import OURS, Skeleton
 
@@ -46,9 +46,11 @@ class Fallback(Model):
         super().__init__(config, context)
         self.hidden_size = hidden_size
         self.max_positions = min([self.max_positions, *_rotary_reaches(config)])
-        self.attentions = nn.ModuleList(Attention(context, spec) for spec in specs)
 
         skeleton = Skeleton(config, context.device, context.precision.activations)
+        self._attentions = [_BoundAttention(context, spec) for spec in specs.values()]
+        for path, attention in zip(specs, self._attentions, strict=True):
+            skeleton.whole.get_submodule(path).add_module(OURS, attention)
         embeddings = {module: Embedding(context, *module.weight.shape) for module in skeleton.embeddings}
         for module, embedding in embeddings.items():
             skeleton.delegate(module, embedding)
@@ -75,18 +77,30 @@ class Fallback(Model):
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        layers = iter(enumerate(self.attentions))
-
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            index, attention = next(layers)
-            mixed: Tensor = attention(query, key, value, batch.layer(index))
-            return mixed
-
-        return Skeleton.run(self._body, batch.token_ids, batch.positions, attend).last_hidden_state[0]  # type: ignore[no-any-return]
+        for index, attention in enumerate(self._attentions):
+            attention.inputs = batch.layer(index)
+        hidden: Tensor = Skeleton.run(self._body, batch.token_ids, batch.positions).last_hidden_state[0]
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None], return_dict=True).logits[0]
         return logits
+
+
+class _BoundAttention(nn.Module):
+    """Holds its share of the step, because transformers passes all layers the same arguments.
+
+    Picking it by a layer's number would keep the layers from sharing a compiled graph.
+    """
+
+    inputs: AttentionInputs
+
+    def __init__(self, context: ModelContext, spec: AttentionSpec) -> None:
+        super().__init__()
+        self.attention = Attention(context, spec)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.attention.forward(query, key, value, self.inputs)
 
 
 class _OtherWeights(WeightedLayer):

@@ -3,7 +3,6 @@
 It runs a few tokens on the host with cheap stand-ins for the weights, so it takes no memory and reads no file.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,8 @@ _FEATURES = {"s_aux": "sinks", "position_bias": "a position bias"}
 
 
 class Findings(NamedTuple):
-    specs: list[AttentionSpec]
-    """In the order in which they run."""
+    specs: dict[str, AttentionSpec]
+    """By the path of the module that attends."""
     output_type: type
     hidden_size: int
 
@@ -56,14 +55,17 @@ def _check_declarations(config: Any) -> None:
 def _try_out(config: Any) -> Findings:
     skeleton = _with_stand_ins(config)
     tokens, positions = torch.arange(3, 3 + _TOKENS), torch.arange(_TOKENS)
-    specs: list[AttentionSpec] = []
-    output = Skeleton.run(skeleton.body, tokens, positions, specs.append)  # type: ignore[arg-type]
+    output = Skeleton.run(skeleton.body, tokens, positions)
+    calls = {path: vars(module).get(_PROBE) for path, module in skeleton.whole.named_modules()}
+    if any(len(each or ()) > 1 for each in calls.values()):
+        raise ModelLoadError("its layers attend more than once")
+    specs = {path: each[0] for path, each in calls.items() if each}
     if len(specs) < config.num_hidden_layers:
         raise ModelLoadError(f"only {len(specs)} of its {config.num_hidden_layers} layers use replaceable attention")
 
     # With attention cut out, a token's result must not depend on its neighbours or on its row.
     hidden, order = output.last_hidden_state, torch.tensor([3, 1, 4])
-    whole = Skeleton.run(skeleton.whole, tokens[order], positions[order], lambda spec: spec).logits
+    whole = Skeleton.run(skeleton.whole, tokens[order], positions[order]).logits
     in_parts = skeleton.detach_head(type(output))(inputs_embeds=hidden[:, order], return_dict=True).logits
     if not torch.allclose(whole, in_parts, atol=1e-4, rtol=1e-3):
         raise ModelLoadError("its tokens affect each other outside attention, as in a recurrent or convolutional layer")
@@ -120,13 +122,10 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    hotshoe_attend: Callable[[AttentionSpec], object] | None = None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     (_, heads, tokens, size), kv_heads = query.shape, key.shape[1]
-    if hotshoe_attend is None:
-        raise ModelLoadError("its layers do not pass their arguments on to attention")
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
             raise ModelLoadError(f"its attention has {_FEATURES.get(name, name)}")
@@ -136,7 +135,7 @@ def _attention(
         raise ModelLoadError("its attention is not causal")
     if key.shape != value.shape or key.shape != (1, kv_heads, tokens, size):
         raise ModelLoadError("its queries, keys and values differ in size")
-    hotshoe_attend(
+    vars(module).setdefault(_PROBE, []).append(
         AttentionSpec(
             heads=heads,
             kv_heads=kv_heads,

@@ -1,7 +1,6 @@
 """A transformers model with no weights, whose matrices and attention are left to others."""
 
 import copy
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 OURS = "hotshoe"
-"""The name of our attention function, and of the child that does a delegating module's work."""
+"""The name of our attention function, and of the child that does a transformers module's work for it."""
 
 
 class Skeleton:
@@ -70,22 +69,14 @@ class Skeleton:
         return self.whole
 
     @staticmethod
-    def run(model: nn.Module, token_ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Any:
-        """Pass all the tokens as one row. Only `attend` knows where one sequence ends and the next begins."""
-        return model(
-            input_ids=token_ids[None],
-            position_ids=positions.long()[None],
-            use_cache=False,
-            return_dict=True,
-            hotshoe_attend=attend,
-        )
+    def run(model: nn.Module, token_ids: Tensor, positions: Tensor) -> Any:
+        """Pass all the tokens as one row. Only attention knows where one sequence ends and the next begins."""
+        return model(input_ids=token_ids[None], position_ids=positions.long()[None], use_cache=False, return_dict=True)
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
-    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return options["hotshoe_attend"](query, key, value).view(1, *query.shape), None
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
+    return getattr(module, OURS)(query, key, value).view(1, *query.shape), None
 
 
 AttentionInterface.register(OURS, _attention)

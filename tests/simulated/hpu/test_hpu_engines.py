@@ -52,8 +52,9 @@ def test_embedding_compiles_nothing_new(mode, bridge, tiny_bert):
 def test_gte_qwen2_embeds_as_on_the_host(mode, bridge, tmp_path):
     """The request that once killed a Gaudi server: an embedding, from a model that is named as a decoder."""
     texts = ["the cat sat on the mat", "", "the cat " * 30]
-    expected = LLM(layouts.save_gte_qwen2(tmp_path), device="cpu", dtype="float32").embed(texts)
-    for ours, theirs in zip(LLM(tmp_path, **SMALL).embed(texts), expected, strict=True):
+    folder = layouts.save_gte_qwen2(tmp_path / "gte")
+    expected = LLM(folder, device="cpu", dtype="float32").embed(texts)
+    for ours, theirs in zip(LLM(folder, **SMALL).embed(texts), expected, strict=True):
         assert ours.outputs.embedding == pytest.approx(theirs.outputs.embedding, abs=1e-5)
 
 
