@@ -1,5 +1,7 @@
 """Decoders that have no file of their own run by transformers' code, or are refused by name."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -127,3 +129,21 @@ def test_it_is_refused_under_tensor_parallelism(gemma):
     context = ModelContext(task="generate", ops=None, attention=None, device=None, precision=None, ranks=Ranks(count=2))
     with pytest.raises(ConfigurationError, match=r"Gemma2ForCausalLM .* tensor_parallel_size must be 1"):
         Fallback(config, context)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-neox"])
+def test_it_reads_quantised_weights(tmp_path, name):
+    """Each row as fp8 with a scale, against transformers on the float twin."""
+    twin = families.save(tmp_path / "twin", name)
+    quantised, narrow = shutil.copytree(twin, tmp_path / "fp8"), {}
+
+    def round_to_fp8(tensors):
+        for key in [key for key, tensor in tensors.items() if ".layers." in key and tensor.ndim == 2]:
+            scale = tensors[key].abs().amax(1, keepdim=True) / 448
+            narrow.update({key: (tensors[key] / scale).to(torch.float8_e4m3fn), f"{key}_scale": scale})
+            tensors[key] = narrow[key].float() * scale
+
+    checkpoints.edit_tensors(twin, round_to_fp8)
+    checkpoints.edit_tensors(quantised, lambda tensors: tensors.update(narrow))
+    checkpoints.edit_json(quantised / "config.json", quantization_config={"quant_method": "fbgemm_fp8"})
+    families.assert_generates_like_transformers(families.load(quantised), twin)

@@ -202,6 +202,8 @@ def _transformers_config(name: str, fields: Mapping[str, Any]) -> Any:
     try:
         # The mapping is lazy, and its `get` finds nothing.
         known = fields.get("model_type") in CONFIG_MAPPING
-        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(copy.deepcopy(fields))
+        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(
+            copy.deepcopy(dict(fields))
+        )
     except Exception as error:
         raise ModelLoadError(f"config.json of {name} is not valid: {one_line(error)}") from error

@@ -16,7 +16,7 @@ class Skeleton:
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, attention: str = OURS) -> None:
         self._device, self._dtype = device, dtype
         with torch.device("meta"):
-            self.whole: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            self.whole: Any = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
             ).eval()
         self.body: nn.Module = self.whole.base_model
@@ -47,7 +47,8 @@ class Skeleton:
     def delegate(self, module: nn.Module, layer: nn.Module, *, keep_bias: bool = False) -> None:
         """Have `layer` do a linear or embedding module's product. What a subclass does around it stays."""
         delegator = _DelegatingLinear if isinstance(module, nn.Linear) else _DelegatingEmbedding
-        module.__class__ = _beneath(type(module), delegator)
+        kind: type = type(module)
+        module.__class__ = _beneath(kind, delegator)
         module.add_module(OURS, layer)
         del module.weight
         # Models ask a weight for its type and device. One that asks for its values fails the probe.

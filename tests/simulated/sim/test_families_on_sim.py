@@ -5,6 +5,7 @@ import transformers
 
 from hotshoe.conformance import simulate
 from tests.support import families
+from tests.support.reference import greedy, random_prompts, reference_logits
 from tests.support.watching import syncs_in_forward_passes
 
 simulator = simulate()
@@ -25,3 +26,13 @@ def test_an_encoder(tmp_path, name):
     syncs = syncs_in_forward_passes(llm, simulator)
     families.assert_classifies_like_transformers(llm, tmp_path)
     assert set(syncs) == {0}
+
+
+@pytest.mark.parametrize("name", ["mixtral", "olmo2", "qwen3", *families.FALLBACKS])
+def test_a_decoder_in_half_precision(tmp_path, name):
+    llm = families.load(families.save(tmp_path, name), device="sim", dtype="float16")
+    (result,) = llm.generate(random_prompts(12), greedy(1, prompt_logprobs=0))
+    ids = result.prompt_token_ids
+    expected = reference_logits(tmp_path, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    ours = [row[token].logprob for row, token in zip(result.prompt_logprobs[1:], ids[1:], strict=True)]
+    assert ours == pytest.approx(expected.tolist(), abs=0.05)
