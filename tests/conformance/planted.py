@@ -93,6 +93,21 @@ class DroppedPermutation(PortableOps):
         return super().four_bit(replace(weight, permutation=None))
 
 
+@planted("weights/int8/float32", "integer products")
+class ActivationsRoundedTooFar(PortableOps):
+    def eight_bit(self, weight):
+        matrix = super().eight_bit(weight)
+        if weight.integer_products:
+            matrix.linear = lambda x, bias, exact=matrix.linear: exact((x * 2).round() / 2, bias)
+        return matrix
+
+
+@planted("ops/experts/4bit/*", "renormalize=False")
+class SharesAlwaysRenormalised(PortableOps):
+    def experts(self, weights):
+        return super().experts(replace(weights, renormalize=True))
+
+
 @planted("ops/sample", "top_p")
 class TopPIgnored(PortableOps):
     def sample(self, logits, temperature, min_p, top_k, top_p, uniform):

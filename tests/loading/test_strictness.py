@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from hotshoe import LLM, ModelLoadError
 from tests.support import checkpoints
 from tests.support.reference import assert_matches_reference, greedy, random_prompts
+from tests.support.watching import model_of
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -29,7 +30,7 @@ def test_any_missing_tensor_is_named(request, tmp_path, model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(72)}), "no place.*q_proj.bias"),
+        (lambda t: t.update({"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}), "no place.*q_norm.weight"),
         (lambda t: t.update({"lm_head.bias": torch.ones(267)}), "no place in the model for the tensor lm_head.bias"),
         (lambda t: t.update({"norm.weight": torch.ones(42)}), "twice"),
         (lambda t: t.update({UP: t[UP].T.contiguous()}), rf"{UP} .* \[42, 70\], but its config implies \[70, 42\]"),
@@ -51,12 +52,21 @@ def test_a_weight_that_overflows_the_chosen_dtype_is_named(llama_copy):
         LLM(llama_copy, dtype="half")
 
 
-def test_known_extras_are_skipped_and_a_stored_head_beats_the_config(llama_copy, tiny_llama):
+def test_known_extras_are_skipped_and_a_stored_head_beats_the_config(llama_copy, tiny_llama, caplog):
     checkpoints.edit_json(llama_copy / "config.json", tie_word_embeddings=True)
     checkpoints.edit_tensors(
         llama_copy, lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)})
     )
     assert_matches_reference(tiny_llama, LLM(llama_copy, dtype="float32").generate(random_prompts(9), greedy())[0])
+    assert "says tie_word_embeddings, but lm_head.weight differs" in caplog.text
+
+
+def test_a_stored_copy_of_a_tied_head_is_not_loaded(tmp_path, caplog):
+    checkpoints.save_llama(tmp_path, tie_word_embeddings=True)
+    checkpoints.edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    model = model_of(LLM(tmp_path))
+    assert model.lm_head.weight is model.embed_tokens.weight
+    assert "differs" not in caplog.text
 
 
 @pytest.mark.parametrize(

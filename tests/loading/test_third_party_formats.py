@@ -1,13 +1,16 @@
 """The loader's side of a quantised checkpoint, with a format that stores canonical weights as they are."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 from hotshoe import LLM, ModelLoadError
+from hotshoe.layers import CheckpointNames
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightFormat
 from tests.support import checkpoints
+from tests.support.layers import as_dense, as_files, assert_same_weights, load_linear
 from tests.support.platforms import HostPlatform
 from tests.support.reference import assert_matches_reference, greedy, random_prompts
 
@@ -118,3 +121,25 @@ def test_a_kind_of_weight_that_the_device_lacks_is_refused(on_platform, llama_co
     platform = type("Dense", (HostPlatform,), {"capabilities": lambda self: Capabilities(weights=("dense",))})
     with pytest.raises(ModelLoadError, match="is 4bit, and the device takes dense"):
         on_platform(platform, llama_copy)
+
+
+@pytest.mark.parametrize("split", ["outputs", "inputs"])
+@pytest.mark.parametrize("kind", [torch.int8, "zeros", "table"], ids=str)
+def test_a_format_that_can_only_decode_is_cut_all_the_same(kind, split):
+    tensors, dense = quantise(kind, 60, 84)
+    tensors = as_files({f"layer.{suffix}": tensor for suffix, tensor in tensors.items()})
+    for rank, own in enumerate(dense.chunk(3, dim=int(split == "inputs"))):
+        layer, _ = load_linear(tensors, 84, 60, reader=Plain({}), split=split, rank=(rank, 3))
+        assert_same_weights(as_dense(layer.weight, own.shape[1]), own)
+
+
+@pytest.mark.parametrize("kind", [torch.int8, "table"], ids=str)
+def test_cutting_and_joining_keep_integer_products(kind):
+    class Fast(Plain):
+        def decode(self, tensors, shape):
+            return replace(super().decode(tensors, shape), integer_products=True)
+
+    tensors = as_files({f"{part}.{suffix}": each for part in "ab" for suffix, each in quantise(kind, 8, 32)[0].items()})
+    names = CheckpointNames(renames={"layer": ("a", "b")})
+    layer, _ = load_linear(tensors, 32, (8, 8), names=names, reader=Fast({}), split="outputs", rank=(1, 2))
+    assert layer.weight.weight.integer_products

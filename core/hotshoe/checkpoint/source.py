@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, or a hub repository from which only what is needed gets downloaded."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from hotshoe._errors import ModelLoadError, one_line
+
+_logger = logging.getLogger("hotshoe")
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*"]
@@ -50,6 +53,12 @@ class ModelSource:
                     )
                 )
 
+    @property
+    def where_it_looked(self) -> str:
+        """The end of a message about a missing file."""
+        offline = not self._is_local and huggingface_hub.is_offline_mode()
+        return " (only the cache was searched, since HF_HUB_OFFLINE is set)" if offline else ""
+
     def has(self, relative: str) -> bool:
         """Whether a file is on this machine already."""
         return self._inside(relative).is_file()
@@ -88,7 +97,10 @@ class ModelSource:
                 header = huggingface_hub.parse_safetensors_file_metadata(
                     self.name, relative, revision=self.folder.name, token=self._hub_options["token"]
                 )
-            except hub_errors.RemoteEntryNotFoundError:
+            except hub_errors.GatedRepoError:
+                raise
+            except Exception as error:  # no such file, or no network
+                _logger.info("no header of %s from %s: %s", relative, self.name, one_line(error))
                 return None
         return [(name, tensor.shape, tensor.dtype) for name, tensor in header.tensors.items()]
 

@@ -3,6 +3,7 @@
 import math
 import pickle
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -53,7 +54,8 @@ def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: boo
             return _merged({shard: _list_file(_shard(source, shard, name)) for shard in shards})
         if path := source.fetch(str(PurePosixPath(folder, name))):
             return _merged({name: _list_file(path)})
-    raise ModelLoadError(f"{source.name} has no weights: there is no {PurePosixPath(folder, ' or '.join(names))}")
+    missing = PurePosixPath(folder, " or ".join(names))
+    raise ModelLoadError(f"{source.name} has no weights: there is no {missing}{source.where_it_looked}")
 
 
 def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTensor] | None:
@@ -102,7 +104,9 @@ def _list_file(path: Path) -> list[StoredTensor]:
 def _shard(source: ModelSource, name: str, whole: str) -> Path:
     path = source.fetch(name)
     if path is None:
-        raise ModelLoadError(f"{source.name} lacks the shard {name}, which {whole}.index.json lists")
+        raise ModelLoadError(
+            f"{source.name} lacks the shard {name}, which {whole}.index.json lists{source.where_it_looked}"
+        )
     return path
 
 
@@ -139,21 +143,29 @@ class _Pickle:
     """A .bin file. Torch maps it whole, and what has been read stays resident until all of the map is dropped."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("rb") as file:
-            self._mappable = file.read(2) == b"PK"  # saves older than torch 1.6 are not zip files
-        self._unread: dict[str, Tensor] = {}
+        self._path = self._mappable = path
+        self._mapped: dict[str, Tensor] = {}
         self._allowance = 0
+        with path.open("rb") as file:
+            is_zip = file.read(2) == b"PK"
+        if not is_zip:  # saves older than torch 1.6 cannot be mapped, and a copy of one can
+            content = self._load(path, mmap=False)
+            self._scratch = tempfile.NamedTemporaryFile(prefix="hotshoe-", suffix=".bin")  # noqa: SIM115
+            self._mappable = Path(self._scratch.name)
+            try:
+                torch.save(content, self._mappable)
+            except (OSError, RuntimeError) as error:
+                raise ModelLoadError(f"{path} needs a copy in {self._mappable.parent}: {one_line(error)}") from error
 
     def tensors(self) -> list[StoredTensor]:
         return [
             StoredTensor(name, tuple(tensor.shape), tensor.dtype, tensor.nbytes, partial(self._read, name))
-            for name, tensor in self._open().items()
+            for name, tensor in self._load(self._mappable, mmap=True).items()
         ]
 
-    def _open(self) -> dict[str, Tensor]:
+    def _load(self, path: Path, *, mmap: bool) -> dict[str, Tensor]:
         try:
-            content = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mappable)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         except pickle.UnpicklingError as error:
             if found := re.search(r"GLOBAL (\S+)", str(error)):
                 raise ModelLoadError(f"{self._path} holds code ({found[1]}), and only weights are loaded") from error
@@ -163,14 +175,14 @@ class _Pickle:
         return content
 
     def _read(self, name: str) -> Tensor:
-        if name not in self._unread:
+        if not self._mapped:
             with _explaining_damage(self._path):
-                self._unread = self._open()
+                self._mapped = self._load(self._mappable, mmap=True)
             self._allowance = self._path.stat().st_size // _MAPS_PER_PICKLE
-        tensor = self._unread.pop(name).detach()
+        tensor = self._mapped[name].detach()
         self._allowance -= tensor.nbytes
-        if self._mappable and self._allowance < 0:
-            self._unread = {}
+        if self._allowance < 0:
+            self._mapped = {}
         return tensor
 
 

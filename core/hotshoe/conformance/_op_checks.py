@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
+from hotshoe.checkpoint.quantised import kind_of
 from hotshoe.conformance._compare import FP8_TOLERANCE, on_host, require, require_close, value_tolerance
 from hotshoe.conformance._subject import Check, Subject
-from hotshoe.plugin import ActivationKind, EightBitWeight, FourBitWeight, WeightKind
+from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Ops, WeightKind
 
 _SHAPES = ((1, 64), (5, 72), (37, 250))
+_MATRIX_OPS = {"dense": "dense", "int8": "eight_bit", "fp8": "eight_bit", "4bit": "four_bit"}
 _EPS = 0.05  # large enough to be missed if it is dropped
+_INTEGER_TOLERANCE = 0.03  # rounding activations to 8 bits moves a product by about a hundredth of its row's largest
 
 
 def op_checks(subject: Subject) -> Iterator[Check]:
@@ -23,6 +26,7 @@ def op_checks(subject: Subject) -> Iterator[Check]:
             name = f"weights/{kind}/{dtype}"
             if kind == "dense" or kind in subject.capabilities.weights:
                 yield Check(name, partial(_check_weights, subject, dtype, kind))
+                yield Check(f"ops/experts/{kind}/{dtype}", partial(_check_experts, subject, dtype, kind))
             else:
                 yield Check(name, None, "the platform does not declare this kind of weight")
     yield Check("ops/argmax", partial(_check_argmax, subject))
@@ -92,57 +96,111 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _weights(kind: WeightKind, stored: torch.dtype | None) -> Iterator[tuple[str, str, Any, tuple[int, int]]]:
-    """Yield the op, a description, the weight and its shape."""
-    for shape in ((48, 128), (150, 168)):
-        outputs, inputs = shape
-        if kind == "dense":
-            for dtype in (stored,) if stored else (torch.float32, torch.float16, torch.bfloat16):
-                yield "dense", str(dtype), (torch.randn(shape) / inputs**0.5).to(dtype), shape
-        elif kind == "4bit":
-            codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
-            for group, layout in ((inputs // 4, "zeros"), (8, "a table"), (inputs, "zeros and a permutation")):
-                groups = (outputs, inputs // group)
-                four = FourBitWeight(
-                    codes=codes,
-                    scales=(torch.rand(groups) + 0.2) / 50,
-                    group_size=group,
-                    zeros=torch.randint(16, groups, dtype=torch.uint8) if "zeros" in layout else None,
-                    table=torch.randn(16) if "table" in layout else None,
-                    permutation=torch.randperm(inputs).int() if "permutation" in layout else None,
-                )
-                yield "four_bit", f"groups of {group} with {layout}", four, shape
-        else:
-            # The whole range, since chips disagree on what lies at its ends. 0x7F and 0xFF are fp8's NaN.
-            bits = torch.randint(256, shape, dtype=torch.uint8)
-            values = (
-                bits.view(torch.int8)
-                if kind == "int8"
-                else bits.masked_fill(bits & 0x7F == 0x7F, 0x80).view(torch.float8_e4m3fn)
+def _weights(kind: WeightKind, shape: tuple[int, int], stored: torch.dtype | None) -> Iterator[tuple[str, Any]]:
+    """Yield a description and a weight, for each layout of a kind."""
+    outputs, inputs = shape
+    if kind == "dense":
+        for dtype in (stored,) if stored else (torch.float32, torch.float16, torch.bfloat16):
+            yield str(dtype), (torch.randn(shape) / inputs**0.5).to(dtype)
+    elif kind == "4bit":
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+        for group, layout in ((inputs // 4, "zeros"), (8, "a table"), (inputs, "zeros and a permutation")):
+            groups = (outputs, inputs // group)
+            four = FourBitWeight(
+                codes=codes,
+                scales=(torch.rand(groups) + 0.2) / 50,
+                group_size=group,
+                zeros=torch.randint(16, groups, dtype=torch.uint8) if "zeros" in layout else None,
+                table=torch.randn(16) if "table" in layout else None,
+                permutation=torch.randperm(inputs).int() if "permutation" in layout else None,
             )
-            for block in ((1, inputs), (128, 128), (1, 32)):
-                scales = (torch.rand(-(-outputs // block[0]), -(-inputs // block[1])) + 0.2) / 1000
-                yield (
-                    "eight_bit",
-                    f"{kind} in blocks of {block}",
-                    EightBitWeight(values=values, scales=scales, block=block),
-                    shape,
-                )
+            yield f"groups of {group} with {layout}", four
+        if inputs % 32 == 0:
+            table, scales = torch.randint(-127, 128, (16,)).float(), _rounded_scales(outputs, inputs // 32)
+            four = FourBitWeight(codes=codes, scales=scales, group_size=32, table=table, integer_products=True)
+            yield "groups of 32 with integer products", four
+    else:
+        # The whole range, since chips disagree on what lies at its ends. 0x7F and 0xFF are fp8's NaN.
+        bits = torch.randint(256, shape, dtype=torch.uint8)
+        values = (
+            bits.view(torch.int8)
+            if kind == "int8"
+            else bits.masked_fill(bits & 0x7F == 0x7F, 0x80).view(torch.float8_e4m3fn)
+        )
+        for block in ((1, inputs), (128, 128), (1, 32), (8, 24)):
+            scales = (torch.rand(-(-outputs // block[0]), -(-inputs // block[1])) + 0.2) / 1000
+            yield f"{kind} in blocks of {block}", EightBitWeight(values=values, scales=scales, block=block)
+        if kind == "int8" and inputs % 32 == 0:
+            scales = _rounded_scales(outputs, inputs // 32)
+            eight = EightBitWeight(values=values, scales=scales, block=(1, 32), integer_products=True)
+            yield "int8 in groups of 32 with integer products", eight
+
+
+def _rounded_scales(outputs: int, groups: int) -> Tensor:
+    """Like those of a model that is quantised as it loads: of either sign, and exact in bfloat16."""
+    signs = torch.randint(2, (outputs, groups)) * 2 - 1
+    return ((torch.rand(outputs, groups) + 0.2) * signs / 1000).bfloat16().float()
+
+
+def _matrix(ops: Ops, weight: Any) -> Matrix:
+    if isinstance(weight, Tensor):
+        return ops.dense(weight)
+    return ops.eight_bit(weight) if isinstance(weight, EightBitWeight) else ops.four_bit(weight)
+
+
+def _product_tolerance(subject: Subject, dtype: str, weight: Any) -> float:
+    exact = value_tolerance(*subject.loosest_types(dtype, cached=False))
+    if getattr(weight, "integer_products", False):
+        return exact + _INTEGER_TOLERANCE
+    return FP8_TOLERANCE if kind_of(weight) == "fp8" and dtype != "float32" else exact
 
 
 def _check_weights(subject: Subject, dtype: str, kind: WeightKind) -> None:
     precision, make = subject.platform.precision(dtype), _Inputs(subject, dtype)
     ops, reference = subject.platform.ops(precision), subject.reference.ops(subject.reference.precision(dtype))
     exact = value_tolerance(*subject.loosest_types(dtype, cached=False))
-    tolerance = FP8_TOLERANCE if kind == "fp8" and dtype != "float32" else exact
-    for op, layout, weight, (outputs, inputs) in _weights(kind, precision.weights):
-        theirs, ours = getattr(reference, op)(weight), getattr(ops, op)(weight)
-        what = f"Ops.{op}({layout}, {[outputs, inputs]})"
-        for x, bias in ((make.rows(1, inputs), None), (make.rows(37, inputs), make.vector(outputs))):
-            expected = theirs.linear(on_host(x), None if bias is None else on_host(bias))
-            require_close(f"{what}.linear of {len(x)} rows", ours.linear(x, bias), expected, tolerance)
-        ids = torch.tensor([outputs - 1, 0, 17, 17], dtype=torch.int32)
-        require_close(f"{what}.rows", ours.rows(ids.to(make.device)), theirs.rows(ids), exact)
+    for outputs, inputs in ((48, 128), (150, 168)):
+        for layout, weight in _weights(kind, (outputs, inputs), precision.weights):
+            theirs, ours = _matrix(reference, weight), _matrix(ops, weight)
+            what = f"Ops.{_MATRIX_OPS[kind]}({layout}, {[outputs, inputs]})"
+            tolerance = _product_tolerance(subject, dtype, weight)
+            for x, bias in ((make.rows(1, inputs), None), (make.rows(37, inputs), make.vector(outputs))):
+                expected = theirs.linear(on_host(x), None if bias is None else on_host(bias))
+                require_close(f"{what}.linear of {len(x)} rows", ours.linear(x, bias), expected, tolerance)
+            ids = torch.tensor([outputs - 1, 0, 17, 17], dtype=torch.int32)
+            require_close(f"{what}.rows", ours.rows(ids.to(make.device)), theirs.rows(ids), exact)
+
+
+def _check_experts(subject: Subject, dtype: str, kind: WeightKind) -> None:
+    precision, make = subject.platform.precision(dtype), _Inputs(subject, dtype)
+    ops, reference = subject.platform.ops(precision), subject.reference.ops(subject.reference.precision(dtype))
+    count, size, inner = 4, 64, 96
+    ups, downs = (
+        [list(_weights(kind, shape, precision.weights)) for _ in range(count)]
+        for shape in ((2 * inner, size), (size, inner))
+    )
+    for layout, activation, chosen, renormalize, tokens in ((0, "silu", 2, True, 19), (-1, "gelu", 3, False, 1)):
+        ours, theirs = (
+            table.experts(
+                ExpertWeights(
+                    gate_up=tuple(_matrix(table, each[layout][1]) for each in ups),
+                    down=tuple(_matrix(table, each[layout][1]) for each in downs),
+                    activation=cast(ActivationKind, activation),
+                    chosen=chosen,
+                    renormalize=renormalize,
+                )
+            )
+            for table in (ops, reference)
+        )
+        # No two logits tie, and the first expert is never chosen.
+        ranks = torch.cat((torch.zeros(tokens, 1), torch.rand(tokens, count - 1).argsort() + 1), dim=1)
+        x, logits = make.rows(tokens, size), (ranks / 2).to(make.dtype).to(make.device)
+        description, weight = ups[0][layout]
+        what = f"Ops.experts({description}, {chosen} of {count}, renormalize={renormalize}) of {tokens} rows"
+        actual = ours(x, logits)
+        require(actual.dtype == make.dtype, f"{what} is {actual.dtype}, not {make.dtype}")
+        tolerance = 2 * _product_tolerance(subject, dtype, weight)  # one product follows another
+        require_close(what, actual, theirs(on_host(x), on_host(logits)), tolerance)
 
 
 def _sampling_ops(subject: Subject) -> tuple[Any, Any]:

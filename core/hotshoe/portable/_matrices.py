@@ -57,11 +57,11 @@ def _widened(weight: Tensor | EightBitWeight | FourBitWeight, rows: slice | Tens
         zeros = None if weight.zeros is None else take(weight.zeros)
         return dequantize(replace(weight, codes=take(weight.codes), scales=take(weight.scales), zeros=zeros))
     height, width = weight.block
-    if height == 1:
-        scales = take(weight.scales)
+    if isinstance(rows, slice):
+        covering = weight.scales[rows.start // height : -(-rows.stop // height), None]
+        scales = covering.expand(-1, height, -1).flatten(0, 1)[rows.start % height :][: rows.stop - rows.start]
     else:
-        ids = torch.arange(rows.start, rows.stop, device=weight.scales.device) if isinstance(rows, slice) else rows
-        scales = functional.embedding(ids // height, weight.scales)
+        scales = functional.embedding(rows // height, weight.scales)
     values = take(weight.values.view(torch.uint8)).view(weight.values.dtype)  # few devices can index fp8
     return dequantize(replace(weight, values=values, scales=scales, block=(1, width)))
 

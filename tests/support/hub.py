@@ -1,0 +1,64 @@
+"""A stand-in for the Hugging Face hub, behind the real client library. It opens no socket."""
+
+import hashlib
+import re
+import sys
+
+import huggingface_hub
+
+
+class Hub:
+    """Serves each revision of one model from a folder, and notes what is asked of it."""
+
+    def __init__(self, name, revisions):
+        self._name = name
+        self._commits = {revision: hashlib.sha1(revision.encode()).hexdigest() for revision in revisions}
+        self._folders = {self._commits[revision]: folder for revision, folder in revisions.items()}
+        usual = huggingface_hub.get_session()
+        self._hooks, self._http = usual.event_hooks, sys.modules[type(usual).__module__.partition(".")[0]]
+        self.token = None
+        """If set, the model is gated, and its files go only to this token."""
+        self.reachable = True
+        self.downloaded = []
+
+    def client(self):
+        return self._http.Client(transport=self._http.MockTransport(self._answer), event_hooks=self._hooks)
+
+    def _answer(self, request):
+        if not self.reachable:
+            raise self._http.ConnectError("the network is down", request=request)
+        pattern = rf"(?:/api/models)?/{self._name}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        if not (match := re.fullmatch(pattern, request.url.path)):
+            return self._refuse(404, "RepoNotFound")
+        route, revision, file = match.groups()
+        commit = self._commits.get(revision or "main", revision)
+        if commit not in self._folders:
+            return self._refuse(404, "RevisionNotFound")
+        files = {path.name: path.read_bytes() for path in self._folders[commit].iterdir()}
+        if route == "tree":
+            entries = [{"type": "file", "path": n, "size": len(d), "oid": _digest(d)} for n, d in files.items()]
+            return self._http.Response(200, json=entries)
+        if route != "resolve":
+            siblings = [{"rfilename": name} for name in files]
+            return self._http.Response(200, json={"id": self._name, "sha": commit, "siblings": siblings})
+        if self.token and request.headers.get("authorization") != f"Bearer {self.token}":
+            return self._refuse(403, "GatedRepo")
+        if file not in files:
+            return self._refuse(404, "EntryNotFound", commit)
+        content = files[file]
+        headers = {"x-repo-commit": commit, "etag": _digest(content), "content-length": str(len(content))}
+        if request.method == "HEAD":
+            return self._http.Response(200, headers=headers)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", "")):
+            return self._http.Response(206, content=content[int(span[1]) : int(span[2]) + 1])
+        self.downloaded.append(file)
+        return self._http.Response(200, headers=headers, content=content)
+
+    def _refuse(self, status, code, commit=None):
+        return self._http.Response(
+            status, headers={"x-error-code": code, **({"x-repo-commit": commit} if commit else {})}
+        )
+
+
+def _digest(content):
+    return hashlib.sha1(content).hexdigest()
