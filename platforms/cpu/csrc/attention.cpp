@@ -20,7 +20,7 @@ struct Query {
 
 // A tile's scores are kept as [page][row][kPageTokens].
 template <int Height>
-HOTSHOE_INLINE float* score_at(float* scores, int row, int64_t position) {
+HOTSHOE_INLINE float* score_at(float* scores, int row, uint64_t position) {
   return scores + (position / kPageTokens * Height + row) * kPageTokens + position % kPageTokens;
 }
 
@@ -82,30 +82,37 @@ __attribute__((noinline)) void score(const AttentionArgs& args, const HeadPages<
   }
 }
 
-// Turns one row's scores into unnormalised weights, and returns their sum. `scores` is the row's part of page 0.
-float weigh(float* scores, int64_t page_stride, const Query& query, int64_t begin, int64_t end, float soft_cap) {
+// Turns a tile's scores into unnormalised weights, and gives each row's sum.
+template <int Height>
+__attribute__((noinline)) void weigh(float* scores, const Query* queries, int64_t begin, int64_t end, float soft_cap,
+                                     float* totals) {
   const auto update = [&](const auto& change) {
-    for (int64_t page = begin / kPageTokens; page < end / kPageTokens; ++page) {
-      HOTSHOE_UNROLL
-      for (int lane = 0; lane < kPageTokens; lane += kLanes) change(scores + page * page_stride + lane);
+    for (float* page = scores + begin * Height; page != scores + end * Height; page += kPageTokens * Height) {
+      for (int lane = 0; lane < kPageTokens; lane += kLanes) {
+        HOTSHOE_UNROLL
+        for (int row = 0; row < Height; ++row) change(page + row * kPageTokens + lane, row);
+      }
     }
   };
-  const auto mask = [&](int64_t from, int64_t to) {
-    for (int64_t i = from; i < to; ++i) scores[i / kPageTokens * page_stride + i % kPageTokens] = -kInfinity;
-  };
-  if (soft_cap != 0) update([&](float* at) { store(at, tanh(load(at) / soft_cap) * soft_cap); });
-  mask(begin, query.begin);
-  mask(query.end, end);
+  if (soft_cap != 0) {
+    for (int64_t i = begin * Height; i < end * Height; i += kLanes)
+      store(scores + i, tanh(load(scores + i) / soft_cap) * soft_cap);
+  }
+  for (int row = 0; row < Height; ++row) {
+    for (int64_t i = begin; i < queries[row].begin; ++i) *score_at<Height>(scores, row, i) = -kInfinity;
+    for (int64_t i = queries[row].end; i < end; ++i) *score_at<Height>(scores, row, i) = -kInfinity;
+  }
 
-  Vec highest = splat(-kInfinity), total = {};
-  update([&](float* at) { highest = at_least(highest, load(at)); });
-  const Vec peak = splat(lane_max(highest));
-  update([&](float* at) {
-    const Vec weight = exp(load(at) - peak);
+  Vec peaks[Height], sums[Height] = {};
+  std::fill_n(peaks, Height, splat(-kInfinity));
+  update([&](float* at, int row) { peaks[row] = at_least(peaks[row], load(at)); });
+  for (Vec& peak : peaks) peak = splat(lane_max(peak));
+  update([&](float* at, int row) {
+    const Vec weight = bounded_exp(load(at) - peaks[row]);
     store(at, weight);
-    total += weight;
+    sums[row] += weight;
   });
-  return lane_sum(total);
+  for (int row = 0; row < Height; ++row) totals[row] = lane_sum(sums[row]);
 }
 
 // Sums the weighted values from `begin` to `end`. It reads no position outside them, where leftovers lie.
@@ -150,10 +157,7 @@ void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, cons
   }
   score<Height>(args, pages, vectors, page_begin, page_end, scores);
   float totals[Height];
-  for (int row = 0; row < Height; ++row) {
-    totals[row] =
-        weigh(scores + row * kPageTokens, Height * kPageTokens, queries[row], page_begin, page_end, args.soft_cap);
-  }
+  weigh<Height>(scores, queries, page_begin, page_end, args.soft_cap, totals);
   mix<Height>(pages, scores, begin, end, size, vectors);
   for (int row = 0; row < Height; ++row) {
     for (int64_t i = 0; i < size; i += kLanes) {

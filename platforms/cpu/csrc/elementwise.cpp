@@ -12,11 +12,11 @@ void activate(Context& context, const ActivationArgs& args, Function function) {
   const int64_t size = args.size;
   context.for_rows(args.rows, 2 * size, [&](int64_t row) {
     const float* x = args.x[row];
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Vec result = function(load(x + i, size - i));
-      if (args.gated) result *= load(x + size + i, size - i);
-      store(args.out + row * size + i, result, size - i);
-    }
+    float* out = args.out + row * size;
+    for_vectors(size, [=, gated = args.gated](int64_t i, int64_t n) {
+      const Vec result = function(load(x + i, n));
+      store(out + i, gated ? result * load(x + size + i, n) : result, n);
+    });
   });
 }
 

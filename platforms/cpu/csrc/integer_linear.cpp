@@ -34,28 +34,37 @@ struct RoundedGroup {
   float scale;
 };
 
-HOTSHOE_INLINE void round_group(const float* x, RoundedGroup& rounded) {
-  Bits highest = {};  // magnitudes order like their bits, with NaN above all, so that it reaches the scale
+HOTSHOE_INLINE float peak_of(const float* x) {
+  // Magnitudes order like their bits, with NaN above all, so that it reaches the scale.
+  const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+  Bits highest = {};
   HOTSHOE_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    const Bits magnitude = read<Bits>(x + i) & 0x7fffffff;
-    highest = magnitude > highest ? magnitude : highest;
-  }
-  const float peak = bit_cast<float>(reduce(highest, [](auto a, auto b) { return a > b ? a : b; }));
-  const Vec factor = splat(peak > 0x1p-100f ? 127 / peak : 0), rounder = splat(0x1.8p23f);
-  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
-  uint8_t bytes[kGroup];
+  for (int i = 0; i < kGroup; i += kLanes) highest = larger(highest, read<Bits>(x + i) & 0x7fffffff);
+  return bit_cast<Vec>(reduce(highest, larger))[0];
+}
+
+HOTSHOE_INLINE void round_group(const float* x, float factor, RoundedGroup& rounded) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  const Vec rounder = splat(0x1.8p23f);
   Bits total = {};
   HOTSHOE_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
     const Bits whole = bit_cast<Bits>(load(x + i) * factor + rounder) - bit_cast<Bits>(rounder);
-    const Narrow narrowed = __builtin_convertvector(whole, Narrow);
-    std::memcpy(bytes + i, &narrowed, kLanes);
+    const Narrow bytes = __builtin_convertvector(whole, Narrow);
+    store_quads(rounded.quads + i / 4, &bytes);
     total += whole;
   }
-  for (int quad = 0; quad < kQuads; ++quad) rounded.quads[quad] = to_quad(read<uint32_t>(bytes + 4 * quad));
-  rounded.start = reduce(total, [](auto a, auto b) { return a + b; }) * -kWeightBias;
-  rounded.scale = peak * (1.0f / 127);
+  rounded.start = reduce(total, std::plus{})[0] * -kWeightBias;
+}
+
+// In two passes, since one group alone is a long chain of dependent steps.
+void round_row(const float* x, int64_t groups, RoundedGroup* rounded, int64_t stride) {
+  for (int64_t i = 0; i < groups; ++i) rounded[i * stride].scale = peak_of(x + i * kGroup);
+  for (int64_t i = 0; i < groups; ++i) {
+    const float peak = rounded[i * stride].scale;
+    rounded[i * stride].scale = peak * (1.0f / 127);
+    round_group(x + i * kGroup, 127 / std::max(peak, 0x1p-100f), rounded[i * stride]);
+  }
 }
 
 template <int Width>
@@ -131,8 +140,7 @@ void run(Context& context, const LinearArgs& args) {
   auto* rounded = reinterpret_cast<RoundedGroup*>(context.scratch(args.rows * row_bytes / sizeof(float)));
   context.for_rows(args.rows, matrix.inputs * 2, [&](int64_t row) {
     const int64_t top = row - row % tile_rows, height = std::min(tile_rows, args.rows - top);
-    RoundedGroup* target = rounded + top * groups + row - top;
-    for (int64_t group = 0; group < groups; ++group) round_group(args.x[row] + group * kGroup, target[group * height]);
+    round_row(args.x[row], groups, rounded + top * groups + row - top, height);
   });
 
   Bytes table = {};

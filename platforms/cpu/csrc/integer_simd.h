@@ -16,7 +16,7 @@ using Operand = Bits;
 using Quad = uint32_t;
 
 HOTSHOE_INLINE Operand to_operand(Bits bytes) { return bytes; }
-HOTSHOE_INLINE Quad to_quad(uint32_t bytes) { return bytes; }
+HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) { std::memcpy(quads, bytes, kLanes); }
 
 HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
   const Bits repeated = Bits{} + x;
@@ -32,7 +32,7 @@ using Operand = int8x16_t;
 using Quad = uint32_t;
 
 HOTSHOE_INLINE Operand to_operand(Bits bytes) { return bit_cast<Operand>(bytes); }
-HOTSHOE_INLINE Quad to_quad(uint32_t bytes) { return bytes; }
+HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) { std::memcpy(quads, bytes, kLanes); }
 
 HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
   const int8x16_t repeated = vreinterpretq_s8_u32(vdupq_n_u32(x));
@@ -60,9 +60,9 @@ HOTSHOE_INLINE Operand to_operand(Bits bytes) {
   return {bit_cast<Shorts>(bytes << 8) >> 8, bit_cast<Shorts>(bytes) >> 8};
 }
 
-HOTSHOE_INLINE Quad to_quad(uint32_t bytes) {
-  const auto at = [&](int index) { return static_cast<int8_t>(bytes >> 8 * index); };
-  return {{at(0), at(2)}, {at(1), at(3)}};
+HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) {
+  const auto* x = static_cast<const int8_t*>(bytes);
+  for (int i = 0; i < kLanes; i += 4) quads[i / 4] = {{x[i], x[i + 2]}, {x[i + 1], x[i + 3]}};
 }
 
 HOTSHOE_INLINE Ints dot_pairs(Shorts weights, const int16_t (&x)[2]) {

@@ -7,35 +7,30 @@
 namespace hotshoe {
 
 void norm(Context& context, const NormArgs& args) {
-  const int64_t size = args.size;
-  context.for_rows(args.rows, size, [&](int64_t row) {
-    const float* x = args.x[row];
+  context.for_rows(args.rows, args.size, [&](int64_t row) {
+    const int64_t size = args.size;
+    const float *x = args.x[row], *weight = args.weight, *bias = args.bias;
     if (args.sum) {
+      const float* residual = args.residual[row];
       float* sum = args.sum + row * size;
-      for (int64_t i = 0; i < size; i += kLanes) {
-        store(sum + i, load(x + i, size - i) + load(args.residual[row] + i, size - i), size - i);
-      }
+      for_vectors(size, [=](int64_t i, int64_t n) { store(sum + i, load(x + i, n) + load(residual + i, n), n); });
       x = sum;
     }
 
-    float mean = 0;
-    if (args.bias) {
-      Vec total = {};
-      for (int64_t i = 0; i < size; i += kLanes) total += load(x + i, size - i);
-      mean = lane_sum(total) / size;
-    }
-    Vec squares = {};
-    for (int64_t i = 0; i < size; i += kLanes) {
-      const Vec centred = load(x + i, size - i, mean) - mean;
+    Vec total = {}, squares = {};
+    if (bias) for_vectors(size, [&](int64_t i, int64_t n) { total += load(x + i, n); });
+    const float mean = bias ? lane_sum(total) / size : 0;
+    for_vectors(size, [&](int64_t i, int64_t n) {
+      const Vec centred = load(x + i, n, mean) - mean;
       squares = multiply_add(centred, centred, squares);
-    }
+    });
     const float scale = 1 / std::sqrt(lane_sum(squares) / size + static_cast<float>(args.eps));
 
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Vec result = (load(x + i, size - i) - mean) * scale * load(args.weight + i, size - i);
-      if (args.bias) result += load(args.bias + i, size - i);
-      store(args.out + row * size + i, result, size - i);
-    }
+    float* out = args.out + row * size;
+    for_vectors(size, [=](int64_t i, int64_t n) {
+      const Vec scaled = (load(x + i, n) - mean) * scale * load(weight + i, n);
+      store(out + i, bias ? scaled + load(bias + i, n) : scaled, n);
+    });
   });
 }
 

@@ -5,7 +5,8 @@
 
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
+#include <functional>
+#include <utility>
 
 #if defined(__AVX2__)
 // GCC 12 warns about the deliberately undefined values in its own AVX-512 header.
@@ -75,8 +76,25 @@ HOTSHOE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 
 // Both return `value` if it is NaN.
-HOTSHOE_INLINE Vec at_least(Vec value, Vec floor) { return floor > value ? floor : value; }
-HOTSHOE_INLINE Vec at_most(Vec value, Vec ceiling) { return ceiling < value ? ceiling : value; }
+HOTSHOE_INLINE Vec at_least(Vec value, Vec floor) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(floor, value);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(floor, value);
+#else
+  return floor > value ? floor : value;
+#endif
+}
+
+HOTSHOE_INLINE Vec at_most(Vec value, Vec ceiling) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(ceiling, value);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(ceiling, value);
+#else
+  return ceiling < value ? ceiling : value;
+#endif
+}
 
 HOTSHOE_INLINE Vec widen(Halves halves) {
 #if defined(__AVX512F__)
@@ -146,46 +164,62 @@ HOTSHOE_INLINE Vec look_up(const FloatTable& table, Ints codes) {
 #endif
 }
 
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // which does not see masked accesses
+#define HOTSHOE_MASKED_TAILS
+#endif
+
 // These touch only `count` values if that is less than a vector. A tail thus goes through the same
 // arithmetic as the rest of its row.
 HOTSHOE_INLINE Vec load(const float* source, int64_t count, float filler = 0) {
   if (count >= kLanes) return load(source);
+#if defined(HOTSHOE_MASKED_TAILS)
+  return _mm512_mask_loadu_ps(splat(filler), (1u << count) - 1, source);
+#else
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? source[i] : filler;
   return load(lanes);
+#endif
 }
 
 HOTSHOE_INLINE void store(float* target, Vec value, int64_t count) {
   if (count >= kLanes) return store(target, value);
+#if defined(HOTSHOE_MASKED_TAILS)
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, value);
+#else
   float lanes[kLanes];
   store(lanes, value);
   for (int i = 0; i < count; ++i) target[i] = lanes[i];
+#endif
 }
 
-template <typename Lane, int Lanes>
-struct VectorOf {
-  typedef Lane Type __attribute__((vector_size(Lanes * sizeof(Lane))));
-};
-
-// Combines the two halves of a vector until one lane is left.
-template <typename Vector, typename Combine>
-HOTSHOE_INLINE auto reduce(Vector value, Combine combine) {
-  using Lane = std::decay_t<decltype(value[0])>;
-  constexpr int kHalf = sizeof(Vector) / sizeof(Lane) / 2;
-  if constexpr (kHalf == 2) {
-    return combine(combine(value[0], value[2]), combine(value[1], value[3]));
-  } else {
-    using Half = typename VectorOf<Lane, kHalf>::Type;
-    return reduce(combine(read<Half>(&value), read<Half>(reinterpret_cast<const Half*>(&value) + 1)), combine);
-  }
+// Calls body(first, count) for each vector of a row. `count` is a constant but for the tail.
+template <typename Body>
+HOTSHOE_INLINE void for_vectors(int64_t size, Body body) {
+  int64_t first = 0;
+  for (; first + kLanes <= size; first += kLanes) body(first, kLanes);
+  if (first < size) body(first, size - first);
 }
 
-HOTSHOE_INLINE float lane_sum(Vec value) {
-  return reduce(value, [](auto a, auto b) { return a + b; });
+template <int Distance, typename Vector, int... Lane>
+HOTSHOE_INLINE Vector swap_lanes(Vector value, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(value, value, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(value, Ints{(Lane ^ Distance)...});
+#endif
 }
 
+// Combines all the lanes, half with half, and leaves the result in each.
+template <int Distance = kLanes / 2, typename Vector, typename Combine>
+HOTSHOE_INLINE Vector reduce(Vector value, Combine combine) {
+  value = combine(value, swap_lanes<Distance>(value, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) value = reduce<Distance / 2>(value, combine);
+  return value;
+}
+
+HOTSHOE_INLINE float lane_sum(Vec value) { return reduce(value, std::plus{})[0]; }
 HOTSHOE_INLINE float lane_max(Vec value) {
-  return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
+  return reduce(value, [](Vec a, Vec b) { return at_least(a, b); })[0];
 }
 
 }  // namespace hotshoe

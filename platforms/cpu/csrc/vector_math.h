@@ -11,21 +11,24 @@ namespace hotshoe {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Exactly 0 below -87, so that masked scores weigh nothing; stops growing at 88.
-HOTSHOE_INLINE Vec exp(Vec x) {
-  const Vec clamped = at_most(at_least(x, splat(-87)), splat(88));
-  // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
-  const Vec rounder = splat(0x1.8p23f), shifted = multiply_add(clamped, splat(1.44269504f), rounder);
+// For x up to 88. Exactly 0 below -87, so that masked scores weigh nothing.
+HOTSHOE_INLINE Vec bounded_exp(Vec x) {
+  const Vec clamped = at_least(x, splat(-87));
+  // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits, here with the exponent's bias.
+  const Vec rounder = splat(0x1.8p23f + 127), shifted = multiply_add(clamped, splat(1.44269504f), rounder);
   const Vec power = shifted - rounder;
   // ln 2 in two parts, the first short enough for its product to be exact.
   const Vec rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), clamped));
-  Vec series = splat(1.0f / 5040);
+  // Fitted for the least greatest relative error, 1e-7, over the range of `rest`.
+  Vec series = splat(0.00829028866f);
   HOTSHOE_UNROLL
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+  for (float term : {0.0418981185f, 0.166676377f, 0.499991481f, 0.999999706f, 1.0f})
     series = multiply_add(series, rest, splat(term));
-  }
-  return x < -87.0f ? Vec{} : series * bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
+  return x < -87.0f ? Vec{} : series * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
 }
+
+// Stops growing at 88.
+HOTSHOE_INLINE Vec exp(Vec x) { return bounded_exp(at_most(x, splat(88))); }
 
 HOTSHOE_INLINE Vec tanh(Vec x) {
   // Near zero the closed form cancels, so the series takes over.

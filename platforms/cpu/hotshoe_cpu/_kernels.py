@@ -47,10 +47,12 @@ class Kernels:
 
     def call(self, kernel: Kernel, *arguments: Argument) -> None:
         """Run one kernel now. A tensor stands for its address, None for a null pointer."""
-        call = (kernel, *arguments, *[0] * (CALL_WORDS - 1 - len(arguments)))
+        padding = [0] * (CALL_WORDS - 1 - len(arguments))
         if self.listener:
-            self.listener(call)
-        words = array.array("q", map(to_word, call))
+            self.listener((kernel, *arguments, *padding))
+        words = array.array(
+            "q", [kernel, *[each if type(each) is int else to_word(each) for each in arguments], *padding]
+        )
         self.run(words.buffer_info()[0], 1)
 
     def run(self, address: int, calls: int) -> None:

@@ -6,6 +6,7 @@ the lines and a third checks them, so a step costs a few array operations and on
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,19 @@ class _Lines(NamedTuple):
         return self.base + self.slope * tokens
 
 
+class _Program(NamedTuple):
+    """A recording at one token count."""
+
+    tokens: int
+    words: NDArray[np.int64]
+    address: int
+    inputs: list[tuple[NDArray[np.intp], NDArray[np.int64]]]
+    """For each of a batch's tensors, the words that point into it and their offsets."""
+    addresses: NDArray[np.int64]
+    numbers: NDArray[np.int64]
+    tensors: dict[int, Tensor]
+
+
 class Replay:
     """Stands in for the model. Its result lies in memory that the next call overwrites."""
 
@@ -63,6 +77,9 @@ class Replay:
         self._arena = map_bytes(arena_bytes)
         self._addresses.base[list(recording.temporaries)] += self._arena.data_ptr()
         self._addresses.base[list(recording.constant_addresses)] = list(recording.constant_addresses.values())
+        regions = range(1, 1 + len(inputs_of(make_batch(1))))
+        self._input_places = [np.flatnonzero(self._word_regions == region) for region in regions]
+        self._program = self._program_for(1)
 
         for batch in map(make_batch, _CHECKED_TOKENS):
             if not torch.equal(self(batch).view(torch.int32), model(batch).view(torch.int32)):
@@ -73,41 +90,54 @@ class Replay:
         """How many times a replay returns to Python."""
         return len(self._recording.segments)
 
+    @property
+    def is_mostly_native(self) -> bool:
+        """If not, it is slower than the model, since a torch call costs more to replay than to make."""
+        torch_calls = sum(isinstance(segment, TorchCall) for segment in self._recording.segments)
+        return torch_calls * CALL_WORDS <= len(self._word_regions)
+
     def __call__(self, batch: Batch) -> Tensor:
         tokens, inputs = batch.token_ids.shape[0], inputs_of(batch)
-        if tokens > self._most_tokens:
-            raise ValueError(f"a step of {tokens} tokens exceeds the {self._most_tokens} that were planned for")
-        addresses = self._addresses.at(tokens)
-        addresses[1 : 1 + len(inputs)] = [tensor.data_ptr() for tensor in inputs]
-        program = self._words.at(tokens) + addresses[self._word_regions]
-        numbers = self._numbers.at(tokens)
-
-        def real(stand_in: Any) -> Any:
-            if isinstance(stand_in, View):
-                return self._tensor(stand_in, numbers, addresses, inputs)
-            if isinstance(stand_in, Number):
-                return int(numbers[stand_in.index])
-            return stand_in.value if isinstance(stand_in, Handle) else stand_in
+        program = self._program
+        if program.tokens != tokens:  # decodes mostly have as many as the step before
+            self._program = program = self._program_for(tokens)
+        for tensor, (places, offsets) in zip(inputs, program.inputs, strict=True):
+            program.words[places] = offsets + tensor.data_ptr()
 
         for segment in self._recording.segments:
             if isinstance(segment, KernelRun):
-                self._kernels.run(program.ctypes.data + segment.first * CALL_WORDS * program.itemsize, segment.count)
+                self._kernels.run(program.address + segment.first * CALL_WORDS * 8, segment.count)
             else:
-                _call_torch(segment, real)
-        result: Tensor = real(self._recording.result)
+                _call_torch(segment, partial(self._real, program, inputs))
+        result: Tensor = self._real(program, inputs, self._recording.result)
         return result
 
-    def _tensor(
-        self, view: View, numbers: NDArray[np.int64], addresses: NDArray[np.int64], inputs: Sequence[Tensor]
-    ) -> Tensor:
-        offset, *geometry = numbers[view.index : view.index + 1 + 2 * view.ndim].tolist()
-        if view.region in self._recording.constants:
-            storage = self._recording.constants[view.region]
-        else:
-            storage = (self._arena if view.region > len(inputs) else inputs[view.region - 1]).untyped_storage()
-        offset += int(addresses[view.region]) - storage.data_ptr()
-        tensor = torch.empty(0, dtype=view.dtype, device="cpu")
-        return tensor.set_(storage, offset // view.dtype.itemsize, geometry[: view.ndim], geometry[view.ndim :])
+    def _program_for(self, tokens: int) -> _Program:
+        if tokens > self._most_tokens:
+            raise ValueError(f"a step of {tokens} tokens exceeds the {self._most_tokens} that were planned for")
+        addresses = self._addresses.at(tokens)
+        words = self._words.at(tokens) + addresses[self._word_regions]
+        inputs = [(places, words[places]) for places in self._input_places]
+        return _Program(tokens, words, words.ctypes.data, inputs, addresses, self._numbers.at(tokens), {})
+
+    def _real(self, program: _Program, inputs: Sequence[Tensor], stand_in: Any) -> Any:
+        if isinstance(stand_in, Number):
+            return int(program.numbers[stand_in.index])
+        if not isinstance(stand_in, View):
+            return stand_in.value if isinstance(stand_in, Handle) else stand_in
+        if stand_in.region <= len(inputs):
+            return _tensor(stand_in, program, inputs[stand_in.region - 1].untyped_storage(), 0)
+        if stand_in.index not in program.tensors:
+            storage = self._recording.constants.get(stand_in.region, self._arena.untyped_storage())
+            start = int(program.addresses[stand_in.region]) - storage.data_ptr()
+            program.tensors[stand_in.index] = _tensor(stand_in, program, storage, start)
+        return program.tensors[stand_in.index]
+
+
+def _tensor(view: View, program: _Program, storage: torch.UntypedStorage, start: int) -> Tensor:
+    offset, *geometry = program.numbers[view.index : view.index + 1 + 2 * view.ndim].tolist()
+    tensor = torch.empty(0, dtype=view.dtype, device="cpu")
+    return tensor.set_(storage, (start + offset) // view.dtype.itemsize, geometry[: view.ndim], geometry[view.ndim :])
 
 
 def _call_torch(call: TorchCall, real: Callable[[Any], Any]) -> None:

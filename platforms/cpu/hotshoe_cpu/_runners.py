@@ -59,10 +59,11 @@ class Cores:
             return Batch(below(2), below(size.context), layout, cache, None if cache else below(1))
 
         try:
-            return self.run(partial(Replay, setup.model, make_batch, self._kernels, size.tokens))
+            replay = self.run(partial(Replay, setup.model, make_batch, self._kernels, size.tokens))
         except NotReplayableError as reason:
             _logger.warning("this model runs eagerly, which is slower, because %s", reason)
             return setup.model
+        return replay if replay.is_mostly_native else setup.model
 
 
 class CpuGenerationRunner(PortableGenerationRunner):
