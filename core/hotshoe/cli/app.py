@@ -10,10 +10,12 @@ import typer
 
 import hotshoe
 from hotshoe._errors import HotshoeError, one_line
+from hotshoe.cli.bench import bench
 from hotshoe.cli.devices import devices
 from hotshoe.cli.embed import embed
 from hotshoe.cli.generate import chat, generate
 from hotshoe.cli.new_plugin import new_plugin
+from hotshoe.cli.plan import plan
 from hotshoe.cli.proving import conformance, verify
 from hotshoe.cli.serve import ServeCommand, serve
 
@@ -30,7 +32,7 @@ app = typer.Typer(
     },
 )
 app.command(cls=ServeCommand)(serve)
-for _command in (generate, chat, embed, devices, verify, conformance, new_plugin):
+for _command in (generate, chat, embed, devices, plan, verify, bench, conformance, new_plugin):
     app.command()(_command)
 
 

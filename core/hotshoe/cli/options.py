@@ -95,6 +95,7 @@ GENERATION_FLAGS = {
     "enable_prefix_caching": Flag(bool, "Reuse the cache between prompts that start alike. Default: on."),
     "enable_chunked_prefill": Flag(bool, "Split long prompts over steps. Default: on."),
     "speculative_config": object_flag("Guess tokens ahead and check them in one step."),
+    "limit_mm_per_prompt": object_flag('The most images in a prompt, as in {"image": 4}.'),
     "chat_template": Flag(str, "A Jinja template, or a file that holds one."),
     "generation_config": Flag(str, "auto for the model's sampling defaults, vllm to ignore them."),
 }

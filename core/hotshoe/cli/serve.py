@@ -1,6 +1,5 @@
 """`hotshoe serve`: its flags, its config file and its environment."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
@@ -9,9 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hotshoe._checks import did_you_mean
-from hotshoe._errors import ConfigurationError, one_line
-from hotshoe.cli import options, vllm_flags
+from hotshoe._errors import ConfigurationError
+from hotshoe.cli import config_file, options, vllm_flags
 from hotshoe.cli.options import Flag
 from hotshoe.server.settings import ModelSettings, ServerSettings
 
@@ -78,16 +76,16 @@ def serve(
     _logger.setLevel(logging.INFO)
     if name is not None and given.setdefault("model", name) != name:
         raise ConfigurationError(f"both {name!r} and --model {given['model']!r} were given; use --config for several")
-    server, models = read_settings(given, config)
+    server, models = _read_settings(given, config)
     vllm_flags.warn_of_variables()
     from hotshoe.server.process import serve
 
     serve(server, models)
 
 
-def read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[ServerSettings, list[ModelSettings]]:
+def _read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[ServerSettings, list[ModelSettings]]:
     """A model's own entry wins over the command line, and that over the top of the file."""
-    shared, entries = _read_config(config) if config else ({}, [])
+    shared, entries = config_file.read(config, _FLAGS, _SERVER_FLAGS) if config else ({}, [])
     shared |= given
     if entries and (single := [name for name in ("model", "served_model_name") if name in shared]):
         raise ConfigurationError(f"{config} has a list of models, so {single[0]} belongs in each of its entries")
@@ -109,56 +107,3 @@ def _model_settings(values: Mapping[str, Any]) -> ModelSettings:
 
 def _subset(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in flags}
-
-
-def _read_config(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    import yaml
-
-    try:
-        document = yaml.safe_load(path.read_bytes())
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise ConfigurationError(f"{path} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(document, dict | None):
-        raise ConfigurationError(f"{path} must map flags to values, as in `port: 8000`")
-    top = dict(document or {})
-    listed = top.pop("models", [])
-    if "models" in (document or {}) and not (isinstance(listed, list) and listed):
-        raise ConfigurationError(f"in {path}, models must be a list of at least one model")
-    entries = []
-    for number, entry in enumerate(listed, 1):
-        where = f"{path}, model {number}"
-        entries.append(_values(entry if isinstance(entry, dict) else {"model": entry}, where))
-        if "model" not in entries[-1]:
-            raise ConfigurationError(f"{where}: it needs a `model`")
-        if misplaced := _subset(entries[-1], _SERVER_FLAGS):
-            raise ConfigurationError(f"{where}: {min(misplaced)} is for the whole server, so it belongs at the top")
-    return _values(top, str(path)), entries
-
-
-def _values(mapping: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    """Read a file's keys and values as the flags of the same names would be."""
-    names = {vllm_flags.plain(alias): name for name, flag in _FLAGS.items() for alias in (name, *flag.aliases)}
-    values = {}
-    for key, value in mapping.items():
-        spelt = vllm_flags.plain(str(key))
-        if spelt.startswith("no_") and isinstance(value, bool):
-            spelt, value = spelt.removeprefix("no_"), not value
-        try:
-            if spelt in names and value is not None:
-                values[names[spelt]] = _value(_FLAGS[names[spelt]], value)
-            elif spelt not in names and not vllm_flags.is_idle(spelt, value):
-                raise ConfigurationError(f"there is no such option{did_you_mean(spelt, names)}")
-        except (typer.BadParameter, ValueError, TypeError) as error:
-            raise ConfigurationError(f"{where}: {key}: {error}") from None
-    return values
-
-
-def _value(flag: Flag, value: Any) -> Any:
-    if flag.kind == list[str]:
-        return [_value(Flag(str, ""), each) for each in (value if isinstance(value, list) else [value])]
-    if flag.kind is object and flag.parser:
-        return flag.parser(value if isinstance(value, str) else json.dumps(value))
-    if isinstance(value, bool) != (flag.kind is bool) or not isinstance(value, str | int | float):
-        expected = {bool: "true or false", str: "text"}.get(flag.kind, "a number")
-        raise ValueError(f"it must be {expected}, not {value!r}")
-    return value if flag.kind is bool else (flag.parser or flag.kind)(str(value))

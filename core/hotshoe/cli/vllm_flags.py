@@ -16,7 +16,7 @@ _SHORT_NAMES = {"dp": "data_parallel_size", "cc": "compilation_config"}
 # Flags that take a value, each with the values at which it would do nothing.
 _LACKING: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["allowed_local_media_path", "compilation_config", "kv_transfer_config", "max_log_len"], ()),
-    **dict.fromkeys(["limit_mm_per_prompt", "logits_processors", "lora_modules", "max_lora_rank", "max_loras"], ()),
+    **dict.fromkeys(["logits_processors", "lora_modules", "max_lora_rank", "max_loras"], ()),
     **dict.fromkeys(["max_seq_len_to_capture", "middleware", "mm_processor_kwargs", "otlp_traces_endpoint"], ()),
     **dict.fromkeys(["reasoning_parser", "ssl_ca_certs", "structured_outputs_config", "tool_parser_plugin"], ()),
     **dict.fromkeys(["api_server_count", "data_parallel_size", "num_scheduler_steps"], ("1",)),

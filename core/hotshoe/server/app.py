@@ -61,6 +61,7 @@ def build_app(settings: ServerSettings, models: Models, traffic: Traffic) -> ASG
     api = _Api(
         title="Hotshoe",
         version=hotshoe.__version__,
+        root_path=settings.root_path,
         docs_url=None,
         redoc_url=None,
         exception_handlers={HTTPException: _no_such_route},

@@ -31,6 +31,7 @@ class Call(Generic[BodyT]):
         self.server = server
         self._exchange = exchange
         self._arrival = arrival
+        self._abandoned = False
         self._id = body.request_id or exchange.request_id
         if server.enable_log_requests:
             _logger.info("request %a: %.4000a", self._id, body.model_dump(exclude_unset=True))
@@ -42,7 +43,10 @@ class Call(Generic[BodyT]):
         """Tokenise, compile and check, off the event loop. `fields` renames the engine's words to the request's."""
         try:
             with self.model.dispatcher.preparing():
-                return await asyncio.to_thread(make)
+                return await asyncio.wrap_future(self.model.intake_threads.submit(make))
+        except asyncio.CancelledError:
+            self._abandoned = True
+            raise
         except InvalidRequestError as error:
             inner = (error.param or "").partition(".")[0]
             param = (fields or {}).get(inner, inner) or None
@@ -66,14 +70,15 @@ class Call(Generic[BodyT]):
         self.check_length(max(len(each) if isinstance(each, str) else 0 for each in listed), param)
         return [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed]
 
-
-def one_by_one(items: Sequence[Any], make: Callable[[Any], Iterable[ResultT]]) -> Iterable[ResultT]:
-    """Make each item's requests when they are asked for, naming a bad item by its index if there are several."""
-    for index, item in enumerate(items):
-        try:
-            yield from make(item)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(error.reason, error.param, index if len(items) > 1 else None) from None
+    def one_by_one(self, items: Sequence[Any], make: Callable[[Any], Iterable[ResultT]]) -> Iterable[ResultT]:
+        """Make each item's requests when they are asked for, naming a bad item by its index if there are several."""
+        for index, item in enumerate(items):
+            if self._abandoned:
+                raise InvalidRequestError("the client has gone")
+            try:
+                yield from make(item)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(error.reason, error.param, index if len(items) > 1 else None) from None
 
 
 async def reply_with(write: Callable[[], object], numbers: int) -> Response:

@@ -12,9 +12,10 @@ from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import conversations, generation
 from hotshoe.server.bodies import ChatBody, NamedTool, Object
-from hotshoe.server.call import Call, one_by_one
-from hotshoe.server.images import inline_images
+from hotshoe.server.call import Call
+from hotshoe.server.images import check_pixels, inline_images
 from hotshoe.text import tool_calls
+from hotshoe.text.token_bytes import token_bytes
 from hotshoe.text.tool_calls import CallPart, CallReader
 
 
@@ -26,7 +27,8 @@ async def chat_completions(call: Call[ChatBody]) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs=true", "top_logprobs")
     fixed: Object = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
-    fields = {"prompt": "messages", "logprobs": "top_logprobs", **generation.constraint_fields(constraints)}
+    fields = {"prompt": "messages", "multi_modal_data": "messages", "logprobs": "top_logprobs"}
+    fields |= generation.constraint_fields(constraints)
     if body.max_completion_tokens is not None:
         fixed["max_tokens"], fields["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
     if new_reader is tool_calls.HermesReader and _hides_call_tags(call):
@@ -36,20 +38,19 @@ async def chat_completions(call: Call[ChatBody]) -> Response:
 
     def make() -> _ChatCompletion:
         params = generation.sampling_params(call, constraints, {"max_tokens": None}, **fixed)
-        render = partial(
-            calls.chat, tokenization=generation.tokenization(body), **conversations.template_options(call, messages)
-        )
+        cutting, options = generation.tokenization(body), conversations.template_options(call, messages)
+        check_pixels(messages)
 
         def requests(conversation: object) -> list[GenerationRequest]:
             try:
-                return render([conversation], params)
+                return calls.chat([conversation], params, cutting, **options)
             except InvalidRequestError as error:
                 if error.param != "max_tokens" or {body.max_tokens, body.max_completion_tokens} != {None}:
                     raise
                 # A length that the client did not ask for is no reason to refuse.
-                return render([conversation], replace(params, max_tokens=None))
+                return calls.chat([conversation], replace(params, max_tokens=None), cutting, **options)
 
-        return _ChatCompletion(call, generation.within_limits(one_by_one([messages], requests)), new_reader)
+        return _ChatCompletion(call, generation.within_limits(call.one_by_one([messages], requests)), new_reader)
 
     return await (await call.prepare(make, fields=fields)).send()
 
@@ -95,11 +96,13 @@ class _ChatCompletion(generation.Reply):
     ) -> None:
         super().__init__(call, requests)
         body, last = call.body, call.body.messages[-1]
+        parts = [last.content or ""] if not isinstance(last.content, list) else last.content
+        said = "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in parts)
         self._new_reader = new_reader
         self._readers: dict[int, CallReader] = {}
         self._one_call_only = body.parallel_tool_calls is False
         self._alternatives = requests[0].params.logprobs or 0
-        self._echo = last.content if body.echo and last.role == "assistant" and isinstance(last.content, str) else ""
+        self._echo = said if body.echo and last.role == "assistant" else ""
 
     def heading(self) -> Object:
         return self._call.heading("chatcmpl", "chat.completion.chunk" if self._body.stream else "chat.completion")
@@ -150,8 +153,8 @@ class _ChatCompletion(generation.Reply):
         return described
 
     def _token(self, token_id: int, entry: Logprob) -> Object:
-        token = self.spell(token_id)
-        return {"token": token, "logprob": generation.finite(entry), "bytes": list(token.encode())}
+        spelt = token_bytes(self._requests[0].tokenizer, token_id)
+        return {"token": self.spell(token_id), "logprob": generation.finite(entry), "bytes": list(spelt)}
 
 
 def _call(part: CallPart) -> Object:

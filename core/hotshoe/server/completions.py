@@ -10,7 +10,7 @@ from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import generation
 from hotshoe.server.bodies import CompletionBody, Object
-from hotshoe.server.call import Call, one_by_one
+from hotshoe.server.call import Call
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -39,7 +39,9 @@ async def completions(call: Call[CompletionBody]) -> Response:
                 # A length that the client did not ask for is no reason to refuse.
                 return calls.generate([prompt], replace(params, max_tokens=None), generation.tokenization(body))
 
-        return _Completion(call, generation.within_limits(one_by_one(call.prompts(body.prompt, "prompt"), requests)))
+        return _Completion(
+            call, generation.within_limits(call.one_by_one(call.prompts(body.prompt, "prompt"), requests))
+        )
 
     return await (await call.prepare(make, fields=fields)).send()
 

@@ -240,11 +240,18 @@ class _Follower:
                 dispatcher.statistics.inter_token_latency_seconds.observe(now - self._latest)
             dispatcher.count_generated(generated - self._generated)
         self._generated, self._latest = generated, now
-        if self.job.streams and not self.request.error:
+        if self.job.streams and self._may_be_told():
             dispatcher.note_news(self, urgent=first)
         if self.request.finished:
             self._count_finished()
             dispatcher.note_finished(self)
+
+    def _may_be_told(self) -> bool:
+        """A stream starts with the prompt's logprobs, and another sample can overtake the one that computes them."""
+        request = self.request
+        if not isinstance(request, GenerationRequest) or request.error:
+            return False
+        return request.prompt_logprobs is None or len(request.prompt_logprobs) == self.prompt_tokens
 
     def _finish_reasons(self) -> list[str | None]:
         request = self.request

@@ -134,7 +134,7 @@ class Reply(ABC):
         if self._body.prompt_logprobs is None or news.prompt_logprobs is None:
             return None
         return [
-            row and {str(i): {**vars(each), "logprob": finite(each)} for i, each in row.items()}
+            {str(i): {**vars(each), "logprob": finite(each)} for i, each in row.items()} if row else None
             for row in news.prompt_logprobs
         ]
 

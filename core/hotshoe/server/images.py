@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import io
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from hotshoe._errors import InvalidRequestError
@@ -10,12 +12,14 @@ from hotshoe._units import format_bytes
 from hotshoe.server import limits
 from hotshoe.server.bodies import Object
 from hotshoe.server.call import Call
+from hotshoe.text.images import _FORMATS as FORMATS
+from hotshoe.text.images import data_url_bytes
 
 
 async def inline_images(call: Call[Any], messages: list[Object]) -> None:
     parts = list(_image_parts(messages))
-    if not parts:
-        return
+    if not parts or not call.model.calls.runtime.generation().takes_images:
+        return  # the engine refuses them
     if len(parts) > limits.IMAGES:
         raise _refusal(f"messages hold {len(parts)} images, and the limit is {limits.IMAGES}")
     # What is fetched counts as if it had come in the body.
@@ -33,6 +37,19 @@ async def inline_images(call: Call[Any], messages: list[Object]) -> None:
         elif len(url) * 3 // 4 > limits.IMAGE_BYTES:
             raise _too_large(limits.IMAGE_BYTES)
         part["image_url"] = {"url": url}
+
+
+def check_pixels(messages: list[Object]) -> None:
+    """A small file can hold a huge picture, so the headers are added up before any is decoded."""
+    pixels = 0
+    for part in _image_parts(messages):
+        from PIL import Image
+
+        with suppress(Exception):  # the engine says what is wrong with it
+            picture = Image.open(io.BytesIO(data_url_bytes(part["image_url"]["url"])), formats=FORMATS)
+            pixels += picture.width * picture.height
+        if pixels > limits.CALL_PIXELS:
+            raise _refusal(f"the images in messages have more than {limits.CALL_PIXELS:,} pixels together")
 
 
 async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:

@@ -43,6 +43,8 @@ class _Snapshot(Collector):
             scheduler, config = flow.scheduler, flow.scheduler.config
             (running, waiting), preemptions = scheduler.counts, scheduler.preemptions
             usage = 1 - scheduler.pool.available / config.blocks
+            self._counter("spec_decode_num_draft_tokens", "Tokens that were guessed ahead.", flow.drafted)
+            self._counter("spec_decode_num_accepted_tokens", "Guesses that were right.", flow.accepted)
             self._gauge(
                 "vllm:cache_config_info",
                 "The cache's settings, as labels.",

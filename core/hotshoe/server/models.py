@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hotshoe._calls import Calls
@@ -24,6 +25,8 @@ from hotshoe.text.tool_calls import style_of_template
 
 _logger = logging.getLogger("hotshoe")
 _CLOSING_SECONDS = 3
+_OBJECTS_PER_COLLECTION = 100_000
+_INTAKE_THREADS = 8
 _WHAT_IT_DOES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions)",
     "embed": "makes embeddings (/v1/embeddings, /score, /rerank)",
@@ -37,6 +40,8 @@ class Loaded:
     settings: ModelSettings
     calls: Calls
     dispatcher: Dispatcher
+    intake_threads: ThreadPoolExecutor
+    """Its own, so that long texts for one model do not delay another's."""
     tool_style: str | None
     """How the model writes a tool call of its own accord, if we can read that."""
 
@@ -73,7 +78,8 @@ class ServedModel:
             if settings.enable_auto_tool_choice and not style:
                 raise ConfigurationError("the chat template shows no known style of tool call; set --tool-call-parser")
         dispatcher = Dispatcher(calls.runtime.engine, settings, self.statistics, loop)
-        self.loaded = Loaded(self.name, settings, calls, dispatcher, style)
+        threads = ThreadPoolExecutor(_INTAKE_THREADS, "hotshoe-intake")
+        self.loaded = Loaded(self.name, settings, calls, dispatcher, threads, style)
 
     def check_for_stall(self) -> None:
         timeout = self.settings.engine.step_timeout
@@ -98,8 +104,9 @@ class Models:
 
     def load(self, loop: asyncio.AbstractEventLoop) -> None:
         """Load one model after another. Each serves as soon as it is warm, and one that fails stops no other."""
-        # Loading makes a million objects that live for good. Collecting among them only slows it, and later steps.
-        gc.disable()
+        # Imports make a million objects that live for good, and searching them for garbage takes a while.
+        usual_thresholds = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         try:
             planned = share_memory([model.settings.engine for model in self.all])
             for model, args in zip(self.all, planned, strict=True):
@@ -115,8 +122,7 @@ class Models:
             for model in self.all:
                 model.load_error = error
         finally:
-            gc.freeze()
-            gc.enable()
+            gc.set_threshold(*usual_thresholds)
             self.loading = False
 
     def named(self, name: str) -> ServedModel:

@@ -14,12 +14,11 @@ from hotshoe.engine.pooling_flow import PoolingRequest, Vector
 from hotshoe.plugin import Task
 from hotshoe.server import limits
 from hotshoe.server.bodies import ClassifyBody, EmbeddingBody, Object, RerankBody, ScoreBody
-from hotshoe.server.call import Call, one_by_one, reply_with
+from hotshoe.server.call import Call, reply_with
 from hotshoe.server.generation import tokenization
 from hotshoe.server.replies import json_reply
 
 _SCORE_FIELDS = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "documents"), ("queries", "items"))
-_BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 
 
 async def embeddings(call: Call[EmbeddingBody]) -> Response:
@@ -27,7 +26,7 @@ async def embeddings(call: Call[EmbeddingBody]) -> Response:
     body = call.body
     requests = await _pool(call, "embed", dimensions=body.dimensions)
     packs = body.encoding_format == "base64"
-    packed_type = np.dtype(body.embed_dtype or "float32").newbyteorder(_BYTE_ORDERS[body.endianness or "little"])  # type: ignore[call-overload]
+    packed_type = np.dtype(body.embed_dtype or "float32").newbyteorder(body.endianness or "little")
 
     def encode(vector: Vector) -> object:
         return base64.b64encode(vector.astype(packed_type).tobytes()).decode() if packs else vector.tolist()
@@ -84,7 +83,7 @@ async def _pool(call: Call[Any], task: Task, **options: Any) -> list[PoolingRequ
     def make() -> list[PoolingRequest]:
         params, cutting = _params(call, **options), tokenization(call.body)
         requests, tokens = [], 0
-        for request in one_by_one(
+        for request in call.one_by_one(
             call.prompts(call.body.input, "input"), lambda each: call.model.calls.pool(task, [each], params, cutting)
         ):
             requests.append(request)

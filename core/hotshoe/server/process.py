@@ -1,10 +1,11 @@
 """The server's life: open the port, load, watch, drain and leave."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import signal
-import socket
 import sys
 import threading
 import time
@@ -15,9 +16,10 @@ from types import FrameType
 
 import uvicorn
 
-from hotshoe._errors import ConfigurationError, HotshoeError
+from hotshoe._errors import HotshoeError
 from hotshoe.server.app import build_app
 from hotshoe.server.gate import OPEN_ROUTES, Traffic
+from hotshoe.server.listening import BACKLOG, address_of, listen
 from hotshoe.server.models import Models
 from hotshoe.server.settings import ModelSettings, ServerSettings
 
@@ -28,15 +30,16 @@ _LAST_WORDS_SECONDS = 2
 _STATISTICS_SECONDS = 10
 # Longer than clients and load balancers keep an idle connection, so that it is never closed just as they reuse it.
 _KEEP_ALIVE_SECONDS = 75
-_BACKLOG = 2048
 
 
 def serve(settings: ServerSettings, model_settings: Sequence[ModelSettings]) -> None:
     """Serve until a signal comes. Raises what stopped the load if no model could be loaded."""
     models = Models(model_settings)
     _route_uvicorns_logs(settings)
-    with _listen(settings) as listener:
-        server = _Server(settings, models, _address(listener, settings))
+    with suppress(ValueError, OSError):  # each client takes a file, and the usual soft limit is 1024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with listen(settings) as listener:
+        server = _Server(settings, models, address_of(listener, settings))
         try:
             server.run([listener])
         finally:
@@ -62,10 +65,9 @@ class _Server(uvicorn.Server):
             ws="none",
             log_config=None,
             access_log=not settings.disable_uvicorn_access_log,
-            root_path=settings.root_path,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         )
@@ -118,6 +120,8 @@ class _Server(uvicorn.Server):
         self._models.load(loop)
         if names := [model.name for model in self._models.all if model.loaded]:
             _logger.info("ready: %s at %s", ", ".join(names), self._address)
+            gc.collect()
+            gc.freeze()  # so that no later collection holds up a step for long
         self._wake_up()
 
     def _log_statistics(self) -> None:
@@ -127,51 +131,6 @@ class _Server(uvicorn.Server):
             if now != before:
                 rates = [(new - old) / seconds for new, old in zip(now, before, strict=True)]
                 _logger.info("%s: %.1f prompt and %.1f generated tokens/s", model.name, *rates)
-
-
-def _listen(settings: ServerSettings) -> socket.socket:
-    if settings.uds:
-        return _listen_on_path(settings.uds)
-    host, note = settings.host, ""
-    if host is None and os.environ.get("KUBERNETES_SERVICE_HOST"):
-        host, note = "", " (every interface, because this is a Kubernetes pod; --host changes that)"
-    elif host is None:
-        host, note = "127.0.0.1", " (this machine only; --host 0.0.0.0 lets others in)"
-    try:
-        listener = _bind(host.strip("[]"), settings.port)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ConfigurationError(f"cannot listen on {host}:{settings.port}: {reason}; see --host and --port") from None
-    _logger.info("listening at %s%s", _address(listener, settings), note)
-    return listener
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    both = host in ("", "::") and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _listen_on_path(path: str) -> socket.socket:
-    try:
-        if Path(path).is_socket():
-            with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(path):  # left behind by a server that was killed
-                    Path(path).unlink()
-        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)
-    except OSError as error:
-        raise ConfigurationError(f"cannot listen on {path}: {error.strerror or error}") from None
-    _logger.info("listening at unix:%s", path)
-    return listener
-
-
-def _address(listener: socket.socket, settings: ServerSettings) -> str:
-    if settings.uds:
-        return f"unix:{settings.uds}"
-    host, port = listener.getsockname()[:2]
-    return f"{'https' if settings.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _route_uvicorns_logs(settings: ServerSettings) -> None:

@@ -11,11 +11,24 @@ from hotshoe._errors import ConfigurationError, InvalidRequestError
 from hotshoe._params import SamplingParams
 from hotshoe.text.tool_calls import STYLES
 
+_GENERATION_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "max_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
 def _fields(settings: object) -> Fields:
     return Fields(settings, lambda message, name: ConfigurationError(message))
+
+
+def _check_certificate(certificate: str, key: str | None) -> None:
+    import ssl
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ConfigurationError(f"ssl_certfile and ssl_keyfile are not a certificate and its key: {error}") from None
 
 
 @dataclass(kw_only=True)
@@ -50,6 +63,8 @@ class ServerSettings:
         for name in ("ssl_certfile", "ssl_keyfile"):
             if (path := getattr(self, name)) and not Path(path).is_file():
                 raise fields.refuse(name, "a file", path)
+        if self.ssl_certfile:
+            _check_certificate(self.ssl_certfile, self.ssl_keyfile)
         for domain in self.allowed_media_domains:
             if not domain or "/" in domain or "*" in domain:
                 raise fields.refuse("allowed_media_domains", "host names, with no scheme or wildcard", domain)
@@ -77,7 +92,12 @@ class ModelSettings:
         fields.choice("tool_call_parser", (None, *STYLES))
         overrides = self.override_generation_config.items()
         self.override_generation_config = {"max_tokens" if k == "max_new_tokens" else k: v for k, v in overrides}
+        if unknown := self.override_generation_config.keys() - _GENERATION_DEFAULTS:
+            raise fields.refuse(
+                "override_generation_config", f"some of {', '.join(_GENERATION_DEFAULTS)}", min(unknown)
+            )
+        fields_to_try: dict[str, Any] = {"max_tokens": None, **self.override_generation_config}
         try:
-            SamplingParams(**{"max_tokens": None, **self.override_generation_config})
+            SamplingParams(**fields_to_try)
         except InvalidRequestError as error:
             raise ConfigurationError(f"override_generation_config: {error}") from None

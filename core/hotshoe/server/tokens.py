@@ -3,10 +3,11 @@
 from starlette.responses import Response
 
 from hotshoe._errors import InvalidRequestError
-from hotshoe.engine.intake import in_vocabulary
+from hotshoe.engine.intake import Tokenization, in_vocabulary
 from hotshoe.server import conversations
 from hotshoe.server.bodies import DetokenizeBody, TokenizeBody
 from hotshoe.server.call import Call
+from hotshoe.server.images import check_pixels, inline_images
 from hotshoe.server.replies import json_reply
 
 
@@ -14,19 +15,23 @@ async def tokenize(call: Call[TokenizeBody]) -> Response:
     """Return the token ids of a text, or of a conversation as the model would get it."""
     body, runtime = call.body, call.model.calls.runtime
 
-    def answer() -> Response:
-        if body.prompt is not None and body.messages is None:
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    messages = conversations.plain(body.messages or [])
+    await inline_images(call, messages)
+
+    def encode() -> list[int]:
+        if body.prompt is not None:
             call.check_length(len(body.prompt), "prompt")
-            text, special = body.prompt, body.add_special_tokens is not False
-        elif body.messages is not None and body.prompt is None:
-            messages = conversations.plain(body.messages)
-            options = conversations.template_options(call, messages)
-            template, variables = options.pop("chat_template"), options.pop("chat_template_kwargs")
-            text = runtime.generation().chat_prompt(messages, template, options | variables)
-            special = bool(body.add_special_tokens)
-        else:
-            raise InvalidRequestError("give either prompt or messages", "prompt")
-        tokens = runtime.tokenizer.encode(text, add_special_tokens=special).token_ids
+            return runtime.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)[0]
+        intake, options = runtime.generation(), conversations.template_options(call, messages)
+        check_pixels(messages)
+        template, variables = options.pop("chat_template"), options.pop("chat_template_kwargs")
+        prompt = intake.chat_prompt(messages, template, options | variables)
+        return intake.tokenize(prompt, Tokenization(add_special_tokens=bool(body.add_special_tokens)))[1]
+
+    def answer() -> Response:
+        tokens = encode()
         spelt = runtime.tokenizer.transformers.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return json_reply(
             {"count": len(tokens), "max_model_len": call.model.context, "tokens": tokens, "token_strs": spelt}

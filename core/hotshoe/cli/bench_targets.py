@@ -1,0 +1,181 @@
+"""What `hotshoe bench` can time. On both, a client sends its next request as soon as its last is answered."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from hotshoe._calls import Calls
+from hotshoe._errors import HotshoeError, one_line
+from hotshoe._params import SamplingParams
+from hotshoe.engine.generation_request import GenerationRequest
+
+if TYPE_CHECKING:
+    import httpx
+
+    from hotshoe.engine.loop import Request
+
+ENDPOINTS = {"completions": "completions", "chat": "chat/completions", "embeddings": "embeddings"}
+
+_logger = logging.getLogger("hotshoe")
+_SILENCE_SECONDS = 600
+
+
+@dataclass
+class Timing:
+    start: float = field(default_factory=time.perf_counter)
+    end: float = 0
+    arrivals: list[tuple[float, int]] = field(default_factory=list)
+    """When tokens came, and how many had come by then."""
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+    def note(self, tokens_so_far: int) -> None:
+        if tokens_so_far > self.output_tokens:
+            self.arrivals.append((time.perf_counter(), tokens_so_far))
+            self.output_tokens = tokens_so_far
+
+    def gaps(self) -> Iterator[float]:
+        """Yield the wait for each token after the first. Tokens that came together share theirs."""
+        for (before, had), (after, has) in pairwise(self.arrivals):
+            yield from [(after - before) / (has - had)] * (has - had)
+
+
+class InProcess:
+    def __init__(self, calls: Calls) -> None:
+        self.model = calls.runtime.name
+        self._calls = calls
+
+    def warm_up(self, prompt: str, new_tokens: int) -> None:
+        if error := self.run([prompt], new_tokens, 1)[0].error:
+            raise HotshoeError(error)
+
+    def run(self, prompts: Sequence[str], new_tokens: int, clients: int) -> list[Timing]:
+        engine, unsent = self._calls.runtime.engine, deque(prompts)
+        running: dict[Request, Timing] = {}
+        finished = []
+        while unsent or running:
+            while unsent and len(running) < clients:
+                timing = Timing()
+                new, timing.prompt_tokens = self._request(unsent.popleft(), new_tokens)
+                running[new] = timing
+                engine.flow.add(new)
+            for request in engine.step():
+                timing = running[request]
+                if isinstance(request, GenerationRequest):
+                    timing.note(len(request.samples[0].tokens) - timing.prompt_tokens)
+                if request.finished:
+                    timing.end, timing.error = time.perf_counter(), request.error
+                    finished.append(running.pop(request))
+        return finished
+
+    def _request(self, prompt: str, new_tokens: int) -> tuple[Request, int]:
+        if (task := self._calls.runtime.task) != "generate":
+            (pooled,) = self._calls.pool(task, [prompt], None, None)
+            return pooled, len(pooled.token_ids)
+        params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+        (request,) = self._calls.generate([prompt], params, None)
+        return request, len(request.prompt_token_ids)
+
+
+class _RefusedError(HotshoeError):
+    """The server found fault with the request."""
+
+
+class OverHttp:
+    def __init__(self, url: str, endpoint: str, model: str | None, api_key: str | None) -> None:
+        import httpx
+
+        self._endpoint = endpoint
+        self._faults = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError)
+        self._base = (url if "://" in url else f"http://{url}").rstrip("/")
+        if self._base.count("/") == 2:
+            self._base += "/v1"
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=_SILENCE_SECONDS,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+        )
+        self._beyond_openai = True
+        try:
+            self.model = model or _checked(self._client.get(f"{self._base}/models")).json()["data"][0]["id"]
+        except self._faults as error:
+            raise HotshoeError(f"cannot list the models at {self._base}: {one_line(error)}") from error
+
+    def warm_up(self, prompt: str, new_tokens: int) -> None:
+        try:
+            try:
+                self._send(Timing(), prompt, new_tokens)
+            except _RefusedError:
+                self._beyond_openai = False
+                self._send(Timing(), prompt, new_tokens)
+                _logger.warning("the server takes only OpenAI's fields: replies may end early, and a chunk is a token")
+        except self._faults as error:
+            raise HotshoeError(f"a request to {self._base} failed: {one_line(error)}") from error
+
+    def run(self, prompts: Sequence[str], new_tokens: int, clients: int) -> list[Timing]:
+        def timed(prompt: str) -> Timing:
+            timing = Timing()
+            try:
+                self._send(timing, prompt, new_tokens)
+            except (HotshoeError, *self._faults) as error:
+                timing.error = one_line(error)
+            timing.end = time.perf_counter()
+            return timing
+
+        pool = ThreadPoolExecutor(clients)
+        try:
+            return list(pool.map(timed, prompts))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            self._client.close()
+
+    def _send(self, timing: Timing, prompt: str, new_tokens: int) -> None:
+        url = f"{self._base}/{ENDPOINTS[self._endpoint]}"
+        if self._endpoint == "embeddings":
+            reply = self._client.post(url, json={"model": self.model, "input": prompt, "encoding_format": "base64"})
+            timing.prompt_tokens = (_checked(reply).json().get("usage") or {}).get("prompt_tokens", 0)
+            return
+        body: dict[str, Any] = {"model": self.model, "max_tokens": new_tokens, "temperature": 0, "stream": True}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
+        body["stream_options"] = {"include_usage": True}
+        if self._beyond_openai:
+            body["ignore_eos"] = body["stream_options"]["continuous_usage_stats"] = True
+        finished = False
+        with self._client.stream("POST", url, json=body) as reply:
+            for line in _checked(reply).iter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    finished |= _read_chunk(json.loads(data), timing)
+        if not finished:
+            raise HotshoeError("the reply ended without a finish reason")
+
+
+def _checked(reply: httpx.Response) -> httpx.Response:
+    if reply.status_code != 200:
+        text = " ".join(reply.read().decode(errors="replace").split())[:300]
+        kind = _RefusedError if reply.status_code in (400, 422) else HotshoeError
+        raise kind(f"{reply.url} answered {reply.status_code}: {text}")
+    return reply
+
+
+def _read_chunk(chunk: dict[str, Any], timing: Timing) -> bool:
+    """Return whether it ends the text."""
+    if chunk.get("error"):
+        raise HotshoeError(f"the stream failed: {json.dumps(chunk['error'])[:300]}")
+    usage, choice = chunk.get("usage") or {}, (chunk.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    has_text = any([choice.get("text"), *(delta.get(key) for key in ("content", "reasoning", "reasoning_content"))])
+    if choice and (has_text or usage):
+        timing.note(usage.get("completion_tokens", timing.output_tokens + has_text))
+    if usage:
+        timing.prompt_tokens = usage.get("prompt_tokens", 0)
+        timing.output_tokens = usage.get("completion_tokens", timing.output_tokens)
+    return bool(choice.get("finish_reason"))
