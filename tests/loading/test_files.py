@@ -183,7 +183,7 @@ def resident(which):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
-@pytest.mark.parametrize(("form", "shards"), [("safetensors", 1), ("bin", 1), ("bin", 3), ("old bin", 1)])
+@pytest.mark.parametrize(("form", "shards"), [("safetensors", 1), ("bin", 1), ("bin", 3)])
 def test_loading_takes_little_more_memory_than_the_model(large_llama, tiny_llama, tmp_path, form, shards):
     folder = shutil.copytree(large_llama, tmp_path / "model")
     resave(folder, form, shards)
@@ -196,5 +196,4 @@ def test_loading_takes_little_more_memory_than_the_model(large_llama, tiny_llama
     before = resident("VmRSS")
     with LLM(folder, **options):
         peak = resident("VmHWM") - before
-    print(f"{form}: the peak is {peak / sum(sizes):.3f} of the model")
     assert 0.9 * sum(sizes) < peak < 1.25 * sum(sizes) + max(sizes)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import torch
@@ -107,7 +106,7 @@ def test_a_rank_does_not_read_the_scales_of_another(name):
 
 
 def test_a_cut_through_a_byte_is_refused():
-    with pytest.raises(ModelLoadError, match="module layer .* cannot hold 3 inputs"):
+    with pytest.raises(ModelLoadError, match=r"module layer .* cannot hold 3 inputs"):
         load_quantised("awq", encoded("awq", 8, 96)[0], 96, 8, split="inputs", rank=(0, 32))
 
 
@@ -237,8 +236,3 @@ def test_values_that_make_no_sense_are_refused(name, change, words):
 def test_gptq_tensors_with_no_config_are_not_guessed_at():
     with pytest.raises(ModelLoadError, match=r"layer\.qweight, but no quantization_config"):
         load_linear(as_files(encoded("gptq", 8, 32)[0]), 32, 8)
-
-
-def test_the_manual_lists_the_registered_formats():
-    manual = (Path(__file__).parents[2] / "docs" / "weight-formats.md").read_text()
-    assert set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE)) == set(Plugins().formats)

@@ -143,7 +143,7 @@ class WeightLoader:
         weights = [part.read() for part in parts]
         if not spec.is_matrix:
             return torch.cat([each for each in weights if isinstance(each, Tensor)]).to(layer.context.device)
-        if not self._quantizer:
+        if not self._quantizer:  # which makes only the kinds that the device takes
             self._require_kinds({kind_of(weight) for weight in weights})
         return to_matrix(weights, layer.context, inputs_are_cut=spec.cut is not None and spec.cut.axis == 1)
 

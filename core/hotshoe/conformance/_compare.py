@@ -9,6 +9,9 @@ _LOGPROB_TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16:
 FP8_TOLERANCE = 0.1
 """A device with fp8 units may round the activations to fp8 too."""
 
+INTEGER_TOLERANCE = 0.03
+"""What `integer_products` adds: rounding activations to 8 bits moves a product by about a hundredth."""
+
 
 class MismatchError(Exception):
     """A device's part gave a wrong result."""

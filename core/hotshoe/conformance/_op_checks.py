@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from hotshoe.checkpoint.quantised import kind_of
-from hotshoe.conformance._compare import FP8_TOLERANCE, on_host, require, require_close, value_tolerance
+from hotshoe.conformance._compare import (
+    FP8_TOLERANCE,
+    INTEGER_TOLERANCE,
+    on_host,
+    require,
+    require_close,
+    value_tolerance,
+)
 from hotshoe.conformance._subject import Check, Subject
 from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Ops, WeightKind
 
 _SHAPES = ((1, 64), (5, 72), (37, 250))
 _MATRIX_OPS = {"dense": "dense", "int8": "eight_bit", "fp8": "eight_bit", "4bit": "four_bit"}
 _EPS = 0.05  # large enough to be missed if it is dropped
-_INTEGER_TOLERANCE = 0.03  # rounding activations to 8 bits moves a product by about a hundredth of its row's largest
 
 
 def op_checks(subject: Subject) -> Iterator[Check]:
@@ -151,7 +157,7 @@ def _matrix(ops: Ops, weight: Any) -> Matrix:
 def _product_tolerance(subject: Subject, dtype: str, weight: Any) -> float:
     exact = value_tolerance(*subject.loosest_types(dtype, cached=False))
     if getattr(weight, "integer_products", False):
-        return exact + _INTEGER_TOLERANCE
+        return exact + INTEGER_TOLERANCE
     return FP8_TOLERANCE if kind_of(weight) == "fp8" and dtype != "float32" else exact
 
 

@@ -21,6 +21,7 @@ from hotshoe.checkpoint.quantised import kind_of
 from hotshoe.conformance._agreement import generate, pool, require_same_logprobs
 from hotshoe.conformance._compare import (
     FP8_TOLERANCE,
+    INTEGER_TOLERANCE,
     MismatchError,
     logprob_tolerance,
     on_host,
@@ -187,6 +188,8 @@ class _WatchedMatrix(Matrix):
     def __init__(self, watcher: _Watcher, ours: Callable[[Any], Matrix], theirs: Callable[[Any], Matrix], weight: Any):
         self._watcher, self._theirs, self._ours = watcher, theirs(weight), ours(weight)
         self._tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
+        if getattr(weight, "integer_products", False):
+            self._tolerance += INTEGER_TOLERANCE
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return cast(
