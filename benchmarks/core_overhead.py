@@ -53,7 +53,7 @@ class _IdleModel:
         count, first = len(step.sampling.rows), self._steps % len(self._finite)
         token_ids, logprobs = self._text[first : first + count], None
         if step.sampling.logprobs is not None:
-            listed = token_ids[:, None] + np.arange(1 + step.sampling.logprobs, dtype=np.int32)
+            listed = (token_ids[:, None] + np.arange(1 + step.sampling.logprobs)).astype(np.int32)
             logprobs = TokenLogprobs(token_ids=listed, logprobs=-listed.astype(np.float32), ranks=token_ids)
         return _Answer(GenerationResult(token_ids=token_ids, finite=self._finite[:count], logprobs=logprobs))
 
@@ -64,7 +64,7 @@ def _prompts(count: int, length: int) -> list[TokensPrompt]:
 
 
 def step_microseconds(llm: LLM, running: int, *, streams: bool = False, **fields: Any) -> float:
-    """Return the mean time of a decode step, in the median of several stretches."""
+    """Return the mean time of a decode step, in the least disturbed of several stretches."""
     engine, params = llm._calls.runtime.engine, SamplingParams(max_tokens=None, ignore_eos=True, **fields)
     requests = llm._calls.generate(_prompts(running, _PROMPT_TOKENS), params, None)
     steps, stretches = engine.run(requests), []
@@ -73,11 +73,12 @@ def step_microseconds(llm: LLM, running: int, *, streams: bool = False, **fields
     for _ in range(_STEPS // 16):
         start = time.thread_time()
         for _ in range(16):
-            for request in next(steps) if streams else next(steps)[:0]:
-                request.take_news()  # type: ignore[attr-defined]
+            next(steps)
+            for request in requests if streams else ():
+                request.take_news()
         stretches.append((time.thread_time() - start) / 16)
     steps.close()
-    return statistics.median(stretches) * 1e6
+    return min(stretches) * 1e6
 
 
 def call_seconds(llm: LLM, count: int) -> float:

@@ -67,7 +67,7 @@ def test_params_are_checked_again_after_assignment(llm):
         ({"prompt_token_ids": [1.0]}, "not a token id"),
         ({"prompt_token_ids": [5] * 513}, "513 tokens, but the context is 512"),
         ({"prompt_token_ids": [5] * 512}, "needs room for 1 more"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "'multi_modal_data' is not supported"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "this model takes only text"),
         ("bad \ud800", "not valid Unicode at 'bad "),
         (None, "must be a string"),
         (b"bytes", "must be a string"),

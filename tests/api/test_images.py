@@ -204,7 +204,7 @@ def test_a_text_model_says_that_it_takes_no_images(llm):
 
 
 def test_other_versions_and_other_media_are_refused(folder, tmp_path):
-    with pytest.raises(ConfigurationError, match="limit_mm_per_prompt.'video'"):
+    with pytest.raises(ConfigurationError, match=r"limit_mm_per_prompt\['video'"):
         LLM(folder, **OPTIONS, limit_mm_per_prompt={"video": 1})
     checkpoints.edit_json(shutil.copytree(folder, tmp_path / "old") / "config.json", version=2.5)
     with pytest.raises(ModelLoadError, match=r"MiniCPM-V 2\.5 is not supported"):

@@ -118,3 +118,16 @@ def test_the_models_recommendations_apply_only_without_params(llama_copy):
     assert tokens(llm.generate(PROMPT)) == tokens(llm.generate(PROMPT, greedy(5)))
     assert len(first_sample(llm, SamplingParams(ignore_eos=True)).token_ids) == 16
     assert LLM(llama_copy, generation_config="vllm").get_default_sampling_params() == SamplingParams()
+
+
+@pytest.mark.parametrize("vocab_size", [4096, 4223])
+def test_logprobs_over_a_large_vocabulary_are_the_likeliest_with_their_ranks(tmp_path, vocab_size):
+    llm = LLM(checkpoints.save_llama(tmp_path, vocab_size=vocab_size), device="cpu", dtype="float32")
+    (result,) = llm.generate(random_prompts(60), SamplingParams(max_tokens=0, prompt_logprobs=6))
+    prompt = result.prompt_token_ids
+    for row, actual, logits in zip(
+        result.prompt_logprobs[1:], prompt[1:], reference_logits(tmp_path, prompt), strict=False
+    ):
+        order = logits.argsort(descending=True).tolist()
+        assert sorted(row, key=lambda token: row[token].rank)[:6] == order[:6]
+        assert abs(row[actual].rank - 1 - order.index(actual)) <= 1  # neighbours in the crowd may round apart

@@ -151,9 +151,20 @@ def nested(depth):
     return schema
 
 
+def chain(length):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {"const": 7}}}
+
+
+def test_the_longest_chain_of_references_does_not_overrun_the_stack(llm):
+    assert samples(llm, {"json": chain(8180)})[0].text.strip() == "7"
+
+
 @pytest.mark.parametrize(
     "form",
     [
+        {"json": chain(8200)},
+        {"grammar": "start: r0\n" + "".join(f"r{index}: r{index + 1}\n" for index in range(1100)) + 'r1100: "a"'},
         {"json": "{not json"},
         {"json": {"type": "nothing"}},
         {"json": {"type": "array", "uniqueItems": True}},

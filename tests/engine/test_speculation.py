@@ -29,6 +29,7 @@ RULES = [
     {"allowed_token_ids": [A, B], "logit_bias": None},
     {"structured_outputs": StructuredOutputsParams(regex="(a{3}[bc]){9}a")},
     {"structured_outputs": StructuredOutputsParams(regex="(ab)+"), "min_tokens": 31, "logit_bias": {2: 100}},
+    {"structured_outputs": StructuredOutputsParams(grammar='start: run "!"\nrun[max_tokens=40]: /[ab]+/')},
     *({"max_tokens": count, "logit_bias": {A: 100}} for count in (1, 2, 7, 8, 9)),
 ]
 PARAMS = [SamplingParams(**{**FEW, **rules}) for rules in RULES]

@@ -15,9 +15,8 @@ from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.engine.image_intake import FIELD, ImageIntake, most_images, split_images
 from hotshoe.engine.intake import Context, Tokenization, in_vocabulary, split_prompt
 from hotshoe.engine.sequence import PlacedImage
-from hotshoe.engine.token_filter import TokenFilter
+from hotshoe.engine.token_filter import TokenFilters
 from hotshoe.text.chat import plain_messages, read_template
-from hotshoe.text.grammar import GrammarCompiler, GrammarError, refuse
 from hotshoe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class GenerationIntake:
             self._chat_template = read_template(args.chat_template)
         except InvalidRequestError as error:
             raise ConfigurationError(error.reason) from None
-        self._grammars = GrammarCompiler(tokenizer, vocab_size)
+        self._filters = TokenFilters(tokenizer, vocab_size, self._eos_token_ids)
         most = most_images(args.limit_mm_per_prompt)
         self._images = ImageIntake(images, tokenizer, context, most) if images else None
         self._seeds = random.Random(args.seed)
@@ -101,21 +100,9 @@ class GenerationIntake:
             limit=limit,
             eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
-            token_filter=self._token_filter(checked),
+            token_filter=self._filters.start(checked),
             images=images,
         )
-
-    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
-        if params.structured_outputs is None:
-            return None
-        matcher = self._grammars.compile(params.structured_outputs)
-        try:
-            token_filter = TokenFilter(matcher, params, self._eos_token_ids, self._tokenizer.special_ids)
-        except GrammarError as error:
-            raise refuse(params.structured_outputs, str(error)) from None
-        if not token_filter.masks:
-            raise refuse(params.structured_outputs, "it allows only an empty text")
-        return token_filter
 
     def _limit(self, length: int, params: SamplingParams) -> int:
         """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""

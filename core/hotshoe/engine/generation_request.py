@@ -1,6 +1,7 @@
 """A generation request and its samples: when each one stops, and what the user gets to see."""
 
 import hashlib
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -57,9 +58,9 @@ class GenerationRequest:
         """Describe one position: the actual token first, then the `likeliest`."""
         token_ids = logprobs.token_ids[line, : 1 + likeliest].tolist()
         values = logprobs.logprobs[line, : 1 + likeliest].tolist()
-        ranks = [int(logprobs.ranks[line]), *range(1, len(token_ids))]
-        spell = self.tokenizer.token_text if self.params.detokenize else lambda token_id: None
-        return {i: Logprob(value, rank, spell(i)) for i, value, rank in zip(token_ids, values, ranks, strict=True)}
+        ranks = [logprobs.ranks.item(line), *range(1, len(token_ids))]
+        texts = map(self.tokenizer.token_text, token_ids) if self.params.detokenize else itertools.repeat(None)
+        return dict(zip(token_ids, map(Logprob, values, ranks, texts), strict=True))
 
     def take_news(self) -> RequestOutput:
         """Return what has happened since the last call. Prompt logprobs come once, when they are complete."""

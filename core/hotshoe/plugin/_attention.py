@@ -47,7 +47,8 @@ class AttentionBackend(ABC, Generic[MetadataT]):
         """Write the keys and values to their slots in `cache`, then attend causally over each whole context.
 
         `cache` is this layer's entry of `CacheEngine.layers`. Slots past the end of a context hold leftovers,
-        possibly NaN, and must affect no result.
+        possibly NaN, and must affect no result. All writes come before all reads: a drafted token that comes as a
+        sequence of its own reads what its predecessor writes in the same call.
         """
 
     @abstractmethod

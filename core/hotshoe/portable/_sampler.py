@@ -28,6 +28,7 @@ _LOGIT_COPIES = 8  # a sort's values and int64 indices, cumulative sums and mask
 # With fixed shapes, biases and penalties are applied this many at a time, and logprobs come in multiples of this.
 _FIXED_EDITS = 2048
 _FIXED_LOGPROBS = 20
+_STRETCH = 128
 
 
 class PendingSamples:
@@ -129,14 +130,16 @@ class Sampler:
         return outputs
 
     def _report(self, logprobs: Tensor, actual: Tensor, likeliest: int, *, fixed: bool) -> list[Tensor]:
+        """Overwrites `logprobs`."""
         if fixed:
             likeliest = min(self._vocab_size, max(1, -(-likeliest // _FIXED_LOGPROBS)) * _FIXED_LOGPROBS)
         token_ids = actual.long()[:, None]
         values = logprobs.gather(-1, token_ids)
-        ranks = (logprobs > values).sum(-1, dtype=torch.int32) + 1
-        if likeliest:
-            top = logprobs.topk(likeliest, dim=-1)
-            token_ids, values = torch.cat((token_ids, top.indices), -1), torch.cat((values, top.values), -1)
+        best = _largest(logprobs, likeliest) if likeliest else None
+        # In place, and so in float32, which torch compares and adds up several times faster than booleans.
+        ranks = logprobs.gt_(values).sum(-1).int() + 1
+        if best:
+            values, token_ids = torch.cat((values, best[0]), -1), torch.cat((token_ids, best[1]), -1)
         return [token_ids.int(), values, ranks]
 
     def _upload(self, columns: Sequence[NDArray[Any]], length: int | None) -> list[Tensor]:
@@ -149,6 +152,20 @@ class Sampler:
         size = size or len(columns[0])
         for start in range(0, len(columns[0]), size):
             yield self._upload([column[start : start + size] for column in columns], size if fixed else None)
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row. It is slow over a vocabulary, so it looks only in the stretches with the highest peaks."""
+    width, device = values.shape[1], values.device
+    if width < 4 * count * _STRETCH:
+        return values.topk(count)
+    whole = width - width % _STRETCH
+    stretches = values[:, :whole].unflatten(1, (-1, _STRETCH)).amax(-1).topk(count).indices
+    candidates = torch.arange(_STRETCH, device=device).add(stretches[..., None], alpha=_STRETCH).flatten(1)
+    if whole < width:
+        candidates = torch.cat((candidates, torch.arange(whole, width, device=device).expand(len(values), -1)), -1)
+    largest, places = values.gather(-1, candidates).topk(count)
+    return largest, candidates.gather(-1, places)
 
 
 def _join_reports(arrays: Sequence[NDArray[Any]], count: int) -> TokenLogprobs:

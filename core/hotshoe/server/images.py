@@ -12,8 +12,7 @@ from hotshoe._units import format_bytes
 from hotshoe.server import limits
 from hotshoe.server.bodies import Object
 from hotshoe.server.call import Call
-from hotshoe.text.images import _FORMATS as FORMATS
-from hotshoe.text.images import data_url_bytes
+from hotshoe.text.images import FORMATS, data_url_bytes
 
 
 async def inline_images(call: Call[Any], messages: list[Object]) -> None:

@@ -2,7 +2,11 @@
 
 import copy
 import json
+import re
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,13 @@ from hotshoe._params import StructuredOutputsParams
 from hotshoe.text.tokenizer import Tokenizer
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20
+MOST_SCHEMA_OBJECTS = 8192
+MOST_GRAMMAR_RULES = 1024
+_RULE = re.compile(r"^[ \t]*[^\s\"/|:][^:\n]*:", re.MULTILINE)
+# The compiler recurses along references, and no exception can be caught once it overruns its stack. So it gets one
+# that holds the longest chain within those limits several times over. What it does not use takes no memory.
+_COMPILER_STACK_BYTES = 256 << 20
+_setting_stack_size = threading.Lock()
 _LONGEST_REASON = 400
 _OWN_EOS = "<|end of grammar|>"
 # Models that are kept from saying what they want often pad with whitespace for ever.
@@ -20,7 +31,7 @@ _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,64}"
 
 
 class GrammarError(Exception):
-    """The parser gave up, as it does when one step takes too much work."""
+    """A grammar is not valid, or the parser gave up, as it does when one step takes too much work."""
 
 
 class Matcher:
@@ -36,10 +47,6 @@ class Matcher:
 
     def advance(self, token_id: int) -> None:
         self._parser.consume_token(token_id)
-        self._check()
-
-    def rewind(self, tokens: int) -> None:
-        self._parser.rollback(tokens)
         self._check()
 
     def choices(self) -> tuple[NDArray[np.bool_], bool]:
@@ -64,19 +71,16 @@ class GrammarCompiler:
         self._vocabulary: Any = None
         self._reading = threading.Lock()
 
-    def compile(self, params: StructuredOutputsParams) -> Matcher:
+    def compile(self, definition: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary = self._read_vocabulary()
+        vocabulary, limits = self._read_vocabulary(), LLParserLimits(verbose_errors=False)
         try:
-            parser = LLMatcher(
-                vocabulary, _definition(params), log_level=0, limits=LLParserLimits(verbose_errors=False)
-            )
-            reason = parser.get_error()
-        except (ValueError, TypeError, RecursionError) as error:
-            reason = str(error)
-        if reason:
-            raise refuse(params, _brief(reason))
+            parser = _on_a_deep_stack(partial(LLMatcher, vocabulary, definition, log_level=0, limits=limits))
+        except ValueError as error:
+            raise GrammarError(_brief(str(error))) from None
+        if parser.is_error():
+            raise GrammarError(_brief(parser.get_error()))
         return Matcher(parser, self._vocab_size, vocabulary.eos_token)
 
     def _read_vocabulary(self) -> Any:
@@ -97,9 +101,12 @@ class GrammarCompiler:
         return self._vocabulary
 
 
-def refuse(params: StructuredOutputsParams, reason: str) -> InvalidRequestError:
-    (kind,) = params._kinds()
-    return InvalidRequestError(f"structured_outputs.{kind} cannot be used: {reason}", f"structured_outputs.{kind}")
+def definition_of(params: StructuredOutputsParams) -> str:
+    """Return the grammar in llguidance's own terms."""
+    try:
+        return _definition(params)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise GrammarError(_brief(str(error))) from None
 
 
 def _definition(params: StructuredOutputsParams) -> str:
@@ -108,13 +115,16 @@ def _definition(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         return grammar_from("regex", _within_limit(params.regex))
     if params.grammar is not None:
-        return grammar_from("grammar", _within_limit(params.grammar))
+        _require_at_most(MOST_GRAMMAR_RULES, len(_RULE.findall(_within_limit(params.grammar))), "rules")
+        _require_at_most(MOST_SCHEMA_OBJECTS, params.grammar.count("{"), "braces")
+        return grammar_from("grammar", params.grammar)
     if params.choice is not None:
         # As one terminal, since the parser takes only so many alternatives in a rule.
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
         return grammar_from("lark", _within_limit(f"start: CHOICE\nCHOICE: {choices}"))
     schema = {"type": "object"} if params.json_object else params.json
     text = _within_limit(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
+    _require_at_most(MOST_SCHEMA_OBJECTS, text.count("{"), "objects")
     if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(text, {"whitespace_flexible": False})
     pattern = _within_limit(params.whitespace_pattern or _WHITESPACE)
@@ -122,9 +132,24 @@ def _definition(params: StructuredOutputsParams) -> str:
 
 
 def _within_limit(text: str) -> str:
-    if len(text) > MOST_GRAMMAR_CHARACTERS:
-        raise ValueError(f"it has {len(text)} characters, and the limit is {MOST_GRAMMAR_CHARACTERS}")
+    _require_at_most(MOST_GRAMMAR_CHARACTERS, len(text), "characters")
     return text
+
+
+def _require_at_most(limit: int, count: int, things: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has {count} {things}, and the limit is {limit}")
+
+
+def _on_a_deep_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1, "hotshoe-grammar") as thread:
+        with _setting_stack_size:  # Python has one setting for all new threads
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                outcome = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return outcome.result()
 
 
 def _brief(reason: str) -> str:

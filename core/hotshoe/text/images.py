@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MOST_PIXELS = 8192 * 8192
 # Pillow knows many more, some of which it hands to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 
 def data_url_bytes(url: object) -> bytes:
@@ -42,12 +42,12 @@ def read_image(given: object) -> Image:
     limit = f"the limit is {MOST_PIXELS:,} pixels"
     try:
         if isinstance(given, bytes):
-            given = Image.open(io.BytesIO(given), formats=_FORMATS)
+            given = Image.open(io.BytesIO(given), formats=FORMATS)
         image = given if isinstance(given, Image.Image) else Image.fromarray(np.asarray(given))
         if 0 < image.width * image.height <= MOST_PIXELS:  # so far only the header has been read
             return _as_rgb(ImageOps.exif_transpose(image) or image)
     except UnidentifiedImageError:
-        raise ValueError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}") from None
+        raise ValueError(f"it is damaged, or in none of the formats {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise ValueError(f"it is too large; {limit}") from None
     except Exception as error:

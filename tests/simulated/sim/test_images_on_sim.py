@@ -1,0 +1,27 @@
+"""The image encoder runs on a device that is not the host, through the same ops."""
+
+from hotshoe import LLM
+from hotshoe.conformance import simulate
+from hotshoe.plugin import StepSize
+from tests.support.minicpmv import about, picture, save_minicpmv_int4
+from tests.support.reference import greedy
+
+simulator = simulate()
+
+
+def test_minicpm_v_int4_answers_as_the_reference_does_within_its_plan_and_without_waiting(tmp_path):
+    reference, images = save_minicpmv_int4(tmp_path / "int4"), [picture(230, 150), picture(400, 2)]
+    llm = LLM(tmp_path / "int4", device="sim", dtype="float32", max_num_batched_tokens=32)
+    feeder, costs = llm._calls.runtime.engine._executor._images, []
+    feed = feeder.feed
+
+    def watched(pieces):
+        syncs, simulator.peak = simulator.syncs, (before := simulator.allocated)
+        feed(pieces)
+        costs.append((simulator.peak - before, simulator.syncs - syncs))
+
+    feeder.feed = watched
+    reference.check(llm.generate(about(*images), greedy(4))[0], images)
+    peaks, syncs = zip(*costs, strict=True)
+    assert 0 < max(peaks) <= feeder.workspace_bytes(StepSize(tokens=32, sequences=1, context=1))
+    assert set(syncs) == {0}
