@@ -7,7 +7,7 @@ import pytest
 
 from hotshoe import LLM, EngineError
 from hotshoe.plugin import SchedulingLimits
-from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
+from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner, PortableTransfer
 from tests.support import checkpoints
 from tests.support.platforms import HostPlatform
 from tests.support.reference import answers, assert_all_blocks_returned, greedy, random_prompts, scheduler_of, tokens
@@ -100,6 +100,28 @@ def test_a_step_that_throws_fails_only_the_guilty_request(on_platform, tiny_llam
 
     embedded = on_platform(throwing_platform(overlaps, late), tiny_bert, max_num_batched_tokens=80).embed(prompts)
     assert [result.finish_reason for result in embedded] == ["stop", "error", "stop"]
+
+
+def test_a_device_that_is_lost_ends_the_engine(on_platform, tiny_llama):
+    class Transfer(PortableTransfer):
+        is_lost = False
+
+        def upload(self, array):
+            Transfer.is_lost |= array.tolist() == POISONED["prompt_token_ids"]
+            if Transfer.is_lost:
+                raise RuntimeError("an illegal memory access")
+            return super().upload(array)
+
+    class Platform(HostPlatform):
+        def transfer(self):
+            return Transfer(self.device)
+
+    llm = on_platform(Platform, tiny_llama)
+    assert llm._calls.runtime.engine.failure() is None
+    for prompts in (POISONED, HEALTHY):
+        with pytest.raises(EngineError, match="the device is lost: RuntimeError: an illegal memory access"):
+            llm.generate(prompts, greedy())
+    assert "the device is lost" in llm._calls.runtime.engine.failure()
 
 
 def test_ctrl_c_at_any_line_leaves_the_engine_usable(tiny_llama):

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotshoe import LLM, EngineArgs, InsufficientMemoryError, InvalidRequestError
-from hotshoe.engine.memory_plan import Footprint, plan_memory
+from hotshoe.engine.memory_plan import Footprint, agree, plan_memory
 from hotshoe.plugin import Capabilities, DeviceMemory
 from hotshoe.portable import PortableGenerationRunner, PortableOps
 from tests.support.platforms import HostPlatform
@@ -106,6 +106,13 @@ def test_a_plan_fits_and_holds_a_whole_context_or_there_is_no_plan(mebibytes, op
     assert 1066 + result.size.tokens + result.blocks * 16 <= mebibytes
     assert result.size.context == options.get("max_model_len", result.size.context)
     assert result.step_tokens == options.get("max_num_batched_tokens", result.step_tokens)
+
+
+@given(st.lists(st.integers(1226, 9000), min_size=1, max_size=4))
+def test_the_plan_that_ranks_agree_on_fits_on_each_and_holds_a_whole_context(sizes):
+    agreed = agree([plan(mebibytes) for mebibytes in sizes])
+    assert agreed.size.context == plan(min(sizes)).size.context <= agreed.blocks * 16
+    assert 1066 + agreed.size.tokens + agreed.blocks * 16 <= min(sizes)
 
 
 def test_memory_that_others_take_during_start_up_is_not_charged_to_us(on_platform, tiny_llama):

@@ -5,11 +5,11 @@ import logging
 import pytest
 import transformers
 
-from hotshoe import LLM, ModelLoadError, SamplingParams
+from hotshoe import LLM, ConfigurationError, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.parallel.agreement import assert_same_logprobs
 from tests.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import checkpoints, families, layouts, quantised
+from tests.support import checkpoints, families, layouts, minicpmv, quantised
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -33,8 +33,9 @@ def on_two_ranks(two_processes, monkeypatch, caplog):
 
     def reuse(*arguments):
         if not two_processes or two_processes[-1].failure:
-            two_processes.append(assemble(*arguments))
-            two_processes[-1].close = lambda *reason: reason and executor.Crew.close(two_processes[-1], *reason)
+            two_processes.append(crew := assemble(*arguments))
+            # Only a worker's death comes with a reason.
+            crew.close = lambda reason=None: reason and executor.Crew.close(crew, reason)
         return two_processes[-1]
 
     monkeypatch.setattr(executor, "assemble", reuse)
@@ -105,6 +106,31 @@ def test_sampling_and_swapping(on_two_ranks, tiny_llama, llm):
     shared = on_two_ranks(tiny_llama, num_gpu_blocks_override=6, swap_space=0.001)
     assert tokens(shared.generate(prompts, params)) == tokens(llm.generate(prompts, params))
     assert scheduler_of(shared).preemptions
+
+
+def test_speculation(on_two_ranks, tiny_llama, llm):
+    prompt, params = {"prompt_token_ids": [70, 71, 72] * 6}, greedy(30, logit_bias={70: 12, 71: 10, 72: 9})
+    speculating = on_two_ranks(tiny_llama, speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    assert tokens(speculating.generate(prompt, params)) == tokens(llm.generate(prompt, params))
+
+
+def test_images(on_two_ranks, tmp_path):
+    folder, picture = minicpmv.save_minicpmv(tmp_path), minicpmv.picture(230, 150)
+    (result,) = on_two_ranks(folder).generate(minicpmv.about(picture), greedy(4))
+    minicpmv.Reference.load(folder).check(result, [picture])
+
+
+def test_on_the_simulated_accelerator_with_weights_quantised_as_they_load(tmp_path):
+    # Every cut is between groups, so the ranks round their weights as one would.
+    folder = families.save(tmp_path, "llama", hidden_size=64, intermediate_size=128)
+    alone = families.load(folder, device="cpu", quantization="int8", additional_config={"kernels": "portable"})
+    with families.load(folder, device="sim", quantization="int8", tensor_parallel_size=2) as shared:
+        assert_same_logprobs(shared.generate(families.PROMPTS, SCORED), alone.generate(families.PROMPTS, SCORED))
+
+
+def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
+    with pytest.raises(ConfigurationError, match=r"The sizes that work for this model: 1$"):
+        LLM(families.save(tmp_path, "gpt-neox"), tensor_parallel_size=2)
 
 
 def test_a_bad_value_in_one_ranks_slice_is_named(on_two_ranks, llama_copy):

@@ -82,9 +82,9 @@ class Crew:
         self.failure = self.failure or reason
         self._inbox.put(None)
         self._outbox.put(None)
+        self.processes.end()
         for connection in self.processes.connections:
             hang_up(connection)
-        self.processes.end()
 
     def _post(self, command: Command) -> None:
         if self.failure:

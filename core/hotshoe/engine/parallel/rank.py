@@ -70,9 +70,7 @@ class Rank:
             store = FileStore(address, len(seats))
         else:
             descriptor = self._listener.detach() if self._listener else None
-            store = TCPStore(
-                seats[0].host, address, len(seats), is_master=not self.index, master_listen_fd=descriptor
-            )
+            store = TCPStore(seats[0].host, address, len(seats), is_master=not self.index, master_listen_fd=descriptor)
         backend = self._platform.capabilities().collectives
         distributed.init_process_group(backend, store=store, rank=self.index, world_size=len(seats))
 

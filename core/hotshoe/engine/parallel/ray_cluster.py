@@ -30,15 +30,12 @@ def require_ray() -> None:
 
 
 class RayProcesses:
-    store_file: str | None = None
-
     def __init__(self, device: str, resource: str, count: int) -> None:
         address, key = _running_cluster(), secrets.token_bytes(32)
         environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
         for_actors = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
-        self._folder = None
+        self._folder = tempfile.mkdtemp(prefix="hs", dir="/tmp")  # short, for it may hold Unix sockets
         if address is None:
-            self._folder = tempfile.mkdtemp(prefix="hs", dir="/tmp")  # short, for it will hold Unix sockets
             environment |= _private_cluster_environment(Path(self._folder))
             for_actors["HOME"] = str(Path.home())
         self._driver = Child(drive, environment)
@@ -53,18 +50,18 @@ class RayProcesses:
             raise
         one_host = len({actor.host for actor in self._placed}) == 1
         self.seats = tuple(Seat(f"{device}:0", LOOPBACK if one_host else actor.host) for actor in self._placed)
+        all_here = all(actor.listening_at[0] == LOOPBACK for actor in self._placed)
+        self.store_file = str(Path(self._folder, "store")) if all_here else None
 
     def fate(self, rank: int) -> str:
         actor = self._placed[rank]
         return f"its Ray actor, process {actor.pid} on {actor.host}, has ended or cannot be reached"
 
     def end(self) -> None:
-        for connection in (*self.connections, self._driver.connection):
-            hang_up(connection)
+        hang_up(self._driver.connection)
         if not self._driver.wait(_PATIENCE):
             self._driver.process.kill()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _wait_for_actors(self, address: str | None) -> list[Placed]:
         try:
@@ -106,4 +103,5 @@ def _private_cluster_environment(folder: Path) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         # Despite its name this works on Linux, where Ray otherwise swaps 127.0.0.1 for the host's own address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_enable_worker_prestart": "0",  # one for every core, where only the ranks are needed
     }

@@ -27,7 +27,7 @@ _OBJECT_STORE_BYTES = 80 << 20  # nothing goes through it, and the default is 30
 class Order:
     address: str | None
     """None to start a cluster in `folder`."""
-    folder: str | None
+    folder: str
     resource: str
     count: int
     key: bytes
@@ -98,8 +98,7 @@ def drive(descriptor: int) -> None:
             signal.pause()
     finally:
         ray.shutdown()
-        if order.folder:
-            shutil.rmtree(order.folder, ignore_errors=True)
+        shutil.rmtree(order.folder, ignore_errors=True)
 
 
 def _connect(ray: Any, order: Order) -> None:
