@@ -1,4 +1,4 @@
-"""Each engine runs in a process of its own, which sleeps while the others are timed."""
+"""Each peer runs in a process of its own, which sleeps while the others are timed."""
 
 import json
 import subprocess
@@ -6,15 +6,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
 
 Job = tuple[list[int], int]  # a prompt, and how many tokens to generate
-Generate = Callable[[list[Job], int], list[list[int]]]
 
 
 class Outcome(NamedTuple):
     seconds: float
-    outputs: list[list[int]]
+    result: Any
 
 
 class Contestant:
@@ -22,29 +23,36 @@ class Contestant:
 
     def __init__(self, name: str, command: Sequence[str | Path]) -> None:
         self.name = name
-        root = Path(__file__).parents[1]
-        self.process = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def run(self, jobs: Sequence[Job], clients: int) -> Outcome:
-        assert self.process.stdin
-        assert self.process.stdout
-        print(json.dumps([jobs, clients]), file=self.process.stdin, flush=True)
-        reply = self.process.stdout.readline()
-        if not reply:
-            raise SystemExit(f"{self.name} has died")
-        outcome = Outcome(*json.loads(reply))
-        if [len(output) for output in outcome.outputs] != [new_tokens for _, new_tokens in jobs]:
+    def generate(self, jobs: Sequence[Job], clients: int) -> Outcome:
+        """The result is each job's tokens."""
+        outcome = self.call("generate", jobs, clients)
+        if [len(output) for output in outcome.result] != [new_tokens for _, new_tokens in jobs]:
             raise SystemExit(f"{self.name} generated another number of tokens than it was asked for")
         return outcome
 
+    def embed(self, batches: Sequence[Sequence[str]]) -> Outcome:
+        """The result is the first text's vector."""
+        return self.call("embed", batches)
+
+    def call(self, function: str, *arguments: object) -> Outcome:
+        assert self._process.stdin
+        assert self._process.stdout
+        print(json.dumps([function, *arguments]), file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        if not reply:
+            raise SystemExit(f"{self.name} has died")
+        return Outcome(*json.loads(reply))
+
     def close(self) -> None:
-        self.process.communicate()
+        self._process.communicate()
 
 
-def serve(generate: Generate) -> None:
-    """The child's end: time each line of jobs that arrives."""
+def serve(**functions: Callable[..., object]) -> None:
+    """The child's end: time each call that arrives."""
     for line in sys.stdin:
-        jobs, clients = json.loads(line)
+        name, *arguments = json.loads(line)
         start = time.perf_counter()
-        outputs = generate(jobs, clients)
-        print(json.dumps([time.perf_counter() - start, outputs]), flush=True)
+        result = functions[name](*arguments)
+        print(json.dumps([time.perf_counter() - start, result]), flush=True)

@@ -65,7 +65,7 @@ def test_the_command(hotshoe, as_test_device):
 
 def test_the_benchmark_runs_every_workload():
     narrow = {
-        **_benchmark._SHAPE,
+        **_benchmark.SHAPE,
         "hidden_size": 32,
         "intermediate_size": 32,
         "num_hidden_layers": 1,

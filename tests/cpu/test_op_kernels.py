@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from hotshoe.plugin import ActivationKind
-from hotshoe_cpu._kernels import Kernels
 
 WEIGHT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 SHAPES = [(1, 1), (2, 7), (3, 33), (5, 64), (70, 577)]
@@ -37,9 +36,9 @@ def test_linear(ops, portable, dtype, outputs, inputs):
         assert torch.equal(packed.linear(x[:rows], bias), whole[:rows])
 
 
-def test_linear_gives_the_same_bits_on_any_number_of_threads(library, make_ops):
+def test_linear_gives_the_same_bits_on_any_number_of_threads(make_kernels, make_ops):
     weight, x = torch.randn(500, 300).bfloat16(), torch.randn(40, 300)
-    first, *others = (make_ops(Kernels(library, threads)).dense(weight).linear(x, None) for threads in (1, 2, 5))
+    first, *others = (make_ops(make_kernels(threads)).dense(weight).linear(x, None) for threads in (1, 2, 5))
     assert all(torch.equal(first, other) for other in others)
 
 

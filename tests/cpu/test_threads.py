@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from hotshoe import LLM, ConfigurationError, DeviceError
-from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._turns import take_turn
 from tests.support.reference import answers, greedy, random_prompts
 
 
-def test_engines_with_different_thread_counts_share_the_pool(library, make_ops):
+def test_engines_with_different_thread_counts_share_the_pool(make_kernels, make_ops):
     weight, x = torch.randn(300, 64), torch.randn(30, 64)
-    expected = make_ops(Kernels(library, 1)).dense(weight).linear(x, None)
+    expected = make_ops(make_kernels(1)).dense(weight).linear(x, None)
 
     def hammer(threads):
-        matrix = make_ops(Kernels(library, threads)).dense(weight)
+        matrix = make_ops(make_kernels(threads)).dense(weight)
         return all(torch.equal(matrix.linear(x, None), expected) for _ in range(200))
 
     with ThreadPoolExecutor(3) as callers:

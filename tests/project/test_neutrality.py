@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 VENDORS = re.compile(
     r"(?<![a-z])(cuda|nvidia|nccl|rocm|hip|amd|hpu|habana|gaudi|hccl|intel|xpu|tpu|mps|triton|gpu|avx|neon)(?![a-z])"
 )
-VLLMS_OPTIONS = re.compile(r"gpu_memory_utilization|num_gpu_blocks_override")
+VLLMS_OPTIONS = re.compile(r"gpu_memory_utilization|num_gpu_blocks|gpu_cache_usage_perc")
 EXEMPT = {"core/hotshoe/_vendor_packages.py"}
 
 

@@ -43,7 +43,8 @@ _FOUR_BITS = _Grid(
 class Quantizer:
     """Groups of 32 weights share a scale. Scales are rounded to bfloat16, so a device may keep them in 16 bits."""
 
-    def __init__(self, kind: WeightKind, device_kinds: Sequence[WeightKind]) -> None:
+    def __init__(self, kind: WeightKind, device_kinds: Sequence[WeightKind], *, integer_products: bool = True) -> None:
+        self._integer_products = integer_products
         self._kind = kind
         self._vocabulary_kind: WeightKind = "int8" if "int8" in device_kinds else kind
 
@@ -73,9 +74,14 @@ class Quantizer:
         scales, stored = scales.view(len(weight), -1), stored.view(len(weight), -1)
         if eight_bits:
             return EightBitWeight(
-                values=stored.view(torch.int8), scales=scales, block=(1, _GROUP), integer_products=True
+                values=stored.view(torch.int8),
+                scales=scales,
+                block=(1, _GROUP),
+                integer_products=self._integer_products,
             )
-        return FourBitWeight(codes=stored, scales=scales, group_size=_GROUP, table=_LEVELS, integer_products=True)
+        return FourBitWeight(
+            codes=stored, scales=scales, group_size=_GROUP, table=_LEVELS, integer_products=self._integer_products
+        )
 
     def _kind_for(self, layer: WeightedLayer) -> WeightKind:
         # An error in the output head goes straight into the logits.
@@ -98,7 +104,7 @@ def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilit
     if _KINDS[args.quantization] not in capabilities.weights:
         kinds = ", ".join(capabilities.weights)
         raise ConfigurationError(f"this device has no quantization={args.quantization!r}; its weights are {kinds}")
-    return Quantizer(_KINDS[args.quantization], capabilities.weights)
+    return Quantizer(_KINDS[args.quantization], capabilities.weights, integer_products=args.dtype != "float32")
 
 
 def _best_scales(groups: Tensor, grid: _Grid) -> Tensor:

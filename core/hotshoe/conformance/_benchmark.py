@@ -11,7 +11,7 @@ from hotshoe.conformance._subject import Subject
 from hotshoe.conformance._workloads import WORKLOADS, Job
 
 SHAPE_NAME = "Llama-3.2-1B"
-_SHAPE = {
+SHAPE = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": 2048,
@@ -25,7 +25,7 @@ _SHAPE = {
 }
 
 
-def benchmark(subject: Subject, shape: Mapping[str, Any] = _SHAPE) -> Iterator[tuple[str, float]]:
+def benchmark(subject: Subject, shape: Mapping[str, Any] = SHAPE) -> Iterator[tuple[str, float]]:
     """Yield each workload's name and its tokens a second, in the platform's default dtype."""
     clients = max(workload.clients for workload in WORKLOADS.values())
     calls = subject.engine(shape, "generate", max_num_seqs=clients, use_tqdm_on_load=True)

@@ -97,7 +97,7 @@ class Packer:
         """Regard [outputs, n] as [panels, 2, lanes, n], with zeros for the last panel's missing columns."""
         if missing := -len(per_output) % (2 * self._lanes):
             per_output = functional.pad(per_output, (0, 0, 0, missing))
-        return per_output.unflatten(0, (-1, 2, self._lanes))
+        return per_output.reshape(-1, 2, self._lanes, per_output.shape[1])
 
     def _per_group(self, values: Tensor) -> Tensor:
         return self._keep(self._halves(values).permute(0, 3, 1, 2))

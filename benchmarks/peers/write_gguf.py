@@ -1,4 +1,4 @@
-"""Writes a bfloat16 Llama checkpoint as an F16 GGUF file with no vocabulary. Runs in the peers' venv."""
+"""Writes a bfloat16 Llama checkpoint as an F16 GGUF file with no vocabulary."""
 
 import json
 import sys
@@ -16,6 +16,7 @@ def main(folder: Path, target: Path) -> None:
     writer = gguf.GGUFWriter(partial, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_tokenizer_model("none")
+    config.setdefault("rope_theta", config.get("rope_parameters", {}).get("rope_theta"))
     for add, key in (
         (writer.add_vocab_size, "vocab_size"),
         (writer.add_context_length, "max_position_embeddings"),

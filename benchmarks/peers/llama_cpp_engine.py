@@ -1,9 +1,10 @@
-"""llama.cpp as a contestant: continuous batching over its C interface. Runs in the peers' venv."""
+"""llama.cpp as a contestant: continuous batching over its C interface."""
 
 import ctypes
 import sys
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -25,9 +26,10 @@ class _Client:
 
 
 class LlamaCpp:
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, weights: str, threads: int) -> None:
         llama_cpp.llama_log_set(_ignore_log, None)
         llama_cpp.llama_backend_init()
+        path = path if weights == "F16" else _quantized(path, weights)
         model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
         if not model:
             raise SystemExit(f"llama.cpp could not load {path}")
@@ -54,6 +56,24 @@ class LlamaCpp:
                 del seated[client.seat]
         return outputs
 
+    def save_logits(self, passages: list[list[int]], path: str) -> None:
+        """Write every position's logits, for passages of one length that each fit in a step."""
+        batch, rows = self._batch, []
+        for passage in passages:
+            batch.n_tokens = len(passage)
+            for row, token in enumerate(passage):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, row, True
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+            self._decode()
+            logits = llama_cpp.llama_get_logits(self._context)
+            rows.append(np.ctypeslib.as_array(logits, (len(passage), self._vocab_size)).copy())
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, -1, -1)
+        np.save(path, rows)
+
+    def _decode(self) -> None:
+        if status := llama_cpp.llama_decode(self._context, self._batch):
+            raise SystemExit(f"llama_decode returned {status}")
+
     def _step(self, clients: list[_Client]) -> None:
         batch, answered = self._batch, []
         batch.n_tokens = 0
@@ -68,15 +88,25 @@ class LlamaCpp:
             if not client.unfed:
                 batch.logits[batch.n_tokens - 1] = True
                 answered.append((client, batch.n_tokens - 1))
-        if status := llama_cpp.llama_decode(self._context, batch):
-            raise SystemExit(f"llama_decode returned {status}")
+        self._decode()
         for client, row in answered:
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, row), (self._vocab_size,))
             client.unfed = [int(logits.argmax())]
             client.output += client.unfed
 
 
+def _quantized(source: str, weights: str) -> str:
+    target, options = source.replace("F16", weights), llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{weights}")
+    if not Path(target).exists():
+        if llama_cpp.llama_model_quantize(source.encode(), f"{target}.partial".encode(), ctypes.byref(options)):
+            raise SystemExit(f"llama.cpp could not quantise {source}")
+        Path(f"{target}.partial").rename(target)
+    return target
+
+
 _ignore_log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda level, text, data: None)
 
 if __name__ == "__main__":
-    serve(LlamaCpp(sys.argv[1], int(sys.argv[2])).generate)
+    engine = LlamaCpp(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    serve(generate=engine.generate, save_logits=engine.save_logits)

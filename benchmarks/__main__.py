@@ -1,0 +1,56 @@
+"""Installs the peers in a venv of their own, runs the benchmarks and prints their tables: python -m benchmarks"""
+
+import argparse
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks import chart, features, quality, speed
+from benchmarks.contestant import ROOT
+from benchmarks.limits import Machine
+from benchmarks.peers.install import Peers
+
+_PARTS = ("16", "8", "4", "embed", "1b", "quality", "features", "core")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="The numbers are weight widths.")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="Where the peers and their models go.")
+    parser.add_argument("--chart", type=Path, help="Write the speed table to this file as an SVG chart.")
+    args = parser.parse_args()
+
+    peers, machine = Peers(args.peers.resolve(), args.threads), Machine.measure(args.threads)
+    gigabytes, gigaflops = machine.bytes_per_second / 1e9, machine.flops / 1e9
+    print(f"{args.threads} threads read {gigabytes:.0f} GB/s and do {gigaflops:.0f} GFLOP/s.")
+    race = speed.Race(peers, machine, args.threads, args.rounds)
+    races = [race.small(bits) for bits in (16, 8, 4) if str(bits) in args.only]
+    races += [race.embedding()] if "embed" in args.only else []
+    races += [race.large(args.peers.resolve() / "large")] if "1b" in args.only else []
+    if races:
+        print(f"Tokens or texts a second: the median of {args.rounds} rounds, and their range.\n\n{speed.HEADER}")
+        cells = []
+        for cell in itertools.chain(*races):
+            cells.append(cell)
+            print(cell.row(), flush=True)
+            print({name: [round(rate, 1) for rate in rates] for name, rates in cell.rates.items()}, file=sys.stderr)
+        if args.chart:
+            args.chart.write_text(chart.draw(cells))
+    if "quality" in args.only:
+        print()
+        quality.report(peers)
+    if "features" in args.only:
+        print()
+        features.report(args.threads, args.rounds)
+    if "core" in args.only:
+        print(flush=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.core_overhead"], check=True, cwd=ROOT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The models and texts that the benchmarks use."""
+
+import random
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from hotshoe.conformance._benchmark import SHAPE
+
+_FILES = ["*.json", "*.txt", "model.safetensors"]
+_WORDS = (
+    "harbour valley signal copper evening letter teacher window journey forest language machine "
+    "quiet narrow bright gather explain travel repair above through while almost always country weather"
+)
+
+
+def small_model() -> Path:
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=_FILES))
+
+
+def embedding_model() -> Path:
+    return Path(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=_FILES))
+
+
+def large_model(folder: Path) -> Path:
+    """Random weights in Llama-3.2-1B's shape, with the small model's tokenizer."""
+    if not (folder / "tokenizer.json").exists():
+        import torch
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
+        AutoModelForCausalLM.from_config(LlamaConfig.from_dict(dict(SHAPE)), dtype=torch.bfloat16).save_pretrained(
+            folder
+        )
+        for name in ("tokenizer_config.json", "tokenizer.json"):
+            shutil.copyfile(small_model() / name, folder / name)
+    return folder
+
+
+def tokenizer(model: Path) -> Tokenizer:
+    loaded: Tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
+
+
+def embedding_batches(round_number: int) -> list[list[str]]:
+    """256 texts of 8 to 200 words, 32 to a request. Lengths are the same in every round."""
+    sizes, words = random.Random(0), random.Random(round_number)
+    return [[" ".join(words.choices(_WORDS.split(), k=sizes.randint(8, 200))) for _ in range(32)] for _ in range(8)]
+
+
+def prose() -> list[str]:
+    """Real text that needs no download: the topics of Python's language reference, the longest first."""
+    return sorted({" ".join(text.split()) for text in topics.values()}, key=len, reverse=True)

@@ -1,0 +1,101 @@
+"""Hotshoe through HTTP beside its peers, taking turns in one run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.contestant import Contestant, Outcome
+from benchmarks.hotshoe_server import HotshoeServer
+from benchmarks.limits import Machine
+from benchmarks.peers.install import Peers
+from hotshoe.conformance._workloads import WORKLOADS, Workload
+
+HEADER = "| Workload | Weights | Hotshoe | Best peer | Ratio | Share of the limit |\n|---|---|---|---|---|---|"
+
+Engine = HotshoeServer | Contestant
+
+
+class Cell(NamedTuple):
+    workload: str
+    weights: str
+    rates: dict[str, list[float]]
+    """Each engine's rate in each round, Hotshoe's first."""
+    limit: float | None
+
+    @property
+    def ours(self) -> float:
+        return median(self.rates["Hotshoe"])
+
+    @property
+    def best_peer(self) -> tuple[str, float]:
+        return max(((name, median(rates)) for name, rates in list(self.rates.items())[1:]), key=lambda each: each[1])
+
+    def row(self) -> str:
+        (name, rate), own = self.best_peer, self.rates["Hotshoe"]
+        digits, share = int(rate < 50), f"{self.ours / self.limit:.0%}" if self.limit else ""
+        ours = f"{self.ours:.{digits}f} ({min(own):.{digits}f}-{max(own):.{digits}f})"
+        peer = f"{rate:.{digits}f}, {name}"
+        return f"| `{self.workload}` | {self.weights} | {ours} | {peer} | {self.ours / rate:.2f} | {share} |"
+
+
+class Race(NamedTuple):
+    peers: Peers
+    machine: Machine
+    threads: int
+    rounds: int
+
+    def small(self, bits: int) -> Iterator[Cell]:
+        return self._generation(models.small_model(), "small", bits, list(WORKLOADS.values()))
+
+    def large(self, folder: Path) -> Iterator[Cell]:
+        return self._generation(models.large_model(folder), "large", 16, [WORKLOADS["single"], WORKLOADS["serve"]])
+
+    def embedding(self) -> Iterator[Cell]:
+        model, batches = models.embedding_model(), models.embedding_batches(0)
+        with ExitStack() as stack:
+            engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads)))]
+            engines += [stack.enter_context(closing(peer)) for peer in self.peers.embedding(model)]
+            ours, *theirs = (engine.embed(batches[:1]).result for engine in engines)
+            if not np.allclose(theirs, ours, atol=1e-3):
+                raise SystemExit("the engines disagree on an embedding")
+            texts = [text for batch in batches for text in batch]
+            lengths = [min(256, len(each)) for each in models.tokenizer(model).encode_batch(texts)]
+            rates = self._take_turns(engines, len(texts), lambda engine, i: engine.embed(models.embedding_batches(i)))
+            yield Cell("embed", "float32", rates, len(texts) / self.machine.embedding_seconds(model, lengths))
+
+    def _generation(self, model: Path, name: str, bits: int, workloads: Sequence[Workload]) -> Iterator[Cell]:
+        with ExitStack() as stack:
+            flags = ("--quantization", f"int{bits}") if bits < 16 else ()
+            engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads, *flags)))]
+            engines += [stack.enter_context(closing(peer)) for peer in self.peers.generating(model, name, bits)]
+            prompt = models.tokenizer(model).encode("The capital of France is").ids
+            ours, *theirs = (engine.generate([(prompt, 8)], 1).result for engine in engines)
+            # Rounding may rightly change the choice of a quantised model, or of one with random weights.
+            if (name, bits) == ("small", 16) and any(other != ours for other in theirs):
+                raise SystemExit(f"the engines disagree on a simple prompt: {ours} and {theirs}")
+            for workload in workloads:
+                jobs = workload.jobs(0)
+                count = workload.counted_tokens(jobs)
+                rates = self._take_turns(engines, count, partial(_run, workload))
+                limit = count / self.machine.generation_seconds(model, bits, jobs, workload.clients)
+                weights = f"{bits}-bit" + ", 1B" * (name == "large")
+                yield Cell(workload.name, weights, rates, limit if bits == 16 or workload.name == "single" else None)
+
+    def _take_turns(
+        self, engines: Sequence[Engine], count: int, run: Callable[[Engine, int], Outcome]
+    ) -> dict[str, list[float]]:
+        rates: dict[str, list[float]] = {engine.name: [] for engine in engines}
+        for round_number in range(self.rounds):
+            for engine in engines:
+                rates[engine.name].append(count / run(engine, round_number).seconds)
+        return rates
+
+
+def _run(workload: Workload, engine: Engine, round_number: int) -> Outcome:
+    return engine.generate(workload.jobs(round_number), workload.clients)
