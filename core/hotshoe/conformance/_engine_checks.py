@@ -47,7 +47,8 @@ def engine_checks(subject: Subject) -> Iterator[Check]:
                 run = scenarios(dtype).batch if task == "generate" else scenarios(dtype).pool
                 yield Check(f"{name}/{dtype}", partial(run, brief=task in tasks_seen))
             if task == "generate" and task not in tasks_seen:
-                for scenario in (scenarios(exact).prefix_cache, scenarios(exact).preemption, scenarios(exact).sampling):
+                engine = scenarios(exact)
+                for scenario in (engine.prefix_cache, engine.preemption, engine.sampling, engine.speculation):
                     yield Check(f"engine/{scenario.__name__.replace('_', '-')}", scenario)
             tasks_seen.add(task)
 
@@ -120,6 +121,14 @@ class _Scenarios:
         require(len(set(penalised.token_ids)) >= _NEW_TOKENS - 1, "the sampler ignored repetition_penalty")
         again = generate(engine, prompts[:1], params[:1])[0].outputs[0]
         require(again.token_ids == top_k.token_ids, "a seeded request drew other tokens when it ran alone")
+
+    def speculation(self) -> None:
+        """Drafted tokens come in one piece or as decodes that share blocks, as the runner's limits say."""
+        engine = self._engine(speculative_config={"prompt_lookup_min": 1})
+        prompt = {"prompt_token_ids": [3, *[9] * (self._unit - 4)]}
+        self._compare(generate(engine, [prompt], _params(max_tokens=10, logit_bias={9: 100})), greedy=False)
+        flow = engine.runtime.engine.flow
+        require(isinstance(flow, GenerationFlow) and flow.accepted > 0, "no drafted token was accepted")
 
     def pool(self, *, brief: bool) -> None:
         prompts, context = (_prompts(19, 1, 30), 32) if brief else (_prompts(19, 1, 40, 7, 19), 64)
