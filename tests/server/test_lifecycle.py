@@ -101,12 +101,14 @@ def test_models_fail_one_by_one_and_every_client_hears_of_it(tmp_path, folders):
 
 
 def test_a_request_gets_until_the_shutdown_timeout(tmp_path, folders):
-    with Server(tmp_path, folders["slow"], "--device", "faulty", "--shutdown-timeout", "0.5") as server:
-        stream = server.ready().events(COMPLETE, **ENDLESS)
+    with Server(
+        tmp_path, folders["slow"], "--device", "faulty", "--shutdown-timeout", "0.5", "--root-path", "/a"
+    ) as server:
+        stream = server.ready().events(f"/a{COMPLETE}", **ENDLESS)
         next(stream)
-        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGINT)
         assert list(stream)[-1]["error"]["code"] == 503
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(PATIENCE) == 130
 
 
 def test_a_model_that_cannot_load_ends_the_server(tmp_path):

@@ -125,7 +125,7 @@ def test_what_users_really_send_is_within_the_limits(server):
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
         (b"[1]", "must be a JSON object"),
-        (b'{"a":' * 202 + b"1" + b"}" * 202, "nested too deeply"),
+        (b'{"a":' * 201 + b"1" + b"}" * 201, "nested too deeply"),
         (b"[" * 900_000, "nested too deeply"),
         (b"[" + b"[]," * 1_000_000 + b"1]", "opening brackets"),
         (b'{"messages": [{"role": "user", "content": 5}]}', "messages[0].content: Input should be a valid string or"),

@@ -1,13 +1,24 @@
 """Hang-ups, slow readers, overload and steps that throw. The device `faulty` is simulated."""
 
+import asyncio
+import select
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
 import pytest
 
+from hotshoe import EngineArgs
+from hotshoe._calls import Calls
+from hotshoe.server import limits
+from hotshoe.server.dispatch import Dispatcher
+from hotshoe.server.errors import HttpError
+from hotshoe.server.settings import ModelSettings
+from hotshoe.server.statistics import Statistics
 from tests.server import faulty
-from tests.server.serving import eventually, refusal
+from tests.server.serving import PATIENCE, eventually, refusal
+from tests.support.reference import greedy
 
 # The client calls the completions route deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -141,3 +152,42 @@ def test_metrics_count_what_happened(server):
     assert 8 * 0.005 <= between_tokens == pytest.approx(decoding)  # each step of this device sleeps that long
     assert decoding < in_all
     assert server.metric("vllm:cache_config_info", "gpt2", num_gpu_blocks="50", block_size="16") == 1
+
+
+def test_unfinished_uploads_are_bounded_and_shut_no_small_request_out(server):
+    def large():
+        return server.http.post("/tokenize", content=b'{"model": "llama", "prompt": "a"}'.ljust(1 << 20))
+
+    size = 4 << 20
+    head = f"POST {COMPLETE} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer first\r\nContent-Length: {size}\r\n\r\n"
+    with ExitStack() as clients:
+        uploads = [clients.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(17)]
+        for upload in uploads:
+            upload.sendall(head.encode() + bytes(size - 1))
+        (refused, *_), _, _ = select.select(uploads, [], [], PATIENCE)
+        assert refused.recv(12) == b"HTTP/1.1 503"
+        assert server.post(COMPLETE, model="llama", prompt="the").status_code == 200
+    eventually(lambda: large().status_code == 200)
+
+
+def test_a_reply_that_is_held_whole_is_bounded(tiny_llama, monkeypatch):
+    monkeypatch.setattr(limits, "UNSTREAMED_NUMBERS", 50)
+    args = EngineArgs(tiny_llama, device="cpu")
+    calls = Calls.load(args)
+
+    async def generate():
+        dispatcher = Dispatcher(
+            calls.runtime.engine, ModelSettings(engine=args), Statistics(), asyncio.get_running_loop()
+        )
+        try:
+            with dispatcher.running(calls.generate(["the"], greedy(12), None), 0) as job:  # 4 numbers a token
+                await job.wait()
+            with (
+                dispatcher.running(calls.generate(["the"], greedy(13), None), 0) as job,
+                pytest.raises(HttpError, match="ask for a stream"),
+            ):
+                await job.wait()
+        finally:
+            dispatcher.engine.stop()
+
+    asyncio.run(generate())

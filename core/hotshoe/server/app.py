@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 import hotshoe
 from hotshoe.plugin import Task
-from hotshoe.server import bodies, pooling, tokens
+from hotshoe.server import bodies, limits, pooling, tokens
 from hotshoe.server.call import Call
 from hotshoe.server.chat import chat_completions
 from hotshoe.server.completions import completions
@@ -24,7 +24,6 @@ from hotshoe.server.models import Models
 from hotshoe.server.replies import json_reply
 from hotshoe.server.settings import ServerSettings
 
-_LARGEST_BODY_READ_INLINE = 1 << 17
 _SCHEMAS = "#/components/schemas/{model}"
 _ANY_TASK: tuple[Task, ...] = ("generate", "embed", "classify")
 
@@ -82,7 +81,7 @@ def _add_model_routes(api: FastAPI, settings: ServerSettings, models: Models) ->
         async def answer(request: Request) -> Response:
             exchange: Exchange = request.scope["hotshoe"]
             arrival = time.monotonic()
-            if len(exchange.body) <= _LARGEST_BODY_READ_INLINE:
+            if len(exchange.body) <= limits.SMALL_BODY_BYTES:
                 body = reader.read(exchange.body, route.shape)
             else:
                 body = await asyncio.to_thread(reader.read, exchange.body, route.shape)

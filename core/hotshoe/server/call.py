@@ -6,15 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from starlette.responses import Response
-
 from hotshoe._errors import InvalidRequestError
 from hotshoe.server import limits
 from hotshoe.server.bodies import BodyT, Prompts
 from hotshoe.server.dispatch import AnyRequest, Job
 from hotshoe.server.gate import Exchange
 from hotshoe.server.models import Loaded
-from hotshoe.server.replies import json_reply
 from hotshoe.server.settings import ServerSettings
 
 _logger = logging.getLogger("hotshoe")
@@ -81,7 +78,5 @@ class Call(Generic[BodyT]):
                 raise InvalidRequestError(error.reason, error.param, index if len(items) > 1 else None) from None
 
 
-async def reply_with(write: Callable[[], object], numbers: int) -> Response:
-    if numbers <= _MOST_NUMBERS_INLINE:
-        return json_reply(write())
-    return await asyncio.to_thread(lambda: json_reply(write()))
+async def off_the_loop_if_large(write: Callable[[], ResultT], numbers: int) -> ResultT:
+    return write() if numbers <= _MOST_NUMBERS_INLINE else await asyncio.to_thread(write)

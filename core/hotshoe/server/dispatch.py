@@ -16,6 +16,7 @@ from hotshoe.engine.background import BackgroundEngine
 from hotshoe.engine.generation_request import GenerationRequest, join_news
 from hotshoe.engine.loop import Engine
 from hotshoe.engine.pooling_flow import PoolingRequest
+from hotshoe.server import limits
 from hotshoe.server.errors import HttpError
 from hotshoe.server.settings import ModelSettings
 from hotshoe.server.statistics import Statistics
@@ -27,12 +28,13 @@ AnyRequest = GenerationRequest | PoolingRequest
 
 
 class Job:
-    """One call's requests. It lives on the event loop; only `unfinished` belongs to the engine's thread."""
+    """One call's requests. It lives on the event loop, but for `unfinished` and `numbers`, which are the engine's."""
 
     def __init__(self, dispatcher: "Dispatcher", requests: Sequence[AnyRequest], arrival: float, *, streams: bool):
         self.arrival = arrival
         self.streams = streams
         self.unfinished = len(requests)
+        self.numbers = 0
         self._dispatcher = dispatcher
         self._requests = requests
         self._woken = asyncio.Event()
@@ -148,9 +150,14 @@ class Dispatcher:
             self.statistics.prompt_tokens += follower.prompt_tokens
             self._step_tokens += follower.prompt_tokens
 
-    def count_generated(self, tokens: int) -> None:
+    def count_generated(self, follower: "_Follower", tokens: int) -> None:
         self.statistics.generation_tokens += tokens
         self._step_tokens += tokens
+        job = follower.job
+        job.numbers += tokens * follower.numbers_per_token
+        if job.numbers > limits.UNSTREAMED_NUMBERS and not job.streams:
+            reason = f"the reply grew past {limits.UNSTREAMED_NUMBERS} tokens and logprobs; ask for a stream"
+            self.end_job(job, HttpError(400, reason, "stream"))
 
     def note_news(self, follower: "_Follower", *, urgent: bool) -> None:
         self._with_news[follower] = None
@@ -211,8 +218,10 @@ class _Follower:
         self.job = job
         self.index = index
         self.request = request
+        self.numbers_per_token = 1
         if isinstance(request, GenerationRequest):
             self._samples, self.prompt_tokens = request.samples, len(request.prompt_token_ids)
+            self.numbers_per_token += 0 if request.params.logprobs is None else 1 + request.params.logprobs
         else:
             self._samples, self.prompt_tokens = [], len(request.token_ids)
         self.sequences = len(self._samples) or 1
@@ -238,7 +247,7 @@ class _Follower:
         if generated > self._generated:
             if not first:
                 dispatcher.statistics.inter_token_latency_seconds.observe(now - self._latest)
-            dispatcher.count_generated(generated - self._generated)
+            dispatcher.count_generated(self, generated - self._generated)
         self._generated, self._latest = generated, now
         if self.job.streams and self._may_be_told():
             dispatcher.note_news(self, urgent=first)

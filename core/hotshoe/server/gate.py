@@ -107,7 +107,7 @@ class Gate:
                 self._traffic.body_bytes += len(piece)
                 if len(body) > most:
                     raise too_large()
-                if piece and self._traffic.body_bytes > limits.BODIES_IN_MEMORY * most:
+                if len(body) > limits.SMALL_BODY_BYTES and self._traffic.body_bytes > limits.BODIES_IN_MEMORY * most:
                     raise HttpError(503, "the server holds too many large requests; try again")
                 if not message.get("more_body"):
                     return True

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,9 +14,9 @@ from hotshoe._params import SamplingParams, StructuredOutputsParams
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import limits
 from hotshoe.server.bodies import GenerationBody, Object, Sampled, StreamOptions
-from hotshoe.server.call import Call, reply_with
+from hotshoe.server.call import Call, off_the_loop_if_large
 from hotshoe.server.dispatch import Job
-from hotshoe.server.replies import EventStream
+from hotshoe.server.replies import EventStream, json_reply
 
 _SAMPLING_FIELDS = tuple(Sampled.__annotations__)
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -82,11 +83,11 @@ def within_limits(made: Iterable[GenerationRequest]) -> list[GenerationRequest]:
         requests.append(request)
         params, length = request.params, len(request.prompt_token_ids)
         tokens += length * params.n
-        logprobs += 0 if params.prompt_logprobs is None else length * (1 + params.prompt_logprobs)
+        logprobs += 0 if params.prompt_logprobs is None else length * params.n * (1 + params.prompt_logprobs)
         for what, count, most, param in (
             ("sequences (prompts times n)", len(requests) * params.n, limits.SEQUENCES, "n"),
             ("prompt tokens (times n)", tokens, limits.CALL_TOKENS, "prompt"),
-            ("prompt logprobs", logprobs, limits.CALL_LOGPROBS, "prompt_logprobs"),
+            ("prompt logprobs (times n)", logprobs, limits.CALL_LOGPROBS, "prompt_logprobs"),
         ):
             if count > most:
                 raise InvalidRequestError(f"the call has more than {most} {what}; split it", param)
@@ -118,12 +119,10 @@ class Reply(ABC):
     async def send(self) -> Response:
         job = self._call.start(self._requests, streams=bool(self._body.stream))
         if job.streams:
-            return EventStream(self._chunks(job))
+            return EventStream(self._stream(job))
         await job.wait()
-        params = self._requests[0].params
-        tokens = sum(len(sample.tokens) for request in self._requests for sample in request.samples)
-        with_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
-        return await reply_with(self._whole, tokens * with_logprobs * (2 + (params.logprobs or 0)))
+        results = [request.take_news() for request in self._requests]
+        return await off_the_loop_if_large(partial(self._whole, results), sum(map(_logprobs_in, results)))
 
     def spell(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
@@ -144,24 +143,28 @@ class Reply(ABC):
             self._generated += len(sample.token_ids)
             yield from self.choices(prompt * self._samples + sample.index, news, sample)
 
-    def _whole(self) -> Object:
-        results = [request.take_news() for request in self._requests]
+    def _whole(self, results: Sequence[RequestOutput]) -> Response:
         choices = [choice for prompt, news in enumerate(results) for choice in self._choices_of(prompt, news)]
-        return {**self.heading(), "choices": choices, "usage": self._usage(), **self.about_the_prompt(results[0])}
+        about = self.about_the_prompt(results[0])
+        return json_reply({**self.heading(), "choices": choices, "usage": self._usage(), **about})
 
-    async def _chunks(self, job: Job) -> AsyncGenerator[list[object], None]:
+    async def _stream(self, job: Job) -> AsyncGenerator[list[object], None]:
         heading, options = self.heading(), self._body.stream_options or StreamOptions()
-        first = True
-        async for unread in job.news():
-            chunks: list[object] = []
+
+        def chunks(unread: Mapping[int, RequestOutput]) -> list[object]:
+            made: list[object] = []
             for prompt, news in unread.items():
+                once = {} if self._cached else self.about_the_prompt(news)
                 for choice in self._choices_of(prompt, news):
-                    chunk = {**heading, "choices": [choice], **(self.about_the_prompt(news) if first else {})}
+                    chunk = {**heading, "choices": [choice], **once}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    chunks.append(chunk)
-                    first = False
-            yield chunks
+                    made.append(chunk)
+                    once = {}
+            return made
+
+        async for unread in job.news():
+            yield await off_the_loop_if_large(partial(chunks, unread), sum(map(_logprobs_in, unread.values())))
         if options.include_usage:
             yield [{**heading, "choices": [], "usage": self._usage()}]
 
@@ -175,6 +178,11 @@ class Reply(ABC):
         if self._call.model.settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached.values())}
         return usage
+
+
+def _logprobs_in(news: RequestOutput) -> int:
+    tables = [table for sample in news.outputs for table in (news.prompt_logprobs, sample.logprobs) if table]
+    return sum(len(table) * len(table[-1] or ()) for table in tables)
 
 
 def finite(entry: Logprob) -> float:

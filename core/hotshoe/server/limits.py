@@ -3,6 +3,8 @@
 BODY_SECONDS = 120
 BODIES_IN_MEMORY = 16
 """How many times the largest body may be held at once, over all clients."""
+SMALL_BODY_BYTES = 1 << 17
+"""A body this small is never refused for lack of room, and is quicker to read than to hand to a thread."""
 CONTAINERS = 1_000_000
 """JSON arrays and objects, each of which takes some 20 times its text's size in memory."""
 
@@ -13,7 +15,9 @@ SEQUENCES = 4096
 CALL_TOKENS = 1 << 23
 """Prompt tokens times samples."""
 CALL_LOGPROBS = 1 << 21
-"""Prompt tokens times the logprobs reported for each."""
+"""Prompt tokens times samples times the logprobs reported for each."""
+UNSTREAMED_NUMBERS = 1 << 22
+"""Generated tokens and their logprobs, in a reply that is not streamed and so is held whole."""
 TEXT_CHARACTERS = 1 << 20
 CHARACTERS_PER_TOKEN = 16
 """A text may be longer than `TEXT_CHARACTERS` if it has at most this many characters for each token of context."""

@@ -14,7 +14,7 @@ from hotshoe.engine.pooling_flow import PoolingRequest, Vector
 from hotshoe.plugin import Task
 from hotshoe.server import limits
 from hotshoe.server.bodies import ClassifyBody, EmbeddingBody, Object, RerankBody, ScoreBody
-from hotshoe.server.call import Call, reply_with
+from hotshoe.server.call import Call, off_the_loop_if_large
 from hotshoe.server.generation import tokenization
 from hotshoe.server.replies import json_reply
 
@@ -31,11 +31,11 @@ async def embeddings(call: Call[EmbeddingBody]) -> Response:
     def encode(vector: Vector) -> object:
         return base64.b64encode(vector.astype(packed_type).tobytes()).decode() if packs else vector.tolist()
 
-    def write() -> Object:
+    def write() -> Response:
         data = [{"index": i, "object": "embedding", "embedding": encode(r.vector)} for i, r in enumerate(requests)]
-        return {**call.heading("embd", "list"), "data": data, "usage": _usage(requests)}
+        return json_reply({**call.heading("embd", "list"), "data": data, "usage": _usage(requests)})
 
-    return await reply_with(write, len(requests) * (1 if packs else len(requests[0].vector)))
+    return await off_the_loop_if_large(write, len(requests) * (1 if packs else len(requests[0].vector)))
 
 
 async def classify(call: Call[ClassifyBody]) -> Response:
@@ -43,14 +43,14 @@ async def classify(call: Call[ClassifyBody]) -> Response:
     requests = await _pool(call, "classify")
     labels = call.model.calls.runtime.pooling("classify").labels
 
-    def write() -> Object:
+    def write() -> Response:
         data = [
             {"index": i, "label": labels[r.vector.argmax()], "probs": r.vector.tolist(), "num_classes": len(labels)}
             for i, r in enumerate(requests)
         ]
-        return {**call.heading("classify", "list"), "data": data, "usage": _usage(requests)}
+        return json_reply({**call.heading("classify", "list"), "data": data, "usage": _usage(requests)})
 
-    return await reply_with(write, len(requests) * len(labels))
+    return await off_the_loop_if_large(write, len(requests) * len(labels))
 
 
 async def score(call: Call[ScoreBody]) -> Response:
