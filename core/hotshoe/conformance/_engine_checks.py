@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image
 
 from hotshoe._calls import Calls
 from hotshoe._params import SamplingParams
@@ -13,9 +14,11 @@ from hotshoe.conformance._agreement import generate, require_same_logprobs, requ
 from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
 from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
 from hotshoe.engine.generation_flow import GenerationFlow
+from hotshoe.engine.generation_intake import GenerationIntake
 from hotshoe.plugin import Task
 
 _NEW_TOKENS = 6
+_TAKES_IMAGES = "MiniCPMV"
 
 
 def engine_checks(subject: Subject) -> Iterator[Check]:
@@ -50,6 +53,8 @@ def engine_checks(subject: Subject) -> Iterator[Check]:
                 engine = scenarios(exact)
                 for scenario in (engine.prefix_cache, engine.preemption, engine.sampling, engine.speculation):
                     yield Check(f"engine/{scenario.__name__.replace('_', '-')}", scenario)
+            if architecture == _TAKES_IMAGES:
+                yield Check("engine/images", scenarios(exact).images)
             tasks_seen.add(task)
 
 
@@ -82,6 +87,8 @@ class _Scenarios:
         params = [_params(max_tokens=_NEW_TOKENS + index, prompt_logprobs=1) for index in range(len(prompts))]
         engine = self._engine(max_num_seqs=2, max_model_len=48) if brief else self._engine()
         self._compare(generate(engine, prompts, params))
+        if marker := engine.runtime.generation().image_marker:
+            self._image(engine, marker)
 
     def prefix_cache(self) -> None:
         engine, (prompt,) = self._engine(), _prompts(self._unit + 5)
@@ -130,6 +137,25 @@ class _Scenarios:
         flow = engine.runtime.engine.flow
         require(isinstance(flow, GenerationFlow) and flow.accepted > 0, "no drafted token was accepted")
 
+    def images(self) -> None:
+        """Features stand in for tokens with negative ids, in a prompt that is cut into chunks."""
+        ours = self._engine(max_num_seqs=2, max_model_len=48)
+        intake = ours.runtime.intake
+        assert isinstance(intake, GenerationIntake)
+        noise = [torch.randint(256, shape, dtype=torch.uint8).numpy() for shape in ((60, 80, 3), (90, 50, 3))]
+        prompt = {"prompt": f"{intake.image_marker}" * 2, "multi_modal_data": {"image": [*map(Image.fromarray, noise)]}}
+        # Token ids cannot stand for an image, so both engines are made to say the same instead.
+        params = _params(allowed_token_ids=[7], max_tokens=3)
+        reference = self._subject.engine(self._config, "generate", on_reference=True)
+        found, expected = (generate(engine, [prompt], params)[0].outputs[0].logprobs for engine in (ours, reference))
+        tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
+        for row, expected_row in zip(found or (), expected or (), strict=True):
+            error = abs(row[7].logprob - expected_row[7].logprob)
+            require(
+                error <= tolerance,
+                f"after images, the generation runner has a logprob that is off by {error:.2g}; {tolerance:g} is allowed",
+            )
+
     def pool(self, *, brief: bool) -> None:
         prompts, context = (_prompts(19, 1, 30), 32) if brief else (_prompts(19, 1, 40, 7, 19), 64)
         # A few layers add up their rounding.
@@ -142,6 +168,18 @@ class _Scenarios:
             require_same_vectors(
                 ours, self._subject.engine(self._config, self._task, on_reference=True, **options), prompts, tolerance
             )
+
+    def _image(self, engine: Calls, marker: str) -> None:
+        """The prompt's own logprobs show the image's features, at every place that they take."""
+        image = torch.randint(256, (60, 90, 3), dtype=torch.uint8).numpy()
+        prompt = {"prompt": f"{marker}a", "multi_modal_data": {"image": image}}
+        scores = []
+        for each in (engine, self._subject.engine(self._config, "generate", on_reference=True)):
+            (result,) = generate(each, [prompt], _params(max_tokens=0, prompt_logprobs=0))
+            scores.append([entry.logprob for row in result.prompt_logprobs or () for entry in (row or {}).values()])
+        error = max(abs(ours - theirs) for ours, theirs in zip(*scores, strict=True))
+        tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
+        require(error <= tolerance, f"after an image, a logprob is off by {error:.2g}; {tolerance:g} is allowed")
 
     def _engine(self, **options: Any) -> Calls:
         context = max(self._unit, 32) + 32

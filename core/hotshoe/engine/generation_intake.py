@@ -53,6 +53,10 @@ class GenerationIntake:
     def takes_images(self) -> bool:
         return self._images is not None
 
+    @property
+    def image_marker(self) -> str | None:
+        return self._images.marker if self._images else None
+
     def default_params(self) -> SamplingParams:
         try:
             return SamplingParams(**self.recommended)
@@ -62,7 +66,7 @@ class GenerationIntake:
 
     def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> TextPrompt:
         """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
-        messages, images = plain_messages(conversation, self._images.marker if self._images else None)
+        messages, images = plain_messages(conversation, self.image_marker)
         text = self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
         return {"prompt": text, "multi_modal_data": {"image": images}}
 

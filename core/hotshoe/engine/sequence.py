@@ -16,6 +16,26 @@ class PlacedImage(NamedTuple):
 
 
 class TokenSequence:
+    # Every step reads these for every sequence, and Python slows down on objects with over 30 attributes in a dict.
+    __slots__ = (
+        "awaited",
+        "blocks",
+        "cached_tokens",
+        "computed",
+        "draft",
+        "host_blocks",
+        "images",
+        "last_sample",
+        "limit",
+        "prefixes",
+        "prompt_length",
+        "published",
+        "reuses_cache",
+        "runs_ahead",
+        "suspect",
+        "tokens",
+    )
+
     def __init__(self, prompt: list[int], limit: int, *, reuses_cache: bool = True, runs_ahead: bool = True) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 class StopStrings:
     def __init__(self, stops: Sequence[str], *, include_match: bool) -> None:
         self._stops = stops
+        self._first_characters = {stop[0] for stop in stops}
         self._include_match = include_match
         self._held = ""
         self.matched: str | None = None
 
     def push(self, new: str, *, may_stop: bool = True) -> str:
         """Return the text that is now safe to show. After a match that is all there will be."""
-        if not self._stops:
+        if not self._held and self._first_characters.isdisjoint(new):
             return new
         text = self._held + new
         found = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
