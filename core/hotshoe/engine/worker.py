@@ -274,11 +274,12 @@ class _SharedSampler(Sampler):
 
     def __init__(self, ranks: Ranks, *parts: Any) -> None:
         super().__init__(*parts)
-        self._group = ranks.group
+        self._ranks = ranks
 
     def __call__(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> Any:
         samples = super().__call__(hidden, step, pad_to)
-        torch.distributed.broadcast(samples.token_ids, 0, group=self._group)
+        self._ranks.before_collective()
+        torch.distributed.broadcast(samples.token_ids, 0, group=self._ranks.group)
         return samples
 
 

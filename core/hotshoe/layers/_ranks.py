@@ -1,5 +1,6 @@
 """Tensor parallelism, as layers see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ class Ranks:
     count: int = 1
     group: Any = None
     """Their `torch.distributed` process group; None for the default one."""
+    before_collective: Callable[[], None] = lambda: None
+    """The platform's method of that name."""
 
     def share(self, size: int, what: str) -> range:
         """Return this rank's even share of `size` things."""
@@ -33,6 +36,7 @@ class Ranks:
     def sum(self, x: Tensor) -> Tensor:
         """Add up every rank's `x`, which may be overwritten."""
         if self.count > 1:
+            self.before_collective()
             distributed.all_reduce(x, group=self.group)
         return x
 
@@ -41,5 +45,6 @@ class Ranks:
         if self.count == 1:
             return x
         parts = [torch.empty_like(x) for _ in range(self.count)]
+        self.before_collective()
         distributed.all_gather(parts, x, group=self.group)
         return torch.cat(parts, dim=-1)

@@ -112,6 +112,10 @@ class Platform(ABC):
         """
         return
 
+    def before_collective(self) -> None:
+        """Submit pending work, if the backend needs that. Called before each collective, in traced code too."""
+        return
+
     @abstractmethod
     def capabilities(self) -> Capabilities:
         """Say what the device can do."""

@@ -79,7 +79,8 @@ class Rank:
         from hotshoe.layers import Ranks
 
         args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and not self.index)
-        ranks = Ranks(index=self.index, count=len(self._meeting.seats))
+        count = len(self._meeting.seats)
+        ranks = Ranks(index=self.index, count=count, before_collective=self._platform.before_collective)
         self._worker = Checkpoint(args, self._plugins).worker(self._device, self._platform, ranks)
         # A backend may take its buffers at the first collective, and the plan must see them gone.
         self.recover()
