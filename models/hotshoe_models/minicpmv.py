@@ -24,6 +24,7 @@ class MiniCPMV(Qwen2):
     )
     example_config: ClassVar = {
         **Qwen2.example_config,
+        "model_type": "minicpmv",
         "version": 2.6,
         "hidden_size": 128,
         "query_num": 4,
