@@ -68,10 +68,10 @@ class Subject:
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
         special = {"bos_token_id": 1, "eos_token_id": 2}
         (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, **special, **config}))
-        # Prompts are token ids, so any tokenizer will do.
-        Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-        path = str(folder)
+        # Any tokenizer will do. In a folder of its own, it is not taken for the kind that the model's type has.
+        (words := folder / "tokenizer").mkdir()
+        Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).save(str(words / "tokenizer.json"))
+        (words / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
         return EngineArgs(
-            path, tokenizer=path, task=task, load_format="dummy", **{"use_tqdm_on_load": False, **options}
+            str(folder), tokenizer=str(words), task=task, load_format="dummy", **{"use_tqdm_on_load": False, **options}
         )
