@@ -11,7 +11,6 @@ import asyncio
 import json
 import random
 import re
-import string
 import subprocess
 import sys
 import tempfile
@@ -30,6 +29,8 @@ MOST_GROWTH = 0.02
 BLOCKS = 160  # too few for all the clients at once, so sequences are preempted
 PATIENCE = 300
 COMPLETE, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
+# The tokenizers library caches some 10,000 words a thread, so ever new words would look like a leak for a while.
+WORDS = ["the", "river", "city", "market", "water", "Zürich", "한국어", "😀", "42", "engine,", "paper.", "\n"]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "additionalProperties": False}
 FAULTS: list[dict[str, Any]] = [
     {"logit_bias": {"999999": 5}},
@@ -87,9 +88,7 @@ def serving(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def valid_request(rng: random.Random) -> Request:
-    text = "a shared start " * rng.randint(0, 4) + "".join(
-        rng.choices(string.ascii_letters + " é한", k=rng.randint(1, 90))
-    )
+    text = "a shared start " * rng.randint(0, 4) + " ".join(rng.choices(WORDS, k=rng.randint(1, 20)))
     if rng.random() < 0.15:
         return Request(
             "valid", EMBED, {"model": "embedder", "input": [text[i:] or "a" for i in range(rng.randint(1, 8))]}

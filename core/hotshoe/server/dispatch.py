@@ -1,7 +1,7 @@
 """Between the event loop and one engine's thread: admission, accounting, and handing results over.
 
 The kernels use every core, so waking the event loop slows the step that is running. A call that does not stream wakes
-it once, at its end. Streams are woken together, and at most once in a few milliseconds.
+it once, at its end. Streams are woken together, and at most 50 times a second between first and last tokens.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from hotshoe.server.settings import ModelSettings
 from hotshoe.server.statistics import Statistics
 
 _SECONDS_PER_STREAM = 0.002
-_LEAST_INTERVAL, _MOST_INTERVAL = 0.01, 0.05
+_LEAST_INTERVAL, _MOST_INTERVAL = 0.02, 0.05
 
 AnyRequest = GenerationRequest | PoolingRequest
 

@@ -26,7 +26,7 @@ from hotshoe.text.tool_calls import style_of_template
 _logger = logging.getLogger("hotshoe")
 _CLOSING_SECONDS = 3
 _OBJECTS_PER_COLLECTION = 100_000
-_INTAKE_THREADS = 8
+_INTAKE_THREADS = 4
 _WHAT_IT_DOES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions)",
     "embed": "makes embeddings (/v1/embeddings, /score, /rerank)",

@@ -77,6 +77,7 @@ class _Server(uvicorn.Server):
         self._models = models
         self._address = address
         self._deadline = float("inf")
+        self._settle_at = float("inf")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._wake = asyncio.Event()
         self._counted = dict.fromkeys(models.all, (0, 0))
@@ -96,7 +97,7 @@ class _Server(uvicorn.Server):
         while not self._traffic.draining and not all(model.load_error for model in self._models.all):
             await self._tick(_TICK_SECONDS)
         if self._traffic.calls:
-            _logger.info("waiting up to %g s for %d requests", self._settings.shutdown_timeout, self._traffic.calls)
+            _logger.info("draining for up to %g s", self._settings.shutdown_timeout)
         while self._traffic.calls and self._traffic.draining and time.monotonic() < self._deadline:
             await self._tick(_DRAIN_TICK_SECONDS)
         self._models.end("the server has shut down")
@@ -105,6 +106,11 @@ class _Server(uvicorn.Server):
         await self.on_tick(0)  # renews the Date header
         for model in self._models.all:
             model.check_for_stall()
+        if time.monotonic() >= self._settle_at and not self._traffic.calls:
+            # Set aside what loading made, in the first quiet moment, so that no later collection holds up a step.
+            self._settle_at = float("inf")
+            gc.collect()
+            gc.freeze()
         if not self._settings.disable_log_stats and time.monotonic() - self._counted_at >= _STATISTICS_SECONDS:
             self._log_statistics()
         with suppress(asyncio.TimeoutError):
@@ -120,8 +126,7 @@ class _Server(uvicorn.Server):
         self._models.load(loop)
         if names := [model.name for model in self._models.all if model.loaded]:
             _logger.info("ready: %s at %s", ", ".join(names), self._address)
-            gc.collect()
-            gc.freeze()  # so that no later collection holds up a step for long
+            self._settle_at = time.monotonic() + _TICK_SECONDS
         self._wake_up()
 
     def _log_statistics(self) -> None:
