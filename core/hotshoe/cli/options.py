@@ -160,4 +160,5 @@ def engine_args(model: str, engine: Mapping[str, Any]) -> EngineArgs:
     if options.pop("verbose", False):
         logging.getLogger("hotshoe").setLevel(logging.DEBUG)
     # With no seed of its own, the engine gives another sample each time the command is run.
-    return EngineArgs(model, **{"seed": None, **options})
+    options.setdefault("seed", None)
+    return EngineArgs(model, **options)
