@@ -101,7 +101,7 @@ class EngineArgs:
         fields.choice("runner", ("auto", "generate", "pooling"))
         fields.choice("convert", ("auto", "none", "embed", "classify"))
         fields.choice("task", ("auto", "generate", "embed", "embedding", "classify", "score"))
-        fields.choice("load_format", ("auto", "hf", "safetensors", "dummy"))
+        fields.choice("load_format", ("auto", "hf", "safetensors", "bitsandbytes", "dummy"))
         if self.distributed_executor_backend is not None:
             fields.choice("distributed_executor_backend", ("uni", "mp", "ray"))
         fields.choice("generation_config", ("auto", "vllm"))

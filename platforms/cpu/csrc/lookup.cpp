@@ -12,7 +12,10 @@ template <typename Weight>
 HOTSHOE_INLINE float weight_at(const Weight* line, int64_t column) {
   Vec low, high;
   load_columns(line, low, high);
-  return (column < kLanes ? low : high)[column % kLanes];
+  float columns[kPanelColumns];
+  store(columns, low);
+  store(columns + kLanes, high);
+  return columns[column];
 }
 
 void copy_widened_row(const PackedMatrix& matrix, int64_t id, float* out) {
