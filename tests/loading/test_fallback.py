@@ -32,6 +32,7 @@ def test_it_generates_and_embeds_like_transformers(tmp_path, caplog, name):
 @pytest.mark.parametrize(
     ("model_type", "fields"),
     [
+        ("apertus", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
         ("cohere", {"logit_scale": 0.5}),
         ("gemma3_text", {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
         ("phi", {"tie_word_embeddings": True}),
@@ -39,7 +40,7 @@ def test_it_generates_and_embeds_like_transformers(tmp_path, caplog, name):
         ("phi3", {"sliding_window": 9}),
     ],
 )
-def test_scaled_logits_tied_heads_with_a_bias_windows_and_rope(tmp_path, model_type, fields):
+def test_scalar_weights_scaled_logits_tied_heads_with_a_bias_windows_and_rope(tmp_path, model_type, fields):
     families.save_as(tmp_path, model_type, **SIZES, **fields)
     families.assert_generates_like_transformers(families.load(tmp_path), tmp_path)
 

@@ -1,6 +1,7 @@
 """Every architecture, for every task, against transformers."""
 
 import pytest
+import torch
 import transformers
 
 from hotshoe import LLM, ModelLoadError
@@ -59,6 +60,15 @@ def test_roberta_has_two_positions_fewer_than_its_table_has_rows(tmp_path):
     llm = families.load(tmp_path, pooler_config=families.RAW_MEAN)
     families.assert_embeds_like_transformers(llm, tmp_path)
     assert len(llm.embed("x" * 100)[0].prompt_token_ids) == 45
+
+
+@torch.no_grad()
+def test_to_roberta_a_padding_token_in_the_text_has_a_position_like_any_other(tmp_path):
+    ids = [5, 1, 9, 7]
+    llm = families.load(families.save(tmp_path, "roberta", transformers.AutoModel), pooler_config=families.RAW_MEAN)
+    reference = transformers.AutoModel.from_pretrained(tmp_path)
+    expected = reference(torch.tensor([ids]), position_ids=torch.arange(2, 6)[None]).last_hidden_state[0].mean(0)
+    assert llm.embed({"prompt_token_ids": ids})[0].outputs.embedding == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("stored", [False, True])

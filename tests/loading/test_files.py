@@ -10,6 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors
 import torch
 from huggingface_hub.utils._http import default_client_factory
 from safetensors.torch import load_file, save_file
@@ -88,13 +89,19 @@ def test_a_bin_file_is_read_as_weights_only(llama_copy):
 
 @pytest.fixture
 def hub(tiny_llama, llama_copy, tmp_path, monkeypatch):
-    """`main` has the model in both kinds of file, `old` as .bin shards only, and `broken` lacks a tensor."""
+    """`main` has the model in both kinds of file, `old` as .bin shards only, and `broken` lacks a tensor.
+
+    `renamed` has its file under another name, and `merged` has one file beside the index of its former shards.
+    """
     old, broken = (shutil.copytree(tiny_llama, tmp_path / name) for name in ("old", "broken"))
     resave(llama_copy, "safetensors", 2)
     (llama_copy / "pytorch_model.bin").write_bytes(b"not wanted")
     resave(old, "bin", 2)
     checkpoints.edit_tensors(broken, lambda tensors: tensors.pop("model.norm.weight"))
-    hub = Hub(NAME, {"main": llama_copy, "old": old, "broken": broken})
+    renamed, merged = (shutil.copytree(tiny_llama, tmp_path / name) for name in ("renamed", "merged"))
+    (renamed / "model.safetensors").rename(renamed / "gptq_model-4bit-128g.safetensors")
+    shutil.copy(llama_copy / "model.safetensors.index.json", merged)
+    hub = Hub(NAME, {"main": llama_copy, "old": old, "broken": broken, "renamed": renamed, "merged": merged})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     huggingface_hub.set_client_factory(hub.client)
@@ -120,7 +127,7 @@ def test_a_revision_is_honoured(hub):
         LLM("acme/other")
 
 
-@pytest.mark.parametrize("revision", ["main", "old"])
+@pytest.mark.parametrize("revision", ["main", "old", "renamed", "merged"])
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_cached_model_loads_with_no_network(hub, tiny_llama, monkeypatch, revision, declared):
     list_tensors(ModelSource(NAME, revision=revision))
@@ -143,7 +150,7 @@ def test_a_gated_model_says_what_to_do(hub, tiny_llama):
     assert_same_model(LLM(NAME, hf_token="made-up", dtype="float32"), tiny_llama)
 
 
-@pytest.mark.parametrize("revision", ["main", "broken"])
+@pytest.mark.parametrize("revision", ["main", "broken", "renamed", "merged"])
 def test_tensors_are_listed_without_downloading_them(hub, revision):
     def described(tensors):
         return {name: (each.shape, each.dtype, each.size) for name, each in tensors.items()}
@@ -154,11 +161,33 @@ def test_tensors_are_listed_without_downloading_them(hub, revision):
     assert described(headers) == described(list_tensors(source))
 
 
+def test_a_plan_from_headers_counts_a_tied_head_once(hub, hotshoe):
+    def planned(*options):
+        return json.loads(hotshoe("plan", NAME, "--device-memory", "1GiB", "--json", *options).out)["bytes"]["weights"]
+
+    assert planned() - planned("--hf-overrides", '{"tie_word_embeddings": true}') == 267 * 42 * 2
+    assert weights_among(hub.downloaded) == []
+
+
+def test_shards_need_no_index(llama_copy, tiny_llama):
+    resave(llama_copy, "safetensors", 2)
+    (llama_copy / "model.safetensors.index.json").unlink()
+    assert_same_model(LLM(llama_copy, dtype="float32"), tiny_llama)
+
+
 def test_there_are_no_headers_for_bin_files_or_with_no_network(hub):
     assert list_headers(ModelSource(NAME, revision="old")) is None
     source, hub.reachable = ModelSource(NAME), False
     assert list_headers(source) is None
     assert weights_among(hub.downloaded) == []
+
+
+def test_a_header_is_not_parsed_again_for_each_of_its_tensors(tmp_path, monkeypatch):
+    save_file({f"experts.{i}.weight": torch.full((64,), i) for i in range(1000)}, tmp_path / "model.safetensors")
+    tensors, opened, safe_open = list_tensors(ModelSource(str(tmp_path))), [], safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *args: opened.append(args) or safe_open(*args))
+    assert [tensors[f"experts.{i}.weight"].read()[-1] for i in range(1000)] == list(range(1000))
+    assert 1 < len(opened) < 20
 
 
 @pytest.fixture(scope="module")

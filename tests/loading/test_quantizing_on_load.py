@@ -7,9 +7,9 @@ from hotshoe.checkpoint.quantizer import Quantizer
 from hotshoe.layers import Linear, ModelContext
 from hotshoe.plugin import Capabilities
 from hotshoe.portable import PortableMatrix
-from tests.support import checkpoints
+from tests.support import checkpoints, quantised
 from tests.support.platforms import HostPlatform
-from tests.support.reference import answers, greedy, random_prompts
+from tests.support.reference import answers, assert_matches_reference, greedy, random_prompts
 
 LAYER = Linear(ModelContext(task="generate", ops=None, attention=None, device=None, precision=None), 1, 1, bias=False)
 
@@ -21,8 +21,8 @@ def wide_llama(tmp_path_factory):
 
 
 def restored(kind, weight):
-    quantised = Quantizer(kind, ["int8", "4bit"])(LAYER, weight)
-    return PortableMatrix(quantised, torch.device("cpu"), torch.float32).rows(torch.arange(len(weight)).int())
+    rounded = Quantizer(kind, ["int8", "4bit"])(LAYER, weight)
+    return PortableMatrix(rounded, torch.device("cpu"), torch.float32).rows(torch.arange(len(weight)).int())
 
 
 @pytest.mark.parametrize(("kind", "levels", "share"), [("int8", 127, 0.95), ("4bit", 8, 0.8)])
@@ -82,11 +82,40 @@ def test_integer_products_give_the_same_bits_batched(wide_llama, quantization):
     assert answers(llm.generate(prompts, greedy())) == [answers(llm.generate(each, greedy()))[0] for each in prompts]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("awq", {"quantization": "awq_marlin"}),
+        ("awq", {"quantization": "AWQ"}),
+        ("gptq", {"quantization": "gptq_marlin"}),
+        ("fbgemm_fp8", {"quantization": "fp8"}),
+        ("bnb-nf4", {"quantization": "bitsandbytes", "load_format": "bitsandbytes"}),
+        ("bnb-int8", {"quantization": "bitsandbytes", "hf_overrides": {"quantization_config": {"load_in_8bit": True}}}),
+    ],
+)
+def test_vllms_names_for_the_stored_format_change_nothing(tmp_path, name, options):
+    folder, twin = quantised.save_quantised_llama(tmp_path / "model", name)
+    assert_matches_reference(twin, LLM(folder, dtype="float32", **options).generate(random_prompts(9), greedy(2))[0])
+
+
+@pytest.mark.parametrize("name", ["gptq", "fbgemm_fp8"])
+def test_random_weights_are_about_as_narrow_as_the_checkpoints(tmp_path, name):
+    folder, _ = quantised.save_quantised_llama(tmp_path / "model", name)
+    unquantised = {"hf_overrides": {"quantization_config": None}}
+    narrow, dense = (
+        LLM(folder, load_format="dummy", dtype="bfloat16", **options)._calls.runtime.plan.weights
+        for options in ({}, unquantised)
+    )
+    assert narrow / dense == pytest.approx(0.4 if name == "gptq" else 0.57, abs=0.04)
+
+
 def test_what_cannot_be_done_is_refused(wide_llama, on_platform):
     with pytest.raises(ConfigurationError, match=r"must be 'int8' or 'int4' .* not 'awq'"):
         LLM(wide_llama, quantization="awq")
     with pytest.raises(ConfigurationError, match=r"quantised already \(fp8\), so leave out quantization='int4'"):
         LLM(wide_llama, quantization="int4", hf_overrides={"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(ConfigurationError, match=r"leave out load_format='bitsandbytes'; quantization='int4'"):
+        LLM(wide_llama, load_format="bitsandbytes")
 
     class DenseOnly(HostPlatform):
         def capabilities(self):

@@ -60,6 +60,36 @@ def test_vicuna(tmp_path):
     assert llm.generate("the", spelled)[0].outputs[0].text == " cat"
 
 
+@pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LLaMATokenizer", "bos_token": "<s>"}])
+def test_the_first_llamas_start_with_a_bos_that_no_file_mentions(tmp_path, settings):
+    path = layouts.save_vicuna(tmp_path) / "tokenizer_config.json"
+    layouts.write_json(path, settings) if settings else path.unlink()
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    assert LLM(tmp_path).generate(TEXT, greedy(1))[0].prompt_token_ids == pieces.encode(TEXT, add_bos=True)
+
+
+def test_a_sentencepiece_model_that_was_cloned_without_lfs(tmp_path):
+    (layouts.save_vicuna(tmp_path) / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelLoadError, match=r"tokenizer\.model is a Git LFS pointer"):
+        LLM(tmp_path)
+
+
+def test_a_model_with_another_familys_tokenizer(tmp_path):
+    own = checkpoints.sentencepiece_style_tokenizer()
+    own.save_pretrained(families.save(tmp_path, "qwen2", vocab_size=len(own)))
+    checkpoints.edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    assert LLM(tmp_path).generate(TEXT, greedy(1))[0].prompt_token_ids == own.backend_tokenizer.encode(TEXT).ids
+
+
+def test_an_embedder_whose_own_code_may_be_bidirectional_is_warned_of(tmp_path, caplog):
+    path = layouts.save_gte_qwen2(tmp_path) / "config.json"
+    layouts.write_json(path, {key: value for key, value in json.loads(path.read_text()).items() if key != "is_causal"})
+    LLM(tmp_path, hf_overrides={"is_causal": False})
+    assert "is_causal" not in caplog.text
+    LLM(tmp_path)
+    assert "(modeling_qwen.Qwen2Model), which is never run" in caplog.text
+
+
 @pytest.mark.parametrize("prefix", ["model.", ""])
 def test_opt(tmp_path, caplog, prefix):
     result = assert_continues_like_transformers(layouts.save_opt(tmp_path, prefix))

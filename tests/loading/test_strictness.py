@@ -61,11 +61,18 @@ def test_known_extras_are_skipped_and_a_stored_head_beats_the_config(llama_copy,
     assert "says tie_word_embeddings, but lm_head.weight differs" in caplog.text
 
 
-def test_a_stored_copy_of_a_tied_head_is_not_loaded(tmp_path, caplog):
-    checkpoints.save_llama(tmp_path, tie_word_embeddings=True)
-    checkpoints.edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
-    model = model_of(LLM(tmp_path))
-    assert model.lm_head.weight is model.embed_tokens.weight
+@pytest.mark.parametrize("keeps_embedding", [True, False])
+def test_a_stored_tied_head_is_neither_loaded_nor_counted_twice(tmp_path, caplog, keeps_embedding):
+    def add_head(tensors):
+        take = tensors.get if keeps_embedding else tensors.pop
+        tensors["lm_head.weight"] = take("model.embed_tokens.weight").clone()
+
+    plain = checkpoints.save_llama(tmp_path / "plain", tie_word_embeddings=True)
+    checkpoints.edit_tensors(shutil.copytree(plain, tmp_path / "head"), add_head)
+    llm = LLM(tmp_path / "head", dtype="float32")
+    assert model_of(llm).lm_head.weight is model_of(llm).embed_tokens.weight
+    assert llm._calls.runtime.plan.weights == sum(t.nbytes for t in load_file(plain / "model.safetensors").values())
+    assert_matches_reference(plain, llm.generate(random_prompts(9), greedy())[0])
     assert "differs" not in caplog.text
 
 
@@ -81,6 +88,7 @@ def test_a_stored_copy_of_a_tied_head_is_not_loaded(tmp_path, caplog):
         ("config.json", lambda data: b"[]", "should hold a JSON dict"),
         ("tokenizer.json", None, "has no tokenizer files"),
         ("tokenizer.json", lambda data: data[:50], "the tokenizer of .* cannot be loaded"),
+        ("tokenizer.json", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "json is a Git LFS pointer"),
     ],
 )
 def test_a_damaged_file_is_named(llama_copy, file, change, message):
@@ -106,6 +114,7 @@ def test_a_damaged_file_is_named(llama_copy, file, change, message):
         ({"is_causal": False}, "bidirectional, so it cannot generate"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1.0}}, "'novel' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
+        ({"quantization_config": "fp8"}, "should be a JSON dict, not 'fp8'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_explained(llama_copy, fields, message):

@@ -81,8 +81,13 @@ def _gptq(**settings):
     def encode(weight):
         groups = _groups(weight.shape[1], config["group_size"], config["desc_act"])
         codes, zeros, scales, dense = _affine(weight, groups, bits, config["sym"])
-        zeros = zeros if config.get("checkpoint_format") == "gptq_v2" else (zeros - 1) % 2**bits
-        stored = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T, bits), "scales": scales.T}
+        if config.get("checkpoint_format") == "gptq_v2":
+            qzeros = _words(zeros.T, bits)
+        elif "meta" in config:  # as GPTQModel's convert_gptq_v2_to_v1_format did it
+            qzeros = _words(zeros.T, bits) - 0x11111111
+        else:
+            qzeros = _words((zeros.T - 1) % 2**bits, bits)
+        stored = {"qweight": _words(codes, bits).T, "qzeros": qzeros, "scales": scales.T}
         return stored | {"g_idx": groups.int(), "bias": torch.zeros(len(weight)).half()}, dense
 
     return Format(config, encode)
@@ -180,6 +185,7 @@ FORMATS = {
     "bnb-int8": Format({"quant_method": "bitsandbytes", "load_in_8bit": True}, _bitsandbytes_int8),
     "gptq": _gptq(),
     "gptq-asymmetric": _gptq(sym=False, group_size=-1),
+    "gptq-borrowing": _gptq(sym=False, meta={"quantizer": ["gptqmodel:2.2.0"]}),
     "gptq-v2": _gptq(sym=False, checkpoint_format="gptq_v2"),
     "gptq-act-order": _gptq(sym=False, desc_act=True),
     "gptq-8bit": _gptq(bits=8),

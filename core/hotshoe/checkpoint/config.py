@@ -43,11 +43,33 @@ class ModelConfig:
             _with_quantization_config(stored, source), args.hf_overrides or {}
         )
         self.spec = _find_model(source.name, self.fields, plugins.models)
-        self.weight_format = _find_format(source.name, self.fields.get("quantization_config"), plugins.formats)
+        settings = self.fields.get("quantization_config") or {}
+        if not isinstance(settings, dict):
+            raise ModelLoadError(f"the quantization_config of {source.name} should be a JSON dict, not {settings!r}")
+        self._quantization: dict[str, Any] = settings
+        self.weight_format = _find_format(source.name, self.quant_method, settings, plugins.formats)
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
         read_as = {"model_type": self.spec.config_type} if self.spec.config_type else {}
         self.transformers = _transformers_config(source.name, {**self.fields, **read_as})
         self._generation = source.read_json("generation_config.json") or {}
+        self._warn_of_own_attention()
+
+    @property
+    def quant_method(self) -> str | None:
+        """None unless the config says that the weights are quantised. The first bitsandbytes saves name no method."""
+        if not self._quantization:
+            return None
+        implied = "bitsandbytes" if self._quantization.keys() & {"load_in_4bit", "load_in_8bit"} else "unnamed"
+        return str(self._quantization.get("quant_method") or implied).lower()
+
+    @property
+    def stated_bits(self) -> int:
+        """The config's word for the width of its quantised weights. Only the tensors can confirm it."""
+        settings = self._quantization
+        groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+        stated = [settings.get("bits"), settings.get("w_bit"), *(group.get("num_bits") for group in groups)]
+        bits: int = max(filter(None, stated), default=4 if settings.get("load_in_4bit") else 8)
+        return bits
 
     def build(self, context: ModelContext) -> Model:
         """Construct the model, without weights."""
@@ -98,6 +120,18 @@ class ModelConfig:
         """Return what the model's authors recommend, as arguments for `SamplingParams`."""
         stated = {name: self._generation[name] for name in _SAMPLING_DEFAULTS if self._generation.get(name) is not None}
         return {"max_tokens" if name == "max_new_tokens" else name: value for name, value in stated.items()}
+
+    def _warn_of_own_attention(self) -> None:
+        """Some embedding models, such as early revisions of gte-Qwen2, are bidirectional in their own code alone."""
+        own_code = (self.fields.get("auto_map") or {}).get("AutoModel")
+        is_decoder = hasattr(self.transformers, "rope_parameters")
+        if own_code and is_decoder and self.task != "generate" and "is_causal" not in self.fields:
+            _logger.warning(
+                "%s has its own code (%s), which is never run, and its config.json does not say whether that attends "
+                "in both directions. If it does, give hf_overrides={'is_causal': False}; True silences this",
+                self._name,
+                own_code,
+            )
 
 
 def _with_quantization_config(stored: dict[str, Any], source: ModelSource) -> dict[str, Any]:
@@ -156,13 +190,11 @@ def _not_implemented(
     )
 
 
-def _find_format(name: str, settings: object, registry: Mapping[str, WeightFormatSpec]) -> WeightFormat | None:
-    if not settings:
+def _find_format(
+    name: str, method: str | None, settings: Mapping[str, Any], registry: Mapping[str, WeightFormatSpec]
+) -> WeightFormat | None:
+    if method is None:
         return None
-    method = str(settings)
-    if isinstance(settings, dict):
-        implied = "bitsandbytes" if settings.keys() & {"load_in_4bit", "load_in_8bit"} else "unnamed"
-        method = str(settings.get("quant_method", implied)).lower()
     if method not in registry:
         raise ModelLoadError(f"{name} is quantised ({method}), and no plugin reads that weight format")
     try:

@@ -51,7 +51,7 @@ def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[We
                 parts = (renamed,) if isinstance(renamed, str) else renamed
                 stored = [f"{name}.{part}".strip(".") for name in stored for part in parts]
             transposed = spec.is_matrix and path.rpartition(".")[2] in names.transposed
-            tensors = _fused_in_file(spec) if len(stored) == 1 else _apart_in_file(spec)
+            tensors = _fused_in_file(spec) if len(stored) < len(spec.shapes) else _apart_in_file(spec)
             wanted = zip(stored, tensors, strict=True)
             yield layer, spec, [Wanted(name, shape, transposed, shares) for name, (shape, shares) in wanted]
 
@@ -74,7 +74,7 @@ def _fused_in_file(spec: WeightSpec) -> list[tuple[tuple[int, ...], tuple[Share,
 
 
 class WeightLoader:
-    """Matches a module tree to stored tensors by their headers alone, so every mismatch shows before any is read."""
+    """Matches a module tree to stored tensors by their headers, so every mismatch shows before any is loaded."""
 
     def __init__(
         self,
@@ -98,10 +98,11 @@ class WeightLoader:
         self._missing: list[str] = []
         self._quantised_modules: list[str] = []
         self._embeddings: dict[tuple[int, ...], StoredTensor] = {}
-        self._tied_heads: list[tuple[WeightedLayer, StoredTensor, Wanted]] = []
         self._layers: dict[WeightedLayer, list[tuple[WeightSpec, list[Part]]]] = {}
         roots_in_use = set()
-        for layer, spec, wanted in wanted_tensors(root, names):
+        weights = list(wanted_tensors(root, names))
+        self._tied_heads = {each.shape: each.name for layer, spec, (each, *_) in weights if _is_tied_head(layer, spec)}
+        for layer, spec, wanted in weights:
             roots_in_use.add(wanted[0].name.partition(".")[0])
             parts = [part for each in wanted for part in self._claim(layer, spec, each)]
             self._layers.setdefault(layer, []).extend([(spec, parts)] * bool(parts))
@@ -119,19 +120,13 @@ class WeightLoader:
 
     @property
     def size(self) -> int:
-        """The bytes that this rank's weights will take on its device. A stored copy of a tied head counts too."""
+        """The bytes that this rank's weights will take on its device."""
         return sum(size_on_device(parts) for weights in self._layers.values() for _, parts in weights)
 
     def load(self, advance: Callable[[int], None]) -> None:
         """Fill every layer, telling `advance` of the bytes as they are done."""
         if biases := [bias.name for bias in self._spare_biases if bias.read().any()]:
             raise ModelLoadError(f"{self._origin} {_listing(biases, 'has no place in the model for')}")
-        for head, tensor, wanted in self._tied_heads:
-            if same_share(tensor, self._embeddings[wanted.shape], wanted):
-                advance(sum(size_on_device(parts) for _, parts in self._layers[head]))
-                self._layers[head] = []
-            else:
-                _logger.warning("%s says tie_word_embeddings, but %s differs; going by it", self._origin, tensor.name)
         for layer, weights in self._layers.items():
             layer.load({spec.name: self._to_device(layer, spec, parts) for spec, parts in weights})
             advance(sum(size_on_device(parts) for _, parts in weights))
@@ -142,7 +137,8 @@ class WeightLoader:
     def _to_device(self, layer: WeightedLayer, spec: WeightSpec, parts: Sequence[Part]) -> Tensor | Matrix:
         weights = [part.read() for part in parts]
         if not spec.is_matrix:
-            return torch.cat([each for each in weights if isinstance(each, Tensor)]).to(layer.context.device)
+            tensors = [each for each in weights if isinstance(each, Tensor)]
+            return (torch.cat(tensors) if tensors[0].ndim else tensors[0].clone()).to(layer.context.device)
         if not self._quantizer:  # which makes only the kinds that the device takes
             self._require_kinds({kind_of(weight) for weight in weights})
         return to_matrix(weights, layer.context, inputs_are_cut=spec.cut is not None and spec.cut.axis == 1)
@@ -168,16 +164,23 @@ class WeightLoader:
             module = wanted.name.removesuffix("weight")
             if (needed := self._needs(self._format, module)) is not None:
                 return self._claim_quantised(self._format, module, needed, wanted)
-        tensor = self._take(wanted.name, required=spec.required)
+        name = wanted.name
+        # Of two tied tensors, safetensors' own `save_model` keeps the one whose name sorts first: the head.
+        head = self._tied_heads.get(wanted.shape, "")
+        if isinstance(layer, Embedding) and name not in self._unclaimed and head in self._unclaimed:
+            name = head
+        tensor = self._take(name, required=spec.required)
         if tensor is None:
             return []
+        parts = list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer))
         if isinstance(layer, Embedding):
             self._embeddings.setdefault(wanted.shape, tensor)
-        elif (
-            isinstance(layer, OutputHead) and spec.is_matrix and not spec.required and wanted.shape in self._embeddings
-        ):
-            self._tied_heads.append((layer, tensor, wanted))  # many saves hold a copy of the embedding here
-        return list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer))
+        elif _is_tied_head(layer, spec) and (embedding := self._embeddings.get(wanted.shape)):
+            # Many saves hold a copy of the embedding here. With only headers to go by, the config is believed.
+            if not (tensor.is_downloaded and embedding.is_downloaded) or same_share(tensor, embedding, wanted):
+                return []
+            _logger.warning("%s says tie_word_embeddings, but %s differs; going by it", self._origin, tensor.name)
+        return parts
 
     def _needs(self, reader: WeightFormat, module: str) -> Collection[str] | None:
         first = bisect.bisect_left(self._sorted_names, module)
@@ -218,6 +221,10 @@ class WeightLoader:
             return True
         patterns = self._names.ignored + (_CACHE_SCALES if self._format else ())
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _is_tied_head(layer: WeightedLayer, spec: WeightSpec) -> bool:
+    return isinstance(layer, OutputHead) and not spec.required
 
 
 def _listing(names: Sequence[str], verb: str) -> str:

@@ -13,6 +13,13 @@ from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, WeightedLay
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightKind
 
 _KINDS: dict[str, WeightKind] = {"int8": "int8", "int4": "4bit"}
+# vLLM's other names for a stored format. Each picks a kernel there, which here is the platform's business.
+_OTHER_NAMES = {
+    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
+    "compressed-tensors": ("compressed_tensors",),
+    "fbgemm_fp8": ("fp8",),
+    "gptq": ("gptq_marlin", "gptq_bitblas", "auto_gptq", "moe_wna16"),
+}
 _GROUP = 32
 _GROUPS_AT_ONCE = 4096  # their float32 temporaries stay in a core's cache
 
@@ -90,21 +97,34 @@ class Quantizer:
 
 def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilities) -> Quantizer | None:
     """As in vLLM, `quantization` may also name the format that the checkpoint is in, which changes nothing."""
-    stored = (config.fields.get("quantization_config") or {}).get("quant_method")
-    if args.quantization in (None, stored):
-        return None
+    stored, asked = config.quant_method, args.quantization
+    if args.load_format == "bitsandbytes" and stored != "bitsandbytes":
+        raise ConfigurationError(
+            f"{args.model} was not saved by bitsandbytes, so leave out load_format='bitsandbytes'"
+            + ("" if stored else "; quantization='int4' rounds it to 4 bits as it loads")
+        )
     if stored:
+        if asked and asked.lower() not in (stored, *_OTHER_NAMES.get(stored, ())):
+            raise ConfigurationError(
+                f"{args.model} is quantised already ({stored}), so leave out quantization={asked!r}"
+            )
+        return _like_the_stored(config, capabilities) if args.load_format == "dummy" else None
+    if asked is None:
+        return None
+    if asked not in _KINDS:
         raise ConfigurationError(
-            f"{args.model} is quantised already ({stored}), so leave out quantization={args.quantization!r}"
+            f"quantization must be 'int8' or 'int4' for a checkpoint that is not quantised, not {asked!r}"
         )
-    if args.quantization not in _KINDS:
-        raise ConfigurationError(
-            f"quantization must be 'int8' or 'int4' for a checkpoint that is not quantised, not {args.quantization!r}"
-        )
-    if _KINDS[args.quantization] not in capabilities.weights:
+    if _KINDS[asked] not in capabilities.weights:
         kinds = ", ".join(capabilities.weights)
-        raise ConfigurationError(f"this device has no quantization={args.quantization!r}; its weights are {kinds}")
-    return Quantizer(_KINDS[args.quantization], capabilities.weights, integer_products=args.dtype != "float32")
+        raise ConfigurationError(f"this device has no quantization={asked!r}; its weights are {kinds}")
+    return Quantizer(_KINDS[asked], capabilities.weights, integer_products=args.dtype != "float32")
+
+
+def _like_the_stored(config: ModelConfig, capabilities: Capabilities) -> Quantizer | None:
+    """Random weights are for benchmarks, so they are made as narrow as the real ones."""
+    kind: WeightKind = "4bit" if config.stated_bits <= 4 else "int8"
+    return Quantizer(kind, capabilities.weights, integer_products=False) if kind in capabilities.weights else None
 
 
 def _best_scales(groups: Tensor, grid: _Grid) -> Tensor:

@@ -63,6 +63,17 @@ class ModelSource:
         """Whether a file is on this machine already."""
         return self._inside(relative).is_file()
 
+    def list_files(self) -> list[str]:
+        """Name the files at the top level: all of the hub's if it can be reached, and otherwise those that are here."""
+        names = [path.name for path in self.folder.iterdir() if not path.name.startswith(".")]
+        if not self._is_local and not huggingface_hub.is_offline_mode():
+            try:
+                token = self._hub_options["token"]
+                names = huggingface_hub.list_repo_files(self.name, revision=self.folder.name, token=token)
+            except Exception as error:
+                _logger.info("no list of files from %s: %s", self.name, one_line(error))
+        return sorted(name for name in names if "/" not in name)
+
     def fetch(self, relative: str) -> Path | None:
         """Return a file's path, downloading it if need be, or None if the model has no such file."""
         path = self._inside(relative)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hotshoe._errors import ModelLoadError, one_line
+from hotshoe._lfs import refuse_lfs_pointer
 from hotshoe.checkpoint.source import ModelSource
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -30,9 +31,9 @@ _TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
-_MAPS_PER_PICKLE = 16
+_FEWEST_MAPS = 16
+_MOST_BYTES_PER_MAP = 256 << 20
 _HEADERS_AT_ONCE = 8
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,22 @@ class StoredTensor:
     read: Callable[[], Tensor]
     """Map the tensor from its file. Only the pages that are then touched get read."""
 
+    @property
+    def is_downloaded(self) -> bool:
+        return self.read is not _not_downloaded
+
 
 def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: bool = False) -> dict[str, StoredTensor]:
     """List the tensors of the weight file in `folder`, or of all its shards, downloading them if need be."""
     names = _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES
     for name in names:
-        if shards := _shards(source, folder, name):
-            return _merged({shard: _list_file(_shard(source, shard, name)) for shard in shards})
-        if path := source.fetch(str(PurePosixPath(folder, name))):
+        whole, shards = str(PurePosixPath(folder, name)), _shards(source, folder, name)
+        if (not shards or not source.fetch(shards[0])) and (path := source.fetch(whole)):
             return _merged({name: _list_file(path)})
+        if shards:
+            return _merged({shard: _list_file(_shard(source, shard, f"{name}.index.json")) for shard in shards})
+    if files := _named_otherwise(source, folder):
+        return _merged({file: _list_file(_shard(source, file, "the hub")) for file in files})
     missing = PurePosixPath(folder, " or ".join(names))
     raise ModelLoadError(f"{source.name} has no weights: there is no {missing}{source.where_it_looked}")
 
@@ -67,13 +75,23 @@ def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
         header = source.fetch_header(file) if file.endswith(".safetensors") else None
         return None if header is None else [_from_header(*entry, _not_downloaded) for entry in header]
 
-    for name in _WEIGHT_FILES:
-        files = _shards(source, folder, name) or [str(PurePosixPath(folder, name))]
+    def all_listed(files: Sequence[str]) -> dict[str, StoredTensor] | None:
         with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
             found = {file: each for file, each in zip(files, pool.map(listed, files), strict=True) if each is not None}
-        if len(found) == len(files):
-            return _merged(found)
-    return None
+        return _merged(found) if len(found) == len(files) else None
+
+    for name in _WEIGHT_FILES:
+        shards = _shards(source, folder, name)
+        if tensors := (shards and all_listed(shards)) or all_listed([str(PurePosixPath(folder, name))]):
+            return tensors
+        if shards:
+            return None
+    return all_listed(_named_otherwise(source, folder)) or None
+
+
+def _named_otherwise(source: ModelSource, folder: str) -> list[str]:
+    """AutoGPTQ, for one, names its file after its settings, and writes no index."""
+    return [] if folder else [file for file in source.list_files() if file.endswith(".safetensors")]
 
 
 def _shards(source: ModelSource, folder: str, name: str) -> list[str]:
@@ -101,20 +119,19 @@ def _list_file(path: Path) -> list[StoredTensor]:
         return _list_safetensors(path) if path.suffix == ".safetensors" else _Pickle(path).tensors()
 
 
-def _shard(source: ModelSource, name: str, whole: str) -> Path:
+def _shard(source: ModelSource, name: str, lister: str) -> Path:
     path = source.fetch(name)
     if path is None:
-        raise ModelLoadError(
-            f"{source.name} lacks the shard {name}, which {whole}.index.json lists{source.where_it_looked}"
-        )
+        raise ModelLoadError(f"{source.name} lacks the shard {name}, which {lister} lists{source.where_it_looked}")
     return path
 
 
 def _list_safetensors(path: Path) -> list[StoredTensor]:
+    mapped = _MappedFile(path, lambda: safetensors.safe_open(path, "pt").get_tensor)
     with safetensors.safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it cannot be iterated)
         return [
-            _from_header(name, each.get_shape(), each.get_dtype(), partial(_read_safetensor, path, name))
+            _from_header(name, each.get_shape(), each.get_dtype(), partial(mapped.read, name))
             for name, each in slices.items()
         ]
 
@@ -132,20 +149,35 @@ def _bits(dtype: str) -> int:
     return int(width[0]) if width else 8
 
 
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    # Mapped anew for each tensor, so that pages already copied to the device do not stay resident.
-    with _explaining_damage(path), safetensors.safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
+class _MappedFile:
+    """What has been read stays resident until its whole map is dropped, so the file is mapped anew now and then.
+
+    Not for every tensor, since each time its header is parsed, and a mixture of experts has tens of thousands.
+    """
+
+    def __init__(self, path: Path, map_file: Callable[[], Callable[[str], Tensor]]) -> None:
+        self._path = path
+        self._map_file = map_file
+        self._get: Callable[[str], Tensor] | None = None
+        self._allowance = 0
+
+    def read(self, name: str) -> Tensor:
+        with _explaining_damage(self._path):
+            if self._get is None:
+                self._get = self._map_file()
+                self._allowance = min(self._path.stat().st_size // _FEWEST_MAPS, _MOST_BYTES_PER_MAP)
+            tensor = self._get(name).detach()
+        self._allowance -= tensor.nbytes
+        if self._allowance < 0:
+            self._get = None
         return tensor
 
 
 class _Pickle:
-    """A .bin file. Torch maps it whole, and what has been read stays resident until all of the map is dropped."""
+    """A .bin file."""
 
     def __init__(self, path: Path) -> None:
         self._path = self._mappable = path
-        self._mapped: dict[str, Tensor] = {}
-        self._allowance = 0
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
         if not is_zip:  # saves older than torch 1.6 cannot be mapped, and a copy of one can
@@ -158,8 +190,9 @@ class _Pickle:
                 raise ModelLoadError(f"{path} needs a copy in {self._mappable.parent}: {one_line(error)}") from error
 
     def tensors(self) -> list[StoredTensor]:
+        mapped = _MappedFile(self._path, lambda: self._load(self._mappable, mmap=True).__getitem__)
         return [
-            StoredTensor(name, tuple(tensor.shape), tensor.dtype, tensor.nbytes, partial(self._read, name))
+            StoredTensor(name, tuple(tensor.shape), tensor.dtype, tensor.nbytes, partial(mapped.read, name))
             for name, tensor in self._load(self._mappable, mmap=True).items()
         ]
 
@@ -174,17 +207,6 @@ class _Pickle:
             raise ModelLoadError(f"{self._path} is not a plain table of names and tensors")
         return content
 
-    def _read(self, name: str) -> Tensor:
-        if not self._mapped:
-            with _explaining_damage(self._path):
-                self._mapped = self._load(self._mappable, mmap=True)
-            self._allowance = self._path.stat().st_size // _MAPS_PER_PICKLE
-        tensor = self._mapped[name].detach()
-        self._allowance -= tensor.nbytes
-        if self._allowance < 0:
-            self._mapped = {}
-        return tensor
-
 
 @contextmanager
 def _explaining_damage(path: Path) -> Iterator[None]:
@@ -195,7 +217,5 @@ def _explaining_damage(path: Path) -> Iterator[None]:
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read: {one_line(error)}") from error
     except Exception as error:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelLoadError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from error
+        refuse_lfs_pointer(path)
         raise ModelLoadError(f"{path} is truncated or damaged ({one_line(error)}); download it again") from error

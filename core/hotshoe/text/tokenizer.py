@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotshoe._errors import InvalidRequestError, ModelLoadError, one_line
+from hotshoe._lfs import refuse_lfs_pointer
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 # Checkpoints' own tokenizer classes that add nothing to their files, and whose code is therefore never run.
@@ -21,18 +22,16 @@ class Encoded(NamedTuple):
 class Tokenizer:
     def __init__(self, folder: Path, name: str, config: Any, *, trust_remote_code: bool, lower_case: bool = False):
         # With no vocabulary, transformers would make an empty tokenizer and say nothing.
-        if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        files = [file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)]
+        if not files:
             raise ModelLoadError(f"{name} has no tokenizer files; name a folder or model that has them with tokenizer=")
-        from transformers import AutoTokenizer
-
         try:
             settings_file = folder / "tokenizer_config.json"
             settings = json.loads(settings_file.read_bytes()) if settings_file.is_file() else {}
-            runs_code = _runs_own_code(settings, folder, trust_remote_code)
-            self.transformers: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=runs_code, local_files_only=True
-            )
+            self.transformers: Any = _load(folder, config, settings, trust_remote_code)
         except Exception as error:
+            for file in filter(Path.is_file, files):
+                refuse_lfs_pointer(file)
             raise ModelLoadError(f"the tokenizer of {name} cannot be loaded: {one_line(error)}") from error
         self._backend = getattr(self.transformers, "backend_tokenizer", None)
         self._declares_eos = settings.get("add_eos_token") is True
@@ -112,6 +111,27 @@ class Tokenizer:
             raise ModelLoadError("do_lower_case needs a tokenizer that the tokenizers library can run")
         existing = [self._backend.normalizer] if self._backend.normalizer is not None else []
         self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+
+
+def _load(folder: Path, config: Any, settings: Mapping[str, Any], trusted: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    runs_code = _runs_own_code(settings, folder, trusted)
+    tokenizer: Any = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=runs_code, local_files_only=True
+    )
+    if (folder / "tokenizer.json").is_file():
+        # transformers picks a class by name, and that replaces the file's rules. Over another family's vocabulary
+        # it loses every space and says nothing.
+        spelt = tokenizer.decode(tokenizer.encode("a b c", add_special_tokens=False))
+        if len(spelt.split()) != 3 and not (runs_code and settings.get("auto_map")):
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    elif "add_bos_token" not in settings and (folder / "tokenizer.model").is_file():
+        # Llama's tokenizer added it by default when these were saved, and no longer does.
+        is_llamas = str(settings.get("tokenizer_class") or "llama").lower().startswith("llama")
+        if is_llamas and tokenizer.bos_token_id is not None:
+            tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _runs_own_code(settings: Mapping[str, Any], folder: Path, trusted: bool) -> bool:

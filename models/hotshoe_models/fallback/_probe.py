@@ -79,8 +79,8 @@ def _with_stand_ins(config: Any) -> Skeleton:
     for name, tensor in skeleton.whole.state_dict().items():
         if sum(size > 1 for size in tensor.shape) > 2:
             raise ModelLoadError(f"{name} is a stack of matrices, as in a mixture of experts")
-        if not tensor.ndim or not tensor.is_floating_point():
-            raise ModelLoadError(f"{name} is neither a matrix nor a vector of floats")
+        if not tensor.is_floating_point():
+            raise ModelLoadError(f"{name} does not hold floats")
     for name, buffer in skeleton.whole.named_buffers():
         if not buffer.is_meta and buffer.isnan().any():
             raise ModelLoadError(f"transformers does not say what {name} holds")

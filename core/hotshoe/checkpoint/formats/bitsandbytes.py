@@ -62,7 +62,7 @@ class BitsAndBytes(BuiltInFormat):
     def read(self, tensors: Mapping[str, Tensor], layout: Layout, window: Window) -> EightBitWeight | FourBitWeight:
         if "SCB" in tensors:
             if "weight_format" in tensors and tensors["weight_format"].item() != 0:
-                raise ValueError("its weight_format is a GPU's tiling, and only rows are supported; save it again")
+                raise ValueError("its weight_format is a device's tiling, and only rows are supported; save it again")
             weight = eight_bit_window(tensors["weight"], tensors["SCB"], layout, window)
             return replace(weight, scales=weight.scales / 127)
 

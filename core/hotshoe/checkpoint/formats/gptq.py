@@ -1,5 +1,6 @@
 """GPTQ and AWQ, which use the same names. Their tensors are transposed: inputs or groups first, then outputs."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ from hotshoe.checkpoint.layouts import Layout, Window, as_slice
 from hotshoe.plugin import EightBitWeight, FourBitWeight
 
 _TENSORS = ("qweight", "qzeros", "scales")
+_ONE_IN_EACH_NIBBLE = 0x11111111
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -54,6 +56,9 @@ class Gptq(_Transposed):
         require_option("checkpoint_format", self._variant, "gptq", "gptq_v2")
         require_option("is_marlin_format", config.get("is_marlin_format"), None, False)
         require_option("pack_dtype", config.get("pack_dtype"), None, "int32")
+        # These releases lowered a whole word of zero points at once, so that a zero borrowed from its neighbour.
+        writers = str((config.get("meta") or {}).get("quantizer"))
+        self._borrows = self._variant == "gptq" and bool(re.search(r"gptqmodel:[0-5]\.", writers))
         # `dynamic` has other settings for some layers. The tensors show which those are.
         self._settings = [config, *({**config, **other} for other in (config.get("dynamic") or {}).values() if other)]
         for settings in self._settings:
@@ -89,11 +94,15 @@ class Gptq(_Transposed):
             if (self._zeros(bytes_of(tensors["qzeros"], window.rows), 128) != 128).any():
                 raise ValueError("8-bit weights are supported only if they are symmetric")
             return EightBitWeight(values=signed_bytes(words, window), scales=scales, block=block)
+        if self._borrows:
+            zeros = nibbles_of(tensors["qzeros"] + _ONE_IN_EACH_NIBBLE, window.rows) - 1
+        else:
+            zeros = nibbles_of(tensors["qzeros"], window.rows)
         return FourBitWeight(
             codes=four_bit_codes(words, window, permutation),
             scales=scales,
             group_size=block[1],
-            zeros=per_group(self._zeros(nibbles_of(tensors["qzeros"], window.rows), 8).T & 15, layout, window),
+            zeros=per_group(self._zeros(zeros, 8).T & 15, layout, window),
             permutation=permutation,
         )
 
