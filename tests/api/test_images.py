@@ -9,7 +9,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hotshoe import LLM, AsyncLLM, ConfigurationError, InvalidRequestError, ModelLoadError
 from hotshoe.engine.image_feeder import ImageFeeder
@@ -124,12 +124,22 @@ def test_slicing_at_the_real_size_agrees_with_the_reference_and_stays_within_the
         assert 512 <= width * height // 14**2 <= slicer.most_patches
 
 
-def test_an_image_is_turned_upright():
+@pytest.mark.parametrize("orientation", range(10))
+def test_an_image_is_turned_upright(orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6  # to be turned clockwise
+    exif[0x0112] = orientation
     stored = file_of(WIDE, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(stored)))
+    assert expected.size == (WIDE.size[::-1] if 5 <= orientation <= 8 else WIDE.size)
     for given in (stored, Image.open(io.BytesIO(stored))):
-        assert np.array_equal(read_image(given), np.rot90(np.asarray(WIDE), -1))
+        assert np.array_equal(read_image(given), expected)
+
+
+def test_faulty_exif_data_does_not_spoil_a_sound_image():
+    clockwise, resolution_as_text = "0112 0003 00000001 00060000", "011a 0002 00000003 61620000"
+    odd = b"Exif\0\0MM\0*" + bytes.fromhex(f"00000008 0002 {clockwise} {resolution_as_text} 00000000")
+    assert np.array_equal(read_image(file_of(WIDE, exif=odd)), np.rot90(np.asarray(WIDE), -1))
+    assert np.array_equal(read_image(file_of(WIDE, exif=b"Exif\0\0nonsense")), WIDE)
 
 
 def with_clear_colour():
@@ -147,6 +157,8 @@ def with_clear_colour():
         (with_clear_colour(), (255, 255, 255)),
         (Image.new("1", (2, 2), 1), (255, 255, 255)),
         (file_of(Image.new("I;16", (2, 2), 0x8000)), (128, 128, 128)),
+        (Image.new("I", (2, 2), 0x8000), (128, 128, 128)),
+        (Image.new("I", (2, 2), 200), (200, 200, 200)),
         (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), (0, 255, 255)),
         (np.full((2, 2), 33, np.uint8), (33, 33, 33)),
         (file_of(Image.new("RGB", (2, 2), (1, 2, 3)), "WEBP", lossless=True), (1, 2, 3)),
@@ -168,6 +180,7 @@ def test_any_mode_becomes_rgb_on_white(given, colour):
         (about(picture(402, 2)), "at most 200 times the other"),
         (about("cat.png"), "must be a PIL image.*not str"),
         (about(np.zeros((3, 9, 9), np.float32)), "array of float32"),
+        (about(np.zeros((3, 9, 9), np.uint8)), r"must be \[height, width\] .* not \[3, 9, 9\]"),
         (about(*[WIDE] * 40), "before image .*the context is 512"),
         (about(*[SMALL] * 41), "limit_mm_per_prompt allows 40"),
         ({"prompt": "no marker", "multi_modal_data": {"image": SMALL}}, "1 image.* 0 time"),
