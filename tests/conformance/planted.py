@@ -230,6 +230,12 @@ class PromptsAssumedToStartAtZero(PortableGenerationRunner):
         return super().prepare(replace(step, positions=restarted) if step.query_lens.max() > 1 else step)
 
 
+@planted("engine/images", "after images, the generation runner")
+class ImageTokensClamped(PortableGenerationRunner):
+    def prepare(self, step):
+        return super().prepare(replace(step, token_ids=step.token_ids.clip(min=0)))
+
+
 @planted("platform/transfer", "int64")
 class NarrowsIntegers(PortableTransfer):
     def download(self, tensors):

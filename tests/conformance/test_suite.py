@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -52,9 +53,13 @@ def test_the_command(hotshoe, as_test_device):
         "conformance", "--device", as_test_device(BUGS["DroppedEpsilon"][0]), "--only", "ops/*_norm/float32"
     )
     assert outcome.status == 1
-    assert "FAILED  ops/rms_norm/float32: Ops.rms_norm([1, 64], [64], 0.05) is off by" in outcome.out
+    manual = (Path(__file__).parents[2] / "docs/conformance.md").read_text().splitlines()
+    (sample,) = (line for line in manual if line.startswith("FAILED"))
+    assert sample in outcome.out.splitlines()
     assert outcome.out.endswith("test does not conform: 2 passed, 2 failed, 0 skipped\n")
 
+
+def test_the_command_reports_in_json(hotshoe):
     outcome = hotshoe("conformance", "--device", "cpu", "--json")
     report = json.loads(outcome.out)
     assert (outcome.status, report["device"], report["conforms"]) == (0, "cpu", True)
@@ -75,3 +80,10 @@ def test_the_benchmark_runs_every_workload():
     rates = dict(_benchmark.benchmark(open_subject("cpu", None), narrow))
     assert list(rates) == ["single", "prefill", "serve"]
     assert min(rates.values()) > 0
+
+
+def test_a_benchmark_that_does_not_fit_loses_no_results(hotshoe, as_test_device):
+    outcome = hotshoe("conformance", "--device", as_test_device(Sound), "--only", "platform/*", "--benchmark", "--json")
+    assert outcome.status == 1
+    assert "memory" in outcome.err
+    assert [result["status"] for result in json.loads(outcome.out)["results"]] == ["passed"] * 3

@@ -1,14 +1,16 @@
 import json
 
 import pytest
+import torch
 
 from hotshoe.portable import PortableOps
 from tests.conformance.planted import BUGS, Sound
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 
 
 def verify(hotshoe, *arguments):
     outcome = hotshoe("verify", *arguments, "--json")
+    assert outcome.out, outcome.err
     verdict = json.loads(outcome.out)
     assert outcome.status == (0 if verdict["agrees"] else 1)
     return verdict
@@ -52,6 +54,34 @@ def test_the_first_layer_to_go_wrong_is_named(hotshoe, as_test_device, tiny_llam
 def test_a_planted_bug_is_located(hotshoe, request, as_test_device, bug, model, layer, op):
     found = verify(hotshoe, request.getfixturevalue(model), "--device", as_test_device(BUGS[bug][0]))["divergence"]
     assert (found["layer"], found["op"]) == (layer, op)
+
+
+def test_a_devices_own_mixture_of_experts_is_what_is_checked(hotshoe, as_test_device, tmp_path):
+    folder = families.save(tmp_path / "model", "qwen3-moe")
+    assert verify(hotshoe, folder, "--device", "cpu")["agrees"]
+    found = verify(hotshoe, folder, "--device", as_test_device(BUGS["SharesAlwaysRenormalised"][0]))["divergence"]
+    assert (found["layer"], found["op"]) == ("layers.1.mlp", "experts")
+
+
+def test_a_tie_between_experts_may_go_either_way(hotshoe, as_test_device, tmp_path):
+    class Ops(PortableOps):
+        def experts(self, weights):
+            mix = super().experts(weights)
+            return lambda x, logits: mix(x, logits + torch.tensor([1e-6, 0, 0, 1e-6]))
+
+    def level_the_routers(tensors):
+        for name in (name for name in tensors if name.endswith("gate.weight")):
+            tensors[name].zero_()
+
+    folder = families.save(tmp_path / "model", "mixtral")
+    checkpoints.edit_tensors(folder, level_the_routers)
+    platform = type("OtherWay", (Sound,), {"ops": lambda self, precision: Ops(self.device, precision)})
+    assert verify(hotshoe, folder, "--device", as_test_device(platform))["divergence"]["layer"] == "the whole model"
+
+
+@pytest.mark.parametrize("family", ["gemma2", "olmo2"])
+def test_other_kinds_of_model_agree(hotshoe, tmp_path, family):
+    assert verify(hotshoe, families.save(tmp_path, family), "--device", "cpu")["agrees"]
 
 
 def test_an_overflow_is_blamed_on_the_dtype_or_on_the_weights(hotshoe, as_test_device, llama_copy):

@@ -34,21 +34,25 @@ def conformance(
         tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
         print(f"\n{report.device} {verdict}: {tally}")
 
-    rates = {}
-    if benchmark and not report.failures:
-        from hotshoe.conformance import _benchmark
-
-        for workload, rate in _benchmark.benchmark(open_subject(chosen.get("device"), chosen.get("additional_config"))):
-            rates[workload] = round(rate, 1)
-            if not as_json:
-                print(
-                    f"{workload}: {rate:.1f} tokens/s with random weights of {_benchmark.SHAPE_NAME}'s shape",
-                    flush=True,
-                )
-    if as_json:
-        print(json.dumps({**asdict(report), "conforms": report.conforms, "tokens_per_second": rates or None}, indent=2))
+    rates: dict[str, float] = {}
+    try:
+        if benchmark and not report.failures:
+            _time_workloads(chosen, rates, quiet=as_json)
+    finally:  # the checks' results stand even if the benchmark's model does not fit
+        if as_json:
+            extras = {"conforms": report.conforms, "tokens_per_second": rates or None}
+            print(json.dumps(asdict(report) | extras, indent=2))
     if report.failures:
         raise typer.Exit(1)
+
+
+def _time_workloads(chosen: dict[str, Any], rates: dict[str, float], *, quiet: bool) -> None:
+    from hotshoe.conformance import _benchmark
+
+    for workload, rate in _benchmark.benchmark(open_subject(chosen.get("device"), chosen.get("additional_config"))):
+        rates[workload] = round(rate, 1)
+        if not quiet:
+            print(f"{workload}: {rate:.1f} tokens/s with random weights of {_benchmark.SHAPE_NAME}'s shape", flush=True)
 
 
 def _print_result(result: CheckResult) -> None:

@@ -14,7 +14,6 @@ from hotshoe.conformance._agreement import generate, require_same_logprobs, requ
 from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
 from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
 from hotshoe.engine.generation_flow import GenerationFlow
-from hotshoe.engine.generation_intake import GenerationIntake
 from hotshoe.plugin import Task
 
 _NEW_TOKENS = 6
@@ -140,10 +139,9 @@ class _Scenarios:
     def images(self) -> None:
         """Features stand in for tokens with negative ids, in a prompt that is cut into chunks."""
         ours = self._engine(max_num_seqs=2, max_model_len=48)
-        intake = ours.runtime.intake
-        assert isinstance(intake, GenerationIntake)
+        text = f"{ours.runtime.generation().image_marker}" * 2
         noise = [torch.randint(256, shape, dtype=torch.uint8).numpy() for shape in ((60, 80, 3), (90, 50, 3))]
-        prompt = {"prompt": f"{intake.image_marker}" * 2, "multi_modal_data": {"image": [*map(Image.fromarray, noise)]}}
+        prompt = {"prompt": text, "multi_modal_data": {"image": [*map(Image.fromarray, noise)]}}
         # Token ids cannot stand for an image, so both engines are made to say the same instead.
         params = _params(allowed_token_ids=[7], max_tokens=3)
         reference = self._subject.engine(self._config, "generate", on_reference=True)
@@ -151,10 +149,8 @@ class _Scenarios:
         tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
         for row, expected_row in zip(found or (), expected or (), strict=True):
             error = abs(row[7].logprob - expected_row[7].logprob)
-            require(
-                error <= tolerance,
-                f"after images, the generation runner has a logprob that is off by {error:.2g}; {tolerance:g} is allowed",
-            )
+            fault = f"after images, the generation runner has a logprob that is off by {error:.2g}"
+            require(error <= tolerance, f"{fault}; {tolerance:g} is allowed")
 
     def pool(self, *, brief: bool) -> None:
         prompts, context = (_prompts(19, 1, 30), 32) if brief else (_prompts(19, 1, 40, 7, 19), 64)

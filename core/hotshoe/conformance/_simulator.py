@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from hotshoe._errors import DeviceError
@@ -72,7 +72,10 @@ class Simulator:
 
         def replay() -> None:
             for operation, args, kwargs, recorded in tape:
-                for old, new in zip(_tensors(recorded), _tensors(operation(*args, **kwargs)), strict=True):
+                outputs = operation(*args, **kwargs)
+                if operation.namespace == "c10d":  # a collective on the host runs in the background
+                    torch.distributed.Work.unbox(outputs[-1] if isinstance(outputs, tuple) else outputs).wait()
+                for old, new in zip(_tensors(recorded), _tensors(outputs), strict=True):
                     if old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
@@ -81,15 +84,17 @@ class Simulator:
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         packet, tensors = operation.overloadpacket, _tensors((args, kwargs))
         wrappers = {id(each.on_host): each for each in tensors if isinstance(each, _DeviceTensor)}
-        strangers = [each for each in tensors if each.device.type != self.name and each.ndim]
+        strangers = [each for each in tensors if type(each) is not _DeviceTensor and each.ndim]
+        strangers = [each for each in strangers if each.device.type != self.name]
         if strangers and packet not in _COPIES:
             raise RuntimeError(f"{operation} was given tensors on both {self.name} and {strangers[0].device}")
         target = kwargs.get("device") or (args[0].device if packet is _aten.copy_ else self.device)
-        leaves = torch.device(target).type != self.name
-        host_args, host_kwargs = pytree.tree_map(self._to_host, (args, kwargs))
+        leaves = target is not self.device and torch.device(target).type != self.name
+        host_args, host_kwargs = _map(self._to_host, args), _map(self._to_host, kwargs)
         result = operation(*host_args, **host_kwargs)
 
-        if not any(isinstance(each, FakeTensor) for each in _tensors((host_args, result))):  # else only being traced
+        touched = _tensors((host_args, result))
+        if not any(isinstance(each, FakeTensor) for each in touched):  # else only being traced
             waits = leaves or isinstance(result, bool | int | float) or _waits_for_values(operation, args)
             self.syncs += waits
             if self._tape is not None:
@@ -99,10 +104,10 @@ class Simulator:
             if packet in _UNINITIALISED and result.is_floating_point():
                 result.fill_(torch.nan)
             elif not (operation.is_view or leaves or strangers or _is_plain_copy(operation, args)):
-                self.shapes.add((str(operation), *((each.shape, each.dtype) for each in _tensors((args, result)))))
+                self.shapes.add((operation, *((each.shape, each.dtype) for each in touched)))
             if not leaves:
                 self._count_memory(result)
-        return result if leaves else pytree.tree_map_only(Tensor, lambda each: self._wrap(each, wrappers), result)
+        return result if leaves else _map(lambda each: self._wrap(each, wrappers), result)
 
     def _kernel(self, operation: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.run(operation, args, kwargs)
@@ -117,7 +122,9 @@ class Simulator:
             return value.cpu()
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
-    def _wrap(self, inner: Tensor, wrappers: dict[int, _DeviceTensor]) -> Tensor:
+    def _wrap(self, inner: Any, wrappers: dict[int, _DeviceTensor]) -> Any:
+        if not isinstance(inner, Tensor):
+            return inner
         wrapper = wrappers.get(id(inner))
         if wrapper is None:
             return _DeviceTensor(inner, self.device)
@@ -176,8 +183,25 @@ class _DeviceTensor(Tensor):
         return f"{self.on_host!r} on {self.device}"
 
 
+# An operation's arguments nest only in these, and torch's pytree would cost more than all the rest of `run`.
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return type(tree)([_map(function, each) for each in tree])
+    if isinstance(tree, dict):
+        return {name: _map(function, each) for name, each in tree.items()}
+    return function(tree)
+
+
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found = []
+    for each in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else (tree,):
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple, dict)):
+            found += _tensors(each)
+    return found
 
 
 def _is_plain_copy(operation: Any, args: Any) -> bool:
@@ -195,4 +219,9 @@ def _is_plain_copy(operation: Any, args: Any) -> bool:
 def _waits_for_values(operation: Any, args: Any) -> bool:
     if operation.overloadpacket in _INDEXING:  # a mask hides a call to nonzero
         return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return _depends_on_values(operation)
+
+
+@cache
+def _depends_on_values(operation: Any) -> bool:
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operation.tags))

@@ -33,6 +33,7 @@ from hotshoe.engine.startup import start
 from hotshoe.plugin import (
     AttentionBackend,
     AttentionSpec,
+    ExpertWeights,
     GenerationSetup,
     GenerationStep,
     Matrix,
@@ -178,6 +179,8 @@ class _WatchedOps:
             own, reference = getattr(ours, op), getattr(theirs, op)
             if op in _MATRIX_OPS:
                 setattr(self, op, partial(_WatchedMatrix, watcher, own, reference))
+            elif op == "experts":
+                setattr(self, op, partial(_watched_experts, watcher, ours, theirs))
             elif op in _UNCOMPARED_OPS:
                 setattr(self, op, own)
             else:
@@ -186,18 +189,42 @@ class _WatchedOps:
 
 class _WatchedMatrix(Matrix):
     def __init__(self, watcher: _Watcher, ours: Callable[[Any], Matrix], theirs: Callable[[Any], Matrix], weight: Any):
-        self._watcher, self._theirs, self._ours = watcher, theirs(weight), ours(weight)
-        self._tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
+        self._watcher, self.theirs, self.ours = watcher, theirs(weight), ours(weight)
+        self.tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
         if getattr(weight, "integer_products", False):
-            self._tolerance += INTEGER_TOLERANCE
+            self.tolerance += INTEGER_TOLERANCE
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return cast(
-            Tensor, self._watcher.call("linear", self._ours.linear, self._theirs.linear, self._tolerance, x, bias)
-        )
+        return cast(Tensor, self._watcher.call("linear", self.ours.linear, self.theirs.linear, self.tolerance, x, bias))
 
     def rows(self, ids: Tensor) -> Tensor:
-        return cast(Tensor, self._watcher.call("embedding", self._ours.rows, self._theirs.rows, self._tolerance, ids))
+        return cast(Tensor, self._watcher.call("embedding", self.ours.rows, self.theirs.rows, self.tolerance, ids))
+
+
+def _watched_experts(
+    watcher: _Watcher, ours: Ops, theirs: Ops, weights: ExpertWeights
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """A fused mixture reads its matrices in the device's own layout, so it is given them unwatched."""
+    matrices = [each for each in (*weights.gate_up, *weights.down) if isinstance(each, _WatchedMatrix)]
+    count = len(weights.down)
+    if len(matrices) < 2 * count:  # some are joined from several, which are watched one by one
+        return ours.experts(weights)
+    on_device, on_reference = tuple(each.ours for each in matrices), tuple(each.theirs for each in matrices)
+    own = ours.experts(replace(weights, gate_up=on_device[:count], down=on_device[count:]))
+    reference = theirs.experts(replace(weights, gate_up=on_reference[:count], down=on_reference[count:]))
+    tolerance = 2 * max(each.tolerance for each in matrices)  # one product follows another
+
+    def mix(x: Tensor, logits: Tensor) -> Tensor:
+        result = own(x, logits)
+
+        def expected(x: Tensor, logits: Tensor) -> Tensor:
+            # Logits of 16 bits often tie for the last place, and then either expert is right.
+            tied = (logits >= logits.topk(weights.chosen).values[:, -1:]).sum(-1, keepdim=True) > weights.chosen
+            return torch.where(tied, on_host(result).nan_to_num(), reference(x, logits))
+
+        return cast(Tensor, watcher.call("experts", lambda *_: result, expected, tolerance, x, logits))
+
+    return mix
 
 
 class _WatchedAttention(AttentionBackend[Any]):

@@ -36,3 +36,9 @@ def test_a_decoder_in_half_precision(tmp_path, name):
     expected = reference_logits(tmp_path, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     ours = [row[token].logprob for row, token in zip(result.prompt_logprobs[1:], ids[1:], strict=True)]
     assert ours == pytest.approx(expected.tolist(), abs=0.05)
+
+
+def test_verify_follows_a_quantised_mixture_of_experts(hotshoe, tmp_path):
+    outcome = hotshoe("verify", families.save(tmp_path, "mixtral"), "--device", "sim", "--quantization", "int8")
+    assert outcome.status == 0, outcome
+    assert "agrees with the portable float32 path" in outcome.out
