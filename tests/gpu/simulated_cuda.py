@@ -58,6 +58,7 @@ class SimulatedCuda(TorchFunctionMode):
             "device_count": lambda: count,
             "get_device_properties": lambda device: ([properties] * count)[device.index],
             "device": lambda device: self._on_card(device.index),
+            "set_device": lambda device: setattr(self, "_current", device.index),
             "device_of": lambda tensor: self._on_card(card_of(tensor)),
             "Stream": lambda: self._new_stream(self._current, side=True),
             "current_stream": lambda device=None: self._new_stream(device.index if device else self._current),

@@ -17,6 +17,8 @@ PARTS = [
     ("cuda", "sm90", "attention/*/bfloat16"),
     ("rocm", "gfx942", "attention/paged/stale-slots"),
     ("rocm", "gfx942", "models/Llama/generate/bfloat16"),
+    ("cuda", "sm80", "models/Mixtral/generate/*"),
+    ("cuda", "sm80", "models/Fallback/generate/*"),
     ("cuda", "sm80", "engine/p*"),
 ]
 WHOLE = [("cuda", "sm90", "*"), ("rocm", "gfx942", "*")]

@@ -1,5 +1,6 @@
 """Finding cards and describing them, against stand-ins."""
 
+import os
 import subprocess
 import sys
 
@@ -149,3 +150,16 @@ def test_peak_bytes_is_the_works_own(simulate):
     take(9000)
     _held = take(500)
     assert platform.peak_bytes(lambda: len(take(300)) + len(take(200))) == 300
+
+
+@VENDORS
+@pytest.mark.parametrize(("interface", "expected"), [("lo", "lo"), (None, "eth7")])
+def test_a_rank_joins_on_its_own_card_and_one_host_stays_on_loopback(
+    simulate, monkeypatch, name, card, interface, expected
+):
+    simulate(card, count=2)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth7")
+    platform = opened(f"{name}:1")
+    platform.join_ranks(interface)
+    assert (torch.cuda.current_stream().card, os.environ["NCCL_SOCKET_IFNAME"]) == (1, expected)
+    assert (platform.capabilities().collectives, platform.ray_resource) == ("nccl", "GPU")

@@ -6,9 +6,12 @@ import torch
 from transformers import AutoModel
 
 from hotshoe import LLM, EngineError
+from hotshoe.plugin import StepSize
 from hotshoe_triton import _graphs
 from hotshoe_triton._runner import GraphRunner
 from hotshoe_triton._transfer import PinnedTransfer
+from hotshoe_triton.platform import TritonPlatform
+from tests.support import families
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, reference_logits
 
 pytestmark = pytest.mark.slow
@@ -74,6 +77,18 @@ def test_enforce_eager_captures_and_reserves_nothing(simulate, tiny_llama):
     check_generation(llm, tiny_llama, lengths=(5,), tokens=(3,))
     assert not cuda.captures
     assert "graphs" not in llm._calls.runtime.plan.summary
+
+
+def test_more_is_held_back_for_the_graphs_of_more_experts(simulate, tmp_path, monkeypatch):
+    def reserved(experts):
+        folder = families.save(tmp_path / str(experts), "mixtral", num_local_experts=experts)
+        runner = LLM(folder, device="cuda", **SMALL)._calls.runtime.engine._executor._runner
+        return runner.reserved_bytes(StepSize(tokens=32, sequences=4, context=64))
+
+    simulate("sm80")
+    monkeypatch.setattr(GraphRunner, "warm_up", lambda self, size: None)
+    monkeypatch.setattr(TritonPlatform, "peak_bytes", lambda self, work: None)
+    assert reserved(8) > reserved(2)
 
 
 def test_two_engines_keep_to_their_own_cards(simulate, tiny_llama):

@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+from torch import nn
+
 from hotshoe.plugin import GenerationResult, GenerationSetup, GenerationStep, SchedulingLimits, StepHandle, StepSize
 from hotshoe.portable import Buckets, PortableGenerationRunner, blank_generation_step, pad_decodes
 from hotshoe_triton._graphs import DecodeGraphs
@@ -7,9 +9,10 @@ from hotshoe_triton.chip import FEW_ROWS
 
 _MOST_PADDING = 32
 _CHEAP_TOKENS = 32  # on the low side for any card, since a draft also costs the overlap of one step
-# Estimates, not measurements: the allocator's rounding and a BLAS workspace, and the driver's record of one layer.
+# Estimates, not measurements: the allocator's rounding and a BLAS workspace, and the driver's record of a module's
+# kernels. Layers would be no measure, since each of a layer's experts has kernels of its own.
 _POOL_BYTES = 64 << 20
-_LAYER_GRAPH_BYTES = 128 << 10
+_MODULE_GRAPH_BYTES = 12 << 10
 
 
 class GraphRunner(PortableGenerationRunner):
@@ -29,7 +32,8 @@ class GraphRunner(PortableGenerationRunner):
             return 0
         tables = 4 * -(-size.context // cache.block_size)
         workspace = max((setup.attention.workspace_bytes(spec, size) for spec in set(cache.layers)), default=0)
-        graphs = len(_buckets(size).sizes) * len(cache.layers) * _LAYER_GRAPH_BYTES
+        assert isinstance(setup.model, nn.Module)
+        graphs = len(_buckets(size).sizes) * len(list(setup.model.modules())) * _MODULE_GRAPH_BYTES
         return size.sequences * (setup.activation_bytes_per_token + tables) + workspace + graphs + _POOL_BYTES
 
     def warm_up(self, size: StepSize) -> None:
