@@ -79,13 +79,15 @@ class HpuAttention(AttentionBackend[_Prompt | _Decodes]):
     ) -> Tensor:
         keys, values = cache
         assert metadata.slots is not None
-        keys.flatten(0, 1).index_copy_(0, metadata.slots, key)
-        values.flatten(0, 1).index_copy_(0, metadata.slots, value)
+        keys.index_copy_(0, metadata.slots, key)
+        values.index_copy_(0, metadata.slots, value)
         if isinstance(metadata, _Decodes):
             return _attend_blocks(query, keys, values, metadata, spec)
         if metadata.context_blocks is not None:
-            key = torch.cat((keys.index_select(0, metadata.context_blocks).flatten(0, 1), key))
-            value = torch.cat((values.index_select(0, metadata.context_blocks).flatten(0, 1), value))
+            blocks = metadata.context_blocks
+            block_size = (len(metadata.key_positions) - len(key)) // len(blocks)
+            key = torch.cat((_gather(keys, blocks, block_size).flatten(0, 1), key))
+            value = torch.cat((_gather(values, blocks, block_size).flatten(0, 1), value))
         return _attend_prompt(query, key, value, metadata, spec)
 
     def cacheless(
@@ -101,6 +103,10 @@ class HpuAttention(AttentionBackend[_Prompt | _Decodes]):
         decodes = gathered * (3 * spec.kv_heads * spec.head_size + 3 * spec.heads)
         prompt = 2 * min(size.tokens, size.context) * context * (3 if spec.soft_cap is None else 3 * spec.heads)
         return 4 * max(decodes, prompt)
+
+
+def _gather(slots: Tensor, blocks: Tensor, block_size: int) -> Tensor:
+    return slots.view(-1, block_size, *slots.shape[1:]).index_select(0, blocks)
 
 
 def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, prompt: _Prompt, spec: AttentionSpec) -> Tensor:
@@ -122,10 +128,10 @@ def _attend_prompt(query: Tensor, key: Tensor, value: Tensor, prompt: _Prompt, s
 
 def _attend_blocks(query: Tensor, keys: Tensor, values: Tensor, decodes: _Decodes, spec: AttentionSpec) -> Tensor:
     """Every block scores its owner's query at once; the blocks of a sequence then share one softmax."""
-    owners = decodes.owners
+    owners, blocks, block_size = decodes.owners, decodes.blocks, decodes.key_positions.shape[1]
     visible = visible_keys(decodes.positions.index_select(0, owners)[:, None], decodes.key_positions, spec)
-    key = keys.index_select(0, decodes.blocks).permute(0, 2, 3, 1)
-    value = values.index_select(0, decodes.blocks).masked_fill(~visible[:, 0, :, None, None], 0).transpose(1, 2)
+    key = _gather(keys, blocks, block_size).permute(0, 2, 3, 1)
+    value = _gather(values, blocks, block_size).masked_fill(~visible[:, 0, :, None, None], 0).transpose(1, 2)
 
     grouped: Tensor = query.unflatten(1, (spec.kv_heads, -1))
     scores = (grouped.index_select(0, owners) @ key).float() * spec.scale  # [blocks, kv heads, group, block size]

@@ -2,25 +2,35 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from hotshoe.plugin import AttentionSpec, CacheSpec
 from hotshoe.portable import PortableCache
 
 
 class HpuCache(PortableCache):
-    """Each layer is a pair of tensors, keys and values, of [blocks, block size, kv heads, head size]."""
+    """Each layer is a pair of tensors, keys and values, of [slots, kv heads, head size].
+
+    A step writes to the tensors themselves. Through a view, a graph compiler may copy a whole layer to write one slot.
+    """
 
     spare_blocks = 1  # padding is really written, so it needs a place
 
     def __init__(self, spec: CacheSpec) -> None:
         super().__init__(replace(spec, layers=tuple(layer for layer in spec.layers for _ in ("keys", "values"))))
+        self._slots: list[Tensor] = []
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size, layer.kv_heads, layer.head_size)
 
+    def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        self._slots.clear()
+        self._slots += super().new_storage([(blocks * size, *slot) for blocks, size, *slot in shapes])
+        return [tensor.view(shape) for tensor, shape in zip(self._slots, shapes, strict=True)]
+
     @property
     def layers(self) -> Sequence[Any]:
-        tensors = super().layers
-        return list(zip(tensors[::2], tensors[1::2], strict=True))
+        return list(zip(self._slots[::2], self._slots[1::2], strict=True))
 
     def allocate(self, blocks: int, host_blocks: int) -> None:
         super().allocate(blocks, host_blocks)

@@ -16,7 +16,7 @@ from hotshoe.plugin import (
 )
 from hotshoe.portable import PortablePlatform
 from hotshoe_hpu._attention import HpuAttention
-from hotshoe_hpu._bridge import hpu
+from hotshoe_hpu._bridge import hpu, is_lazy, mark_step
 from hotshoe_hpu._cache import HpuCache
 from hotshoe_hpu._ops import HpuOps
 from hotshoe_hpu._runners import HpuGenerationRunner, HpuPoolingRunner
@@ -37,6 +37,7 @@ class HpuPlatform(PortablePlatform):
                 f"graph_memory must be a share of the free memory, from 0 to under 1, not {share!r}"
             )
         _bind_card(config.index)
+        self._is_lazy = is_lazy()
         self._graph_bytes = int(share * self.memory().available)
 
     @property
@@ -51,6 +52,10 @@ class HpuPlatform(PortablePlatform):
         if interface is not None:
             os.environ["HCCL_SOCKET_IFNAME"] = interface
         importlib.import_module("habana_frameworks.torch.distributed.hccl")  # which registers the backend
+
+    def before_collective(self) -> None:
+        if self._is_lazy:
+            mark_step()  # the bridge's lazy collectives go wrong with work pending
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

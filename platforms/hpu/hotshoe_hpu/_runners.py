@@ -63,9 +63,10 @@ def _speed_up(setup: RunnerSetup) -> Callable[[Batch], Tensor]:
     if setup.enforce_eager:
         return model
 
-    # Block by block: they share one graph for each shape, so warm-up does not grow with depth.
+    # Block by block: they share one graph for each shape, so warm-up does not grow with depth. It is no error if
+    # a block takes several: the bridge bars collectives from graphs, and transformers' code may not trace whole.
     for block in (block for blocks in model.modules() if isinstance(blocks, nn.ModuleList) for block in blocks):
-        block.compile(backend="hpu_backend", fullgraph=True, dynamic=False)
+        block.compile(backend="hpu_backend", dynamic=False)
 
     def run_compiled(batch: Batch) -> Tensor:
         hidden: Tensor = _with_many_graphs(partial(model, batch))

@@ -1,5 +1,8 @@
+import os
+
 import numpy as np
 import pytest
+from torch._dynamo.utils import counters
 
 from hotshoe import LLM
 from hotshoe.conformance import run_checks
@@ -14,14 +17,33 @@ def compiled_so_far(bridge):
     return len(bridge.simulator.shapes), bridge.calls["compilations"], bridge.calls["graph captures"]
 
 
-def test_it_conforms(mode, bridge):
+def test_it_conforms_in_lazy_mode(bridge):
+    bridge.Machine.lazy = True
     bridge.calls.clear()
     report = run_checks("hpu")
     assert report.failures == []
     assert report.conforms
     assert {result.status for result in report.results} == {"passed"}
-    used = {"compiled": {"compilations"}, "lazy": {"graph captures", "graph replays", "mark_step"}}
-    assert set(bridge.calls) == used[mode]
+    assert set(bridge.calls) == {"graph captures", "graph replays", "mark_step"}
+
+
+# Only whole engines depend on the mode. Tracing is slow, so one model stands for each kind of block.
+COMPILED = [
+    "models/Llama/*",
+    "models/Bert/*",
+    "models/Mixtral/generate/*",
+    "models/Fallback/generate/*",
+    "engine/[ps]*",
+]
+
+
+@pytest.mark.parametrize("only", ["*"] if os.environ.get("HOTSHOE_WHOLE_SUITE") else COMPILED)
+def test_it_conforms_when_compiled_and_each_block_is_one_graph(bridge, only):
+    bridge.calls.clear()
+    counters.clear()
+    assert [result for result in run_checks("hpu", only=only).results if result.status != "passed"] == []
+    assert set(bridge.calls) <= {"compilations"}
+    assert not counters["graph_break"]
 
 
 def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, tiny_llama):

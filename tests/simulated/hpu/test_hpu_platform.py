@@ -19,7 +19,7 @@ def test_it_is_the_default_when_there_is_a_card_and_probing_takes_none(bridge):
     assert Plugins().choose(None).spec.name == "hpu"
     assert not bridge.Machine.initialised
     assert (os.environ["PT_HPU_LAZY_MODE"], os.environ["PT_HPU_WEIGHT_SHARING"]) == ("0", "1")
-    assert open_platform().capabilities().collectives == "hccl"
+    assert (open_platform().capabilities().collectives, open_platform().ray_resource) == ("hccl", "HPU")
 
 
 def test_with_no_card_it_says_so(bridge):

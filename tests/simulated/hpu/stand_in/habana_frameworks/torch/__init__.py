@@ -56,6 +56,8 @@ def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dr
 def _backend(graph, example_inputs):
     require(not Machine.lazy, "torch.compile exists only in eager mode")
     require(not any(isinstance(each, torch.SymInt) for each in example_inputs), "dynamic shapes fail to compile")
+    writes = (node for node in graph.graph.nodes if node.target == "index_copy_")
+    require(all(node.args[0].op == "placeholder" for node in writes), "the cache is written through a view")
     calls["compilations"] += 1
     return graph.forward
 
