@@ -187,21 +187,22 @@ def test_a_header_is_not_parsed_again_for_each_of_its_tensors(tmp_path, monkeypa
     tensors, opened, safe_open = list_tensors(ModelSource(str(tmp_path))), [], safetensors.safe_open
     monkeypatch.setattr(safetensors, "safe_open", lambda *args: opened.append(args) or safe_open(*args))
     assert [tensors[f"experts.{i}.weight"].read()[-1] for i in range(1000)] == list(range(1000))
-    assert 1 < len(opened) < 20
+    assert 1 < len(opened) < 100
 
 
-@pytest.fixture(scope="module")
-def large_llama(tmp_path_factory):
-    """About 100 MB in bfloat16, of which no tensor has more than 2."""
-    folder = tmp_path_factory.mktemp("large")
+def save_deep_llama(folder, layers, weight_format=None):
+    """Each layer has 4 million weights, and no tensor more than a million."""
     checkpoints.save_llama(
         folder, hidden_size=512, intermediate_size=2048, num_attention_heads=8, head_dim=64, num_hidden_layers=1
     )
-    checkpoints.edit_json(folder / "config.json", num_hidden_layers=14, dtype="bfloat16")
+    if weight_format:
+        quantised.quantise(folder, weight_format)
+    checkpoints.edit_json(folder / "config.json", num_hidden_layers=layers, dtype="bfloat16")
 
     def deepen(tensors):
         for name, tensor in list(tensors.items()):
-            tensors.update({name.replace(".0.", f".{index}."): tensor.bfloat16() for index in range(14)})
+            copy = tensor.clone if weight_format else tensor.bfloat16
+            tensors.update({name.replace(".0.", f".{index}."): copy() for index in range(layers)})
 
     checkpoints.edit_tensors(folder, deepen)
     return folder
@@ -212,9 +213,17 @@ def resident(which):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
-@pytest.mark.parametrize(("form", "shards"), [("safetensors", 1), ("bin", 1), ("bin", 3)])
-def test_loading_takes_little_more_memory_than_the_model(large_llama, tiny_llama, tmp_path, form, shards):
-    folder = shutil.copytree(large_llama, tmp_path / "model")
+@pytest.mark.parametrize(
+    ("form", "shards", "layers", "weight_format"),
+    [
+        ("safetensors", 1, 14, None),
+        ("bin", 1, 14, None),
+        ("bin", 3, 14, None),
+        ("safetensors", 2, 80, "gptq-act-order"),
+    ],
+)
+def test_loading_takes_little_more_memory_than_the_model(tiny_llama, tmp_path, form, shards, layers, weight_format):
+    folder = save_deep_llama(tmp_path / "model", layers, weight_format)
     resave(folder, form, shards)
     sizes = [tensor.size for tensor in list_tensors(ModelSource(str(folder))).values()]
     options = dict(max_model_len=16, max_num_batched_tokens=16, max_num_seqs=1, kv_cache_memory_bytes=1 << 20)
@@ -223,6 +232,7 @@ def test_loading_takes_little_more_memory_than_the_model(large_llama, tiny_llama
     ctypes.CDLL(None).malloc_trim(0)  # or the load could hide in memory that is free but resident
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
-    with LLM(folder, **options):
+    with LLM(folder, **options) as llm:
         peak = resident("VmHWM") - before
-    assert 0.9 * sum(sizes) < peak < 1.25 * sum(sizes) + max(sizes)
+        loaded = llm._calls.runtime.plan.weights if weight_format else sum(sizes)  # its scales are widened
+    assert 0.9 * sum(sizes) < peak < 1.25 * loaded + max(sizes)

@@ -31,7 +31,7 @@ _TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
-_FEWEST_MAPS = 16
+_FEWEST_MAPS = 64
 _MOST_BYTES_PER_MAP = 256 << 20
 _HEADERS_AT_ONCE = 8
 

@@ -1,13 +1,14 @@
 """A model's tokenizer and chat template, safe to use from several threads."""
 
 import json
-import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotshoe._errors import InvalidRequestError, ModelLoadError, one_line
 from hotshoe._lfs import refuse_lfs_pointer
+from hotshoe.text.shared_setting import SharedSetting
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 # Checkpoints' own tokenizer classes that add nothing to their files, and whose code is therefore never run.
@@ -40,8 +41,8 @@ class Tokenizer:
         added = self.transformers.added_tokens_decoder
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
-        # Encoding sets the backend's truncation, which must not happen in two threads at once.
-        self._encoding = threading.Lock()
+        # Encoding sets the backend's truncation, which must not change under another thread.
+        self._truncation = SharedSetting()
         self.anchor = self.encode("a", add_special_tokens=False).token_ids
         """Any whole piece of text. Tokens that are decoded after it read as they do in mid-text."""
         self._anchor_length = len(self.decode(self.anchor))
@@ -66,17 +67,17 @@ class Tokenizer:
                 around = each[max(0, error.start - 12) : error.start + 1]
                 reason = f"the text is not valid Unicode at {around!a}; was it in another encoding than UTF-8?"
                 raise InvalidRequestError(reason, "prompt") from None
-        with self._encoding:
+        tokenise = partial(
+            self.transformers,
+            add_special_tokens=add_special_tokens,
+            truncation="longest_first" if max_length else False,
+            max_length=max_length,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        with self._truncation.at(max_length, partial(tokenise, [""])):
             # As a batch of one, because otherwise an empty second text would be taken for none.
-            batch = self.transformers(
-                [text],
-                None if pair is None else [pair],
-                add_special_tokens=add_special_tokens,
-                truncation="longest_first" if max_length else False,
-                max_length=max_length,
-                return_attention_mask=False,
-                verbose=False,
-            )
+            batch = tokenise([text], None if pair is None else [pair])
         if max_length and len(batch["input_ids"][0]) > max_length:
             raise InvalidRequestError(f"a length of {max_length} leaves no room for the special tokens", "max_length")
         return Encoded(batch["input_ids"][0], batch["token_type_ids"][0] if "token_type_ids" in batch else None)
