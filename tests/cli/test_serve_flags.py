@@ -87,6 +87,10 @@ def test_a_flat_file_as_for_vllm(serve, encoding):
     assert serve("N", text)[1][0].engine.model == "N"
 
 
+def test_the_length_may_be_auto(serve):
+    assert serve("M --max-model-len auto", "max-model-len: 4K")[1][0].engine.max_model_len is None
+
+
 def test_an_entry_wins_over_flags_and_those_over_the_top_of_the_file(serve):
     text = "dtype: float16\nseed: 1\nmodels:\n- A\n- {model: B, device: cpu, served-model-name: [b, c]}"
     _, models = serve("--device other --seed 2", text)

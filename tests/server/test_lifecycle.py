@@ -56,6 +56,7 @@ def test_the_port_opens_before_loading_and_sigterm_drains(tmp_path, folders):
             server.process.send_signal(signal.SIGTERM)
             eventually(lambda: statuses(server) == (200, 503))
             assert "shutting down" in refusal(server.post(COMPLETE, prompt="the"), 503)["message"]
+            assert server.post(COMPLETE, prompt="the").headers["connection"] == "close"
             (tmp_path / "hold-steps").unlink()
             assert short.result()["usage"]["completion_tokens"] == 20
             assert not endless.done()

@@ -76,6 +76,7 @@ BAD = [
     ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}),
     ("/score", {"items": "a"}),
     ("/tokenize", {"prompt": None}),
+    ("/tokenize", {"tools": [TOOL]}),
     ("/detokenize", {"tokens": [2**40]}),
     # The stated limits.
     (COMPLETE, {"n": 257}),
@@ -88,6 +89,8 @@ BAD = [
     (COMPLETE, {"guided_json": {"description": "a" * 2**18}}),
     (CHAT, {"messages": saying("a") * 10001}),
     (CHAT, {"tools": [TOOL] * 513}),
+    (CHAT, {"messages": [{"role": "user", "content": "a", "image_url": "a" * 2**20}]}),
+    ("/rerank", {"query": "a" * 4096, "documents": ["a"] * 2048}),
     (EMBED, {"input": "a" * (2**20 + 1)}),
     ("/tokenize", {"messages": saying("a" * 2**20), "prompt": None}),
 ]

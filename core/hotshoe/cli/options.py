@@ -42,6 +42,10 @@ def parse_size(text: str) -> int:
     return int(float(number) * base ** ("kmg".index(prefix.lower()) + 1))
 
 
+def _parse_length(text: str) -> int:
+    return -1 if text == "auto" else parse_size(text)
+
+
 def _parse_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -68,7 +72,7 @@ ENGINE_FLAGS = {
     "distributed_executor_backend": Flag(str, "Where the workers run: uni, mp or ray."),
     "pipeline_parallel_size": Flag(int, "Only 1.", aliases=("-pp",)),
     "step_timeout": Flag(float, "Seconds after which a step counts as stalled. Default: 300."),
-    "max_model_len": size_flag("The longest sequence. Default: the model's, or what fits."),
+    "max_model_len": Flag(int, "The longest sequence. Default: auto, the model's or what fits.", _parse_length, "SIZE"),
     "max_num_seqs": Flag(int, "How many sequences run at once."),
     "max_num_batched_tokens": size_flag("The token budget of a step."),
     "gpu_memory_utilization": Flag(

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 import hotshoe
 from hotshoe.plugin import Task
 from hotshoe.server import bodies, limits, pooling, tokens
+from hotshoe.server.body_reader import BodyReader
 from hotshoe.server.call import Call
 from hotshoe.server.chat import chat_completions
 from hotshoe.server.completions import completions
@@ -75,7 +76,7 @@ def build_app(settings: ServerSettings, models: Models, traffic: Traffic) -> ASG
 
 
 def _add_model_routes(api: FastAPI, settings: ServerSettings, models: Models) -> None:
-    reader = bodies.BodyReader()
+    reader = BodyReader()
 
     def endpoint(route: _Route) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:

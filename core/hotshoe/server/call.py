@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 from hotshoe._errors import InvalidRequestError
 from hotshoe.server import limits
 from hotshoe.server.bodies import BodyT, Prompts
-from hotshoe.server.dispatch import AnyRequest, Job
 from hotshoe.server.gate import Exchange
+from hotshoe.server.job import AnyRequest, Job
+from hotshoe.server.lanes import Lane
 from hotshoe.server.models import Loaded
 from hotshoe.server.settings import ServerSettings
 
@@ -27,6 +28,8 @@ class Call(Generic[BodyT]):
         self.model = model
         self.server = server
         self._exchange = exchange
+        self.lane: Lane = "quick" if len(exchange.body) <= limits.SMALL_BODY_BYTES else "bulk"
+        """Where it is prepared. Whoever finds that it holds more work than its size shows changes this."""
         self._arrival = arrival
         self._abandoned = False
         self._id = body.request_id or exchange.request_id
@@ -40,7 +43,7 @@ class Call(Generic[BodyT]):
         """Tokenise, compile and check, off the event loop. `fields` renames the engine's words to the request's."""
         try:
             with self.model.dispatcher.preparing():
-                return await asyncio.wrap_future(self.model.intake_threads.submit(make))
+                return await self.model.lanes.run(self.lane, make)
         except asyncio.CancelledError:
             self._abandoned = True
             raise
@@ -55,11 +58,11 @@ class Call(Generic[BodyT]):
         running = self.model.dispatcher.running(requests, self._arrival, streams=streams)
         return self._exchange.cleanup.enter_context(running)
 
-    def check_length(self, characters: int, param: str) -> None:
+    def check_length(self, length: int, param: str, unit: str = "characters") -> None:
         """Tokenising takes time in proportion to the text, so one that could never fit is refused before that."""
         most = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * self.model.context)
-        if characters > most:
-            raise InvalidRequestError(f"{param} has {characters} characters, and the limit is {most}", param)
+        if length > most:
+            raise InvalidRequestError(f"{param} has {length} {unit}, and the limit is {most}", param)
 
     def prompts(self, given: Prompts, param: str) -> list[Any]:
         """Turn any of the four forms of a prompt into a list for the engine."""

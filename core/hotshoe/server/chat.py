@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from starlette.responses import Response
@@ -11,7 +10,7 @@ from hotshoe._errors import InvalidRequestError
 from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import conversations, generation
-from hotshoe.server.bodies import ChatBody, NamedTool, Object
+from hotshoe.server.bodies import ChatBody, Object, Tool
 from hotshoe.server.call import Call
 from hotshoe.server.images import check_pixels, inline_images
 from hotshoe.text import tool_calls
@@ -35,22 +34,14 @@ async def chat_completions(call: Call[ChatBody]) -> Response:
         fixed["skip_special_tokens"] = False
     messages = conversations.plain(body.messages)
     await inline_images(call, messages)
+    if constraints:
+        call.lane = "grammar"
 
     def make() -> _ChatCompletion:
         params = generation.sampling_params(call, constraints, {"max_tokens": None}, **fixed)
-        cutting, options = generation.tokenization(body), conversations.template_options(call, messages)
+        chat = partial(calls.chat, **conversations.template_options(call, messages))
         check_pixels(messages)
-
-        def requests(conversation: object) -> list[GenerationRequest]:
-            try:
-                return calls.chat([conversation], params, cutting, **options)
-            except InvalidRequestError as error:
-                if error.param != "max_tokens" or {body.max_tokens, body.max_completion_tokens} != {None}:
-                    raise
-                # A length that the client did not ask for is no reason to refuse.
-                return calls.chat([conversation], replace(params, max_tokens=None), cutting, **options)
-
-        return _ChatCompletion(call, generation.within_limits(call.one_by_one([messages], requests)), new_reader)
+        return _ChatCompletion(call, generation.make_requests(call, [messages], params, chat), new_reader)
 
     return await (await call.prepare(make, fields=fields)).send()
 
@@ -64,7 +55,7 @@ def _plan_tool_calls(call: Call[ChatBody], constraints: dict[str, Object]) -> Ca
         return CallReader
     if not tools:
         raise InvalidRequestError("this tool_choice needs tools", "tool_choice")
-    if isinstance(choice, NamedTool):
+    if isinstance(choice, Tool):
         if (name := choice.function.name) not in tools:
             raise InvalidRequestError(f"tool_choice names {name!r}, which is not among the tools", "tool_choice")
         constraints["tools"] = {"json": tool_calls.arguments_schema(tools[name])}

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
-from hotshoe._errors import InvalidRequestError
 from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import generation
@@ -19,6 +18,8 @@ async def completions(call: Call[CompletionBody]) -> Response:
     """Continue or score one or more prompts."""
     body, calls = call.body, call.model.calls
     constraints = generation.constraints_of(body)
+    if constraints:
+        call.lane = "grammar"
     fields = generation.constraint_fields(constraints)
     if body.prompt_logprobs is None:
         fields["prompt_logprobs"] = "logprobs"
@@ -29,19 +30,8 @@ async def completions(call: Call[CompletionBody]) -> Response:
         params = generation.sampling_params(call, constraints, defaults, logprobs=body.logprobs)
         if body.echo and body.prompt_logprobs is None:
             params = replace(params, prompt_logprobs=body.logprobs)
-
-        def requests(prompt: object) -> list[GenerationRequest]:
-            try:
-                return calls.generate([prompt], params, generation.tokenization(body))
-            except InvalidRequestError as error:
-                if error.param != "max_tokens" or body.max_tokens is not None:
-                    raise
-                # A length that the client did not ask for is no reason to refuse.
-                return calls.generate([prompt], replace(params, max_tokens=None), generation.tokenization(body))
-
-        return _Completion(
-            call, generation.within_limits(call.one_by_one(call.prompts(body.prompt, "prompt"), requests))
-        )
+        prompts = call.prompts(body.prompt, "prompt")
+        return _Completion(call, generation.make_requests(call, prompts, params, calls.generate))
 
     return await (await call.prepare(make, fields=fields)).send()
 

@@ -5,6 +5,7 @@ from typing import Any
 from hotshoe._errors import InvalidRequestError
 from hotshoe.server.bodies import Message, Object, Templated
 from hotshoe.server.call import Call
+from hotshoe.server.images import is_image
 
 # Arguments of transformers' apply_chat_template, which would take them for its own and not as the template's variables.
 _RESERVED = {
@@ -33,7 +34,9 @@ def template_options(call: Call[Any], messages: list[Object]) -> Object:
 
     variables = body.model_dump(include={"tools", "documents", "reasoning_effort"}, exclude_none=True)
     variables = {name: value for name, value in variables.items() if value} | (body.chat_template_kwargs or {})
-    call.check_length(_characters([messages, variables, body.chat_template]), "messages")
+    call.check_length(
+        _characters([variables, body.chat_template]) + sum(map(_message_characters, messages)), "messages"
+    )
     continues = bool(body.continue_final_message)
     return {
         "chat_template": body.chat_template,
@@ -43,10 +46,17 @@ def template_options(call: Call[Any], messages: list[Object]) -> Object:
     }
 
 
+def _message_characters(message: Object) -> int:
+    """Images have limits of their own."""
+    if not isinstance(parts := message.get("content"), list):
+        return _characters(message)
+    return _characters({**message, "content": [part for part in parts if not is_image(part)]})
+
+
 def _characters(value: object) -> int:
-    """Count the text that a template could put in the prompt. Images have limits of their own."""
+    """Count the text that a template could put in the prompt."""
     if isinstance(value, dict):
-        return sum(len(key) + _characters(item) for key, item in value.items() if key != "image_url")
+        return sum(len(key) + _characters(item) for key, item in value.items())
     if isinstance(value, list):
         return sum(map(_characters, value)) + len(value)
     return len(value) if isinstance(value, str) else 1

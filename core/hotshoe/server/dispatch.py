@@ -7,81 +7,23 @@ it once, at its end. Streams are woken together, and at most 50 times a second b
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from hotshoe._errors import EngineError
 from hotshoe._outputs import RequestOutput
 from hotshoe.engine.background import BackgroundEngine
-from hotshoe.engine.generation_request import GenerationRequest, join_news
+from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.engine.loop import Engine
 from hotshoe.engine.pooling_flow import PoolingRequest
 from hotshoe.server import limits
 from hotshoe.server.errors import HttpError
+from hotshoe.server.job import AnyRequest, Job
 from hotshoe.server.settings import ModelSettings
 from hotshoe.server.statistics import Statistics
 
 _SECONDS_PER_STREAM = 0.002
 _LEAST_INTERVAL, _MOST_INTERVAL = 0.02, 0.05
-
-AnyRequest = GenerationRequest | PoolingRequest
-
-
-class Job:
-    """One call's requests. It lives on the event loop, but for `unfinished` and `numbers`, which are the engine's."""
-
-    def __init__(self, dispatcher: "Dispatcher", requests: Sequence[AnyRequest], arrival: float, *, streams: bool):
-        self.arrival = arrival
-        self.streams = streams
-        self.unfinished = len(requests)
-        self.numbers = 0
-        self._dispatcher = dispatcher
-        self._requests = requests
-        self._woken = asyncio.Event()
-        self._unread: dict[int, RequestOutput] = {}
-        self._unread_tokens = 0
-        self._done = False
-        self._failure: HttpError | None = None
-
-    async def wait(self) -> None:
-        """Return once every request has finished, and so may be read from this thread."""
-        async for _ in self.news():
-            pass
-
-    async def news(self) -> AsyncIterator[dict[int, RequestOutput]]:
-        """Yield what is new, by the request's index. What a slow reader has not taken is merged."""
-        while True:
-            await self._woken.wait()
-            self._woken.clear()
-            if self._unread:
-                unread, self._unread, self._unread_tokens = self._unread, {}, 0
-                self._woken.set()
-                yield unread
-            elif self._failure:
-                raise self._failure
-            elif self._done:
-                return
-
-    def put(self, index: int, news: RequestOutput) -> None:
-        if self._failure:
-            return
-        if self._unread_tokens > self._dispatcher.settings.max_buffered_tokens:
-            self._unread = {}
-            self.end(HttpError(408, f"the client left {self._unread_tokens} tokens unread (--max-buffered-tokens)"))
-            return
-        self._unread[index] = join_news([self._unread[index], news]) if index in self._unread else news
-        self._unread_tokens += sum(len(sample.token_ids) for sample in news.outputs)
-        self._woken.set()
-
-    def end(self, failure: HttpError | None = None) -> None:
-        """Wake the reader for the last time, and free whatever is still running."""
-        if self._done:
-            return
-        self._done, self._failure = True, failure
-        self._woken.set()
-        for request in self._requests:
-            if not request.finished:
-                self._dispatcher.engine.abort(request)
 
 
 class Dispatcher:
@@ -112,7 +54,7 @@ class Dispatcher:
 
     @contextmanager
     def running(self, requests: Sequence[AnyRequest], arrival: float, *, streams: bool = False) -> Iterator[Job]:
-        job = Job(self, requests, arrival, streams=streams)
+        job = Job(self.engine, requests, arrival, streams=streams, most_unread=self.settings.max_buffered_tokens)
         followers = [_Follower(self, job, index, request) for index, request in enumerate(requests)]
         sequences, tokens = sum(each.sequences for each in followers), sum(each.prompt_tokens for each in followers)
         self._make_room(sequences, tokens)

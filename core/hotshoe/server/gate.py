@@ -59,6 +59,8 @@ class Gate:
                 exchange.reply_started = True
                 if self._settings.enable_request_id_headers:
                     message["headers"] = [*message["headers"], (b"x-request-id", exchange.request_id.encode())]
+                if self._traffic.draining:  # so that a client's next request finds another server
+                    message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
         try:

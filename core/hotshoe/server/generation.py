@@ -1,7 +1,8 @@
 """What completions and chat have in common: their parameters, their usage, and the course of a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from hotshoe.engine.generation_request import GenerationRequest
 from hotshoe.server import limits
 from hotshoe.server.bodies import GenerationBody, Object, Sampled, StreamOptions
 from hotshoe.server.call import Call, off_the_loop_if_large
-from hotshoe.server.dispatch import Job
+from hotshoe.server.job import Job
 from hotshoe.server.replies import EventStream, json_reply
 
 _SAMPLING_FIELDS = tuple(Sampled.__annotations__)
@@ -76,7 +77,26 @@ def tokenization(body: Any) -> Object:
     return {"add_special_tokens": body.add_special_tokens, "truncate_prompt_tokens": body.truncate_prompt_tokens}
 
 
-def within_limits(made: Iterable[GenerationRequest]) -> list[GenerationRequest]:
+def make_requests(
+    call: Call[Any], prompts: Sequence[Any], params: SamplingParams, make: Callable[..., list[GenerationRequest]]
+) -> list[GenerationRequest]:
+    """`make` is `Calls.generate` or `Calls.chat`."""
+    body, cutting = call.body, tokenization(call.body)
+    length_was_asked = body.max_tokens is not None or getattr(body, "max_completion_tokens", None) is not None
+
+    def requests(prompt: object) -> list[GenerationRequest]:
+        try:
+            return make([prompt], params, cutting)
+        except InvalidRequestError as error:
+            if error.param != "max_tokens" or length_was_asked:
+                raise
+            # A length that the client did not ask for is no reason to refuse.
+            return make([prompt], replace(params, max_tokens=None), cutting)
+
+    return _within_limits(call.one_by_one(prompts, requests))
+
+
+def _within_limits(made: Iterable[GenerationRequest]) -> list[GenerationRequest]:
     """Stop making a call's requests as soon as they are too many or too long together."""
     requests, tokens, logprobs = [], 0, 0
     for request in made:

@@ -21,6 +21,7 @@ async def inline_images(call: Call[Any], messages: list[Object]) -> None:
         return  # the engine refuses them
     if len(parts) > limits.IMAGES:
         raise _refusal(f"messages hold {len(parts)} images, and the limit is {limits.IMAGES}")
+    call.lane = "bulk"
     # What is fetched counts as if it had come in the body.
     room = call.server.max_body_bytes
     for part in parts:
@@ -92,10 +93,14 @@ def _check_listed(scheme: str, host: str, port: int | None, hosts: Collection[st
         raise _refusal(f"an image in messages is on {host!r}, which --allowed-media-domains lacks; send a data: URL")
 
 
+def is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
 def _image_parts(messages: list[Object]) -> Iterator[Object]:
     for message in messages:
         if isinstance(content := message.get("content"), list):
-            yield from (part for part in content if isinstance(part, dict) and part.get("type") == "image_url")
+            yield from filter(is_image, content)
 
 
 def _too_large(most_bytes: int) -> InvalidRequestError:

@@ -1,10 +1,14 @@
 """What one call may hold. docs/limits.md states each; those that an operator can change are in `settings`."""
 
+HEAD_BYTES = 1 << 16
+HEAD_SECONDS = 75
 BODY_SECONDS = 120
+UNREAD_SECONDS = 300
+"""How long a client whose socket is full may read nothing."""
 BODIES_IN_MEMORY = 16
 """How many times the largest body may be held at once, over all clients."""
 SMALL_BODY_BYTES = 1 << 17
-"""A body this small is never refused for lack of room, and is quicker to read than to hand to a thread."""
+"""A body this small is never refused for lack of room, and is quick to read and to tokenise."""
 CONTAINERS = 1_000_000
 """JSON arrays and objects, each of which takes some 20 times its text's size in memory."""
 

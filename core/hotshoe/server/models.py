@@ -7,7 +7,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hotshoe._calls import Calls
@@ -17,6 +16,7 @@ from hotshoe._errors import ConfigurationError, HotshoeError, one_line
 from hotshoe.plugin import Task
 from hotshoe.server.dispatch import Dispatcher
 from hotshoe.server.errors import HttpError
+from hotshoe.server.lanes import Lanes
 from hotshoe.server.settings import ModelSettings
 from hotshoe.server.sharing import share_memory
 from hotshoe.server.statistics import Statistics
@@ -26,7 +26,6 @@ from hotshoe.text.tool_calls import style_of_template
 _logger = logging.getLogger("hotshoe")
 _CLOSING_SECONDS = 3
 _OBJECTS_PER_COLLECTION = 100_000
-_INTAKE_THREADS = 4
 _WHAT_IT_DOES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions)",
     "embed": "makes embeddings (/v1/embeddings, /score, /rerank)",
@@ -40,7 +39,7 @@ class Loaded:
     settings: ModelSettings
     calls: Calls
     dispatcher: Dispatcher
-    intake_threads: ThreadPoolExecutor
+    lanes: Lanes
     """Its own, so that long texts for one model do not delay another's."""
     tool_style: str | None
     """How the model writes a tool call of its own accord, if we can read that."""
@@ -78,8 +77,7 @@ class ServedModel:
             if settings.enable_auto_tool_choice and not style:
                 raise ConfigurationError("the chat template shows no known style of tool call; set --tool-call-parser")
         dispatcher = Dispatcher(calls.runtime.engine, settings, self.statistics, loop)
-        threads = ThreadPoolExecutor(_INTAKE_THREADS, "hotshoe-intake")
-        self.loaded = Loaded(self.name, settings, calls, dispatcher, threads, style)
+        self.loaded = Loaded(self.name, settings, calls, dispatcher, Lanes(), style)
 
     def check_for_stall(self) -> None:
         timeout = self.settings.engine.step_timeout

@@ -100,12 +100,16 @@ async def _score_pairs(
     call: Call[Any], queries: tuple[str, str | list[str]], documents: tuple[str, str | list[str]]
 ) -> tuple[list[float], Object]:
     """Each side comes with the name of its field."""
+    # A lone query is tokenised again beside each document.
+    asked = [queries[1]] if isinstance(queries[1], str) else queries[1]
+    repeated = len(asked[0]) * len(documents[1]) if len(asked) == 1 and isinstance(documents[1], list) else 0
+    if repeated > call.server.max_body_bytes:
+        raise InvalidRequestError(f"{queries[0]} is too long for so many {documents[0]}", queries[0])
+    if repeated > limits.SMALL_BODY_BYTES:
+        call.lane = "bulk"
 
     def make() -> list[tuple[PoolingRequest, ...]]:
         left, right = (call.prompts(texts, name) for name, texts in (queries, documents))
-        # One query is tokenised again beside each document.
-        if len(left) == 1 and len(left[0]) * len(right) > call.server.max_body_bytes:
-            raise InvalidRequestError(f"{queries[0]} is too long for so many {documents[0]}", queries[0])
         return call.model.calls.score(left, right, _params(call), tokenization(call.body))
 
     fields = {"data_1": queries[0], "prompt": documents[0], "max_length": "truncate_prompt_tokens"}

@@ -18,6 +18,7 @@ import uvicorn
 
 from hotshoe._errors import HotshoeError
 from hotshoe.server.app import build_app
+from hotshoe.server.connection import Connection
 from hotshoe.server.gate import OPEN_ROUTES, Traffic
 from hotshoe.server.listening import BACKLOG, address_of, listen
 from hotshoe.server.models import Models
@@ -61,6 +62,7 @@ class _Server(uvicorn.Server):
         self._traffic = Traffic()
         config = uvicorn.Config(
             build_app(settings, models, self._traffic),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,

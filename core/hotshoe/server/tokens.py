@@ -5,7 +5,7 @@ from starlette.responses import Response
 from hotshoe._errors import InvalidRequestError
 from hotshoe.engine.intake import Tokenization, in_vocabulary
 from hotshoe.server import conversations
-from hotshoe.server.bodies import DetokenizeBody, TokenizeBody
+from hotshoe.server.bodies import DetokenizeBody, Templated, TokenizeBody
 from hotshoe.server.call import Call
 from hotshoe.server.images import check_pixels, inline_images
 from hotshoe.server.replies import json_reply
@@ -17,6 +17,10 @@ async def tokenize(call: Call[TokenizeBody]) -> Response:
 
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
+    if body.prompt is not None:
+        for name in Templated.__annotations__:
+            if getattr(body, name) and name != "add_generation_prompt":
+                raise InvalidRequestError(f"{name} goes with messages, not with prompt", name)
     messages = conversations.plain(body.messages or [])
     await inline_images(call, messages)
 
@@ -45,7 +49,7 @@ async def detokenize(call: Call[DetokenizeBody]) -> Response:
     tokenizer = call.model.calls.runtime.tokenizer
 
     def answer() -> Response:
-        call.check_length(len(call.body.tokens), "tokens")
+        call.check_length(len(call.body.tokens), "tokens", "ids")
         token_ids = in_vocabulary(call.body.tokens, len(tokenizer.transformers), "tokens")
         return json_reply({"prompt": tokenizer.decode(token_ids)})
 
