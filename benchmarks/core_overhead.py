@@ -121,7 +121,8 @@ def main() -> None:
             f"  {running:>6}" + "".join(f"{step_microseconds(llm, running, **case):13.0f}" for case in cases.values())
         )
 
-    few, many = statistics.median(call_seconds(llm, 1000) for _ in range(3)), call_seconds(llm, 10_000)
+    # A mean, since Python's full garbage collections fall in only some of the short calls.
+    few, many = statistics.mean(call_seconds(llm, 1000) for _ in range(10)), call_seconds(llm, 10_000)
     print(f"One call: {few:.2f} s for 1,000 prompts and {many:.2f} s for 10,000, which is {many / few:.1f} times")
 
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hotshoe import LLM, AsyncLLM, EngineError
+from hotshoe import LLM, AsyncLLM, EngineError, SamplingParams
+from tests.support import minicpmv
 from tests.support.reference import answers, greedy, random_prompts
 
 
@@ -68,3 +69,11 @@ def test_threads_can_share_engines(llm, tiny_gpt2):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(run, calls)) == list(map(run, calls))
+
+
+def test_a_finished_request_lets_go_of_its_pixels(tmp_path):
+    llm = LLM(minicpmv.save_minicpmv(tmp_path), device="cpu", enforce_eager=True)
+    (request,) = llm._calls.generate([minicpmv.about(minicpmv.picture(30, 20))], SamplingParams(n=2), None)
+    pixels = weakref.ref(request.samples[0].images[0].pixels)
+    llm._complete([request], use_tqdm=False)
+    assert pixels() is None

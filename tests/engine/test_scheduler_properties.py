@@ -169,6 +169,8 @@ class Simulation:
             assert held == pool._references
             assert len(held) + pool.available == pool.size
             assert all(0 <= block < pool.size for block in held)
+        running = self.scheduler._running
+        assert self.scheduler._unpublished == {each for each in running if each.published < len(each.prefixes)}
 
 
 @settings(max_examples=1000)
@@ -201,3 +203,17 @@ def test_the_pool_reuses_touched_memory_before_new_and_evicts_the_stalest_prefix
     assert pool.take(3) == [*plain, 4, old[1]]
     assert (pool.match([b"a", b"ab"]), pool.match([b"c"])) == (old[:1], recent)
     assert pool.take(2, shared=recent) is None
+
+
+def test_admitting_a_prompt_does_not_look_at_sequences_that_only_decode():
+    scheduler = Scheduler(
+        SchedulerConfig(step_tokens=64, sequences=8, blocks=64, block_size=2, limits=SchedulingLimits())
+    )
+    scheduler.add(decoding := TokenSequence([1] * 5, 20))
+    scheduler.confirm(*scheduler.schedule())
+    decoding.tokens.append(1)
+    del decoding.published, decoding.prefixes
+    for _ in range(2):
+        scheduler.add(TokenSequence([2] * 5, 20))
+    scheduler.schedule()
+    assert scheduler.counts == (2, 1)  # the second of the twins waits for the first one's blocks

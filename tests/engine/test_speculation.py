@@ -1,6 +1,7 @@
 """Speculation changes how many steps a text takes, and nothing else."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -103,6 +104,45 @@ def test_any_runner_gets_it_within_its_limits(llm, tiny_llama, on_platform, bold
     if limits:
         assert all(len(step.sampling.rows) <= len(step.query_lens) <= options.get("max_num_seqs", 64) for step in steps)
     assert_all_blocks_returned(engine)
+
+
+def test_failed_steps_and_aborts_among_drafts_change_no_other_answer(llm, tiny_llama, on_platform, bold):
+    rng, failures = random.Random(0), []
+
+    class Runner(PortableGenerationRunner):
+        def limits(self):
+            return SchedulingLimits(overlaps_steps=True)
+
+        def submit(self, step):
+            handle = super().submit(step)
+            sequences = len({table.tobytes() for table in step.block_tables})
+            if len(step.sampling.rows) > sequences > 1 and rng.random() < 0.3:
+                failures.append(step)
+                raise RuntimeError("a passing fault")
+            return handle
+
+    class Platform(HostPlatform):
+        def generation_runner(self, setup):
+            return Runner(setup)
+
+    cramped = on_platform(Platform, tiny_llama, speculative_config=NGRAM, num_gpu_blocks_override=9, swap_space=0.01)
+    requests = cramped._calls.generate([PROMPT] * len(PARAMS), PARAMS, None)
+    doomed = {requests[1], requests[5], requests[7]}
+    for _ in cramped._calls.runtime.engine.run(requests):
+        for request in doomed:
+            if len(request.samples[0].tokens) > 30:
+                flow_of(cramped).abort(request)
+
+    assert failures
+    assert scheduler_of(cramped).preemptions
+    for request, expected in zip(requests, llm.generate([PROMPT] * len(PARAMS), PARAMS), strict=True):
+        for ours, theirs in zip(request.take_news().outputs, expected.outputs, strict=True):
+            if request in doomed:
+                assert (ours.finish_reason, ours.token_ids) == ("abort", theirs.token_ids[: len(ours.token_ids)])
+            else:
+                assert replace(ours, logprobs=theirs.logprobs, cumulative_logprob=theirs.cumulative_logprob) == theirs
+                assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+    assert_all_blocks_returned(cramped)
 
 
 def test_a_text_that_repeats_takes_few_steps_and_a_crowd_drafts_nothing(speculating):

@@ -87,7 +87,7 @@ def _try(forecast: Forecast, ranks: int, memory: DeviceMemory) -> tuple[MemoryPl
 
 
 def _enough_ranks(forecast: Forecast, ranks: int, memory: DeviceMemory) -> int | None:
-    for more in (size for size in forecast.even_splits() if size > ranks):
+    for more in forecast.even_splits(ranks + 1):
         found, problem = _try(forecast, more, memory)
         if found and not problem and found.size.context == forecast.wanted_context(more):
             return more

@@ -2,10 +2,9 @@
 
 import fnmatch
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -83,11 +82,11 @@ class Forecast:
             sizes = ", ".join(map(str, self.even_splits()))
             raise ConfigurationError(f"{error}. The sizes that work for this model: {sizes}") from None
 
-    def even_splits(self) -> list[int]:
-        """List every number of ranks that the model, in its weight format, can be shared among."""
+    def even_splits(self, least: int = 1) -> Iterator[int]:
+        """Yield every number of ranks that the model, in its weight format, can be shared among."""
         layers = (each for each in self._worker(1).model.modules() if isinstance(each, Attention))
         heads = math.gcd(*(layer.spec.heads for layer in layers))
-        return [ranks for ranks in range(1, max(heads, 1) + 1) if heads % ranks == 0 and self._splits(ranks)]
+        return (ranks for ranks in range(least, max(heads, 1) + 1) if heads % ranks == 0 and self._splits(ranks))
 
     def _splits(self, ranks: int) -> bool:
         try:
@@ -121,7 +120,7 @@ class Forecast:
                 is_skipped = any(f".{name}." in path or fnmatch.fnmatchcase(path, f".{name}.*") for name in skipped)
                 width: float = dense_bytes if spec.is_matrix else precision.activations.itemsize
                 if settings and spec.is_matrix and isinstance(layer, Linear) and not is_skipped:
-                    width = _bits_per_weight(settings) / 8
+                    width = (config.stated_bits + _SCALE_BITS * (config.stated_bits < 8)) / 8
                 total += math.prod(part.shape) * share * width
         return round(total)
 
@@ -132,10 +131,3 @@ def require_even_split(checkpoint: Checkpoint) -> None:
         checkpoint = copy(checkpoint)
         checkpoint.args = replace(checkpoint.args, block_size=None)  # only the real device can judge that
         Forecast(checkpoint, "any", AnyAccelerator()).require_even_split(ranks)
-
-
-def _bits_per_weight(settings: Mapping[str, Any]) -> float:
-    groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-    stated = [settings.get("bits"), settings.get("w_bit"), *(group.get("num_bits") for group in groups)]
-    bits: int = max(filter(None, stated), default=4 if settings.get("load_in_4bit") else 8)
-    return bits + _SCALE_BITS * (bits < 8)

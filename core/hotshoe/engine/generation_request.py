@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hotshoe._outputs import CompletionOutput, Logprob, RequestOutput
@@ -14,6 +14,8 @@ from hotshoe.plugin import TokenLogprobs
 from hotshoe.text.detokenizer import Detokenizer
 from hotshoe.text.stops import StopStrings
 from hotshoe.text.tokenizer import Tokenizer
+
+_NO_TOKENS: frozenset[int] = frozenset()
 
 
 class GenerationRequest:
@@ -28,7 +30,7 @@ class GenerationRequest:
         *,
         seed: int,
         limit: int,
-        eos_token_ids: Collection[int],
+        eos_token_ids: frozenset[int],
         tokenizer: Tokenizer,
         token_filter: TokenFilter | None = None,
         images: Sequence[PlacedImage] = (),
@@ -36,11 +38,10 @@ class GenerationRequest:
         self.request_id = request_id
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
-        self.images = images
         self.params = params
         self.eos_token_ids = eos_token_ids
-        self.stop_token_ids = frozenset(params.stop_token_ids or ())
-        self.endings = self.stop_token_ids.union(() if params.ignore_eos else eos_token_ids)
+        endings = _NO_TOKENS if params.ignore_eos else eos_token_ids
+        self.endings = endings.union(params.stop_token_ids) if params.stop_token_ids else endings
         self.tokenizer = tokenizer
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
             None if params.prompt_logprobs is None else [None]
@@ -48,6 +49,8 @@ class GenerationRequest:
         self.error: str | None = None
         self.unfinished = params.n
         self.samples = [Sample(self, index, seed, limit, token_filter) for index in range(params.n)]
+        for sample in self.samples:
+            sample.images = images
         self._prompt_reported = False
 
     @property
@@ -80,6 +83,30 @@ class GenerationRequest:
 
 
 class Sample(TokenSequence):
+    """With many running, a step is as fast as these fit the processor's cache. So `append` reads little else."""
+
+    __slots__ = (
+        "_cumulative_logprob",
+        "_detokenizer",
+        "_endings",
+        "_new_logprobs",
+        "_new_text",
+        "_reported",
+        "_stop_reason",
+        "_stops",
+        "filter",
+        "finish_reason",
+        "has_news",
+        "has_penalties",
+        "has_rules",
+        "index",
+        "lookup",
+        "params",
+        "random_key",
+        "request",
+        "scores_prompt",
+    )
+
     def __init__(
         self, request: GenerationRequest, index: int, seed: int, limit: int, token_filter: TokenFilter | None
     ) -> None:
@@ -93,7 +120,6 @@ class Sample(TokenSequence):
         self.has_rules = not runs_ahead or bool(params.logit_bias or params.min_tokens or params.allowed_token_ids)
         """Whether anything changes its logits."""
         self.lookup: Lookup | None = None
-        self.images = request.images
         self.request = request
         self.params = params
         self.index = index
@@ -101,7 +127,8 @@ class Sample(TokenSequence):
         self.finish_reason: str | None = None
         self.has_news = False
         self._stop_reason: int | str | None = None
-        self._stops = StopStrings(params.stop or (), include_match=params.include_stop_str_in_output)
+        self._endings = request.endings
+        self._stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
         self._detokenizer = None
         if params.detokenize:
             self._detokenizer = Detokenizer(
@@ -117,24 +144,24 @@ class Sample(TokenSequence):
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
         """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
-        tokens, params, request = self.tokens, self.params, self.request
+        tokens, stops = self.tokens, self._stops
         room = self.limit - len(tokens)
         if not room:  # only the prompt's logprobs were wanted
             self.finish("length")
             return
         tokens.append(token_id)
         self.has_news = True
-        if logprobs and params.logprobs is not None and self._cumulative_logprob is not None:
-            row = request.logprob_row(logprobs, line, params.logprobs)
+        if logprobs and self._cumulative_logprob is not None:
+            row = self.request.logprob_row(logprobs, line, self.params.logprobs or 0)
             self._new_logprobs.append(row)
             self._cumulative_logprob += row[token_id].logprob
 
-        ends = token_id in request.endings
-        if self._detokenizer and (not ends or params.include_stop_str_in_output):
+        ends = token_id in self._endings
+        if self._detokenizer and (not ends or self.params.include_stop_str_in_output):
             text = self._detokenizer.push(token_id)
-            self._new_text.append(self._before_stop(text) if params.stop else text)
-        if ends or self._stops.matched:
-            is_eos = token_id in request.eos_token_ids and not params.ignore_eos
+            self._new_text.append(self._before(stops, text) if stops else text)
+        if ends or (stops and stops.matched):
+            is_eos = token_id in self.request.eos_token_ids and not self.params.ignore_eos
             self.finish("stop", None if is_eos else token_id)
         elif self.filter and not self.filter.advance(token_id):
             self.finish("stop")
@@ -142,12 +169,17 @@ class Sample(TokenSequence):
             self.finish("length")
 
     def finish(self, reason: str, stop_reason: int | None = None) -> None:
-        if self._detokenizer and not self._stops.matched:
-            self._new_text += (self._before_stop(self._detokenizer.flush()), self._stops.flush())
-        self.finish_reason = "stop" if self._stops.matched and reason == "length" else reason
-        self._stop_reason = self._stops.matched or stop_reason
+        stops = self._stops
+        if self._detokenizer and not (stops and stops.matched):
+            rest = self._detokenizer.flush()
+            self._new_text.append(self._before(stops, rest) + stops.flush() if stops else rest)
+        matched = stops.matched if stops else None
+        self.finish_reason = "stop" if matched and reason == "length" else reason
+        self._stop_reason = matched or stop_reason
         self.has_news = True
-        self.filter = self.lookup = None
+        # It and its request refer to each other, so they last until the garbage collector's next full round.
+        self.filter = self.lookup = self._detokenizer = None
+        self.images = ()
         self.request.unfinished -= 1
 
     def take_news(self) -> CompletionOutput:
@@ -163,9 +195,9 @@ class Sample(TokenSequence):
         self._reported, self._new_text, self._new_logprobs, self.has_news = len(self.tokens), [], [], False
         return news
 
-    def _before_stop(self, text: str) -> str:
+    def _before(self, stops: StopStrings, text: str) -> str:
         may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
-        return self._stops.push(text, may_stop=may_stop)
+        return stops.push(text, may_stop=may_stop)
 
 
 def join_news(updates: Sequence[RequestOutput]) -> RequestOutput:

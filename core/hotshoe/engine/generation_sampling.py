@@ -83,7 +83,7 @@ def _bias(lines: Sequence[_Line]) -> LogitBias | None:
     for number, sample, length in lines:
         biases = sample.params.logit_bias
         if length - sample.prompt_length < sample.params.min_tokens:
-            endings = (*sample.request.eos_token_ids, *sample.request.stop_token_ids)
+            endings = (*sample.request.eos_token_ids, *sample.request.endings)
             biases = {**(biases or {}), **dict.fromkeys(endings, -np.inf)}
         if biases:
             samples += [number] * len(biases)

@@ -34,6 +34,8 @@ class Scheduler(Generic[SequenceT]):
         self.preemptions = 0
         self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
         self._running: dict[SequenceT, None] = {}
+        self._unpublished: set[SequenceT] = set()
+        """The running sequences whose full blocks are not all in the prefix cache yet."""
         self._swaps: list[Swap] = []
         self._prompts_turn = False
         size = StepSize(tokens=config.step_tokens, sequences=config.sequences, context=0)
@@ -134,6 +136,7 @@ class Scheduler(Generic[SequenceT]):
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.prefixes[index])
         sequence.published = full
+        self._unpublished.discard(sequence)
 
     def _missing_blocks(self, sequence: SequenceT) -> int:
         return -(-sequence.length // self.config.block_size) - len(sequence.blocks)
@@ -181,6 +184,8 @@ class Scheduler(Generic[SequenceT]):
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
         self._running[sequence] = None
+        if len(shared) < len(sequence.prefixes):
+            self._unpublished.add(sequence)
         return True
 
     def _cached_prefix(self, sequence: SequenceT) -> list[int] | None:
@@ -193,12 +198,13 @@ class Scheduler(Generic[SequenceT]):
         shared = self.pool.match(sequence.prefixes[:reusable])
         index = len(shared)
         if index < reusable:
-            for other in self._running:
+            for other in self._unpublished:
                 if other.published <= index < len(other.prefixes) and other.prefixes[index] == sequence.prefixes[index]:
                     return None
         return shared
 
     def _release(self, sequence: SequenceT) -> None:
+        self._unpublished.discard(sequence)
         self.pool.release(sequence.blocks)
         self.host_pool.release(sequence.host_blocks)
         sequence.blocks, sequence.host_blocks = array("i"), []

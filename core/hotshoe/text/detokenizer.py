@@ -16,6 +16,18 @@ class Detokenizer:
     Most tokens are plain: whole characters that read the same after any other plain token. Those are looked up.
     """
 
+    __slots__ = (
+        "_after_plain",
+        "_emitted",
+        "_joins_added",
+        "_looked_up",
+        "_piece_start",
+        "_plain",
+        "_skipped",
+        "_tokenizer",
+        "_window",
+    )
+
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool, space_special: bool = True
     ) -> None:
