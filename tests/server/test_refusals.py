@@ -110,6 +110,14 @@ def test_each_names_its_field_while_a_stream_goes_on_unchanged(server):
     assert streamed == server.ask(COMPLETE, **healthy | {"model": "fast"}, max_tokens=300)["choices"][0]["token_ids"]
 
 
+def test_a_grammar_that_leads_nowhere_is_the_requests_fault(server):
+    only_a = server.ask("/tokenize", model="llama", prompt="a", add_special_tokens=False)["tokens"]
+    body = {"model": "llama", "prompt": "the", "structured_outputs": {"regex": "ab"}, "allowed_token_ids": only_a}
+    error = refusal(server.post(COMPLETE, **body))
+    assert (error["param"], "could not be followed" in error["message"]) == ("structured_outputs", True)
+    assert list(server.events(COMPLETE, **body))[-1] == {"error": error}
+
+
 def test_what_users_really_send_is_within_the_limits(server):
     idle = {"best_of": 1, "priority": 0, "suffix": None, "stop": "", "user": "me", "max_tokens": 1.0, "n": 256}
     assert len(server.ask(COMPLETE, model="llama", prompt="the", **idle)["choices"]) == 256

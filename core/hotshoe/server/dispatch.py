@@ -24,6 +24,7 @@ from hotshoe.server.statistics import Statistics
 
 _SECONDS_PER_STREAM = 0.002
 _LEAST_INTERVAL, _MOST_INTERVAL = 0.02, 0.05
+_GRAMMAR_FIELD = "structured_outputs"
 
 
 class Dispatcher:
@@ -113,8 +114,10 @@ class Dispatcher:
         job.unfinished -= 1
         if self._with_news.pop(follower, False) is None:
             self._deliver([follower])
-        if follower.request.error:
-            self.end_job(job, HttpError(500, follower.request.error))
+        if error := follower.request.error:
+            # A grammar that leads nowhere is the request's own fault, and clients retry a 500.
+            own_fault = error.startswith(_GRAMMAR_FIELD)
+            self.end_job(job, HttpError(400, error, _GRAMMAR_FIELD) if own_fault else HttpError(500, error))
         elif not job.unfinished:
             self.end_job(job, None)
 
