@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.gpu.chips import properties
+from tests.support import checkpoints
 
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
@@ -34,3 +35,9 @@ def simulate(interpreted, vendor_plugins, monkeypatch):
 
     with ExitStack() as stack:
         yield lambda name, count=1: stack.enter_context(SimulatedCuda(monkeypatch, properties(name), count))
+
+
+@pytest.fixture(scope="session")
+def shallow_llama(tmp_path_factory):
+    """For what does not depend on depth, since the interpreter is slow."""
+    return checkpoints.save_llama(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)

@@ -51,30 +51,30 @@ def test_generation_replays_decodes_and_waits_once_a_step(simulate, request, ste
 
 
 @pytest.mark.parametrize("stale", range(5))
-def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, tiny_llama, monkeypatch, stale):
+def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, shallow_llama, monkeypatch, stale):
     simulate("sm80")
-    llm = LLM(tiny_llama, device="cuda", **{**SMALL, "max_num_seqs": 1})
+    llm = LLM(shallow_llama, device="cuda", **{**SMALL, "max_num_seqs": 1})
     inputs = _graphs._inputs
     monkeypatch.setattr(
         _graphs, "_inputs", lambda batch: [each[:0] if i == stale else each for i, each in enumerate(inputs(batch))]
     )
     with pytest.raises((AssertionError, EngineError)):  # a slot that was never written holds NaN
-        check_generation(llm, tiny_llama, lengths=(18,), tokens=(3,))
+        check_generation(llm, shallow_llama, lengths=(18,), tokens=(3,))
 
 
-def test_one_graph_serves_short_and_split_contexts(simulate, tiny_llama):
+def test_one_graph_serves_short_and_split_contexts(simulate, shallow_llama):
     cuda = simulate("sm90")
     options = dict(max_num_seqs=1, max_model_len=274, max_num_batched_tokens=274, num_gpu_blocks_override=20)
-    llm = LLM(tiny_llama, device="cuda", **{**SMALL, **options})
+    llm = LLM(shallow_llama, device="cuda", **{**SMALL, **options})
     assert cuda.launches["merge", 0]
-    check_generation(llm, tiny_llama, lengths=(270, 2), tokens=(4, 3))
+    check_generation(llm, shallow_llama, lengths=(270, 2), tokens=(4, 3))
     assert len(cuda.replays) == 5
 
 
-def test_enforce_eager_captures_and_reserves_nothing(simulate, tiny_llama):
+def test_enforce_eager_captures_and_reserves_nothing(simulate, shallow_llama):
     cuda = simulate("sm75")
-    llm = LLM(tiny_llama, device="cuda", enforce_eager=True, **SMALL)
-    check_generation(llm, tiny_llama, lengths=(5,), tokens=(3,))
+    llm = LLM(shallow_llama, device="cuda", enforce_eager=True, **SMALL)
+    check_generation(llm, shallow_llama, lengths=(5,), tokens=(3,))
     assert not cuda.captures
     assert "graphs" not in llm._calls.runtime.plan.summary
 
@@ -91,12 +91,12 @@ def test_more_is_held_back_for_the_graphs_of_more_experts(simulate, tmp_path, mo
     assert reserved(8) > reserved(2)
 
 
-def test_two_engines_keep_to_their_own_cards(simulate, tiny_llama):
+def test_two_engines_keep_to_their_own_cards(simulate, shallow_llama):
     cuda = simulate("sm80", count=2)
-    engines = [LLM(tiny_llama, device=device, **{**SMALL, "max_num_seqs": 1}) for device in ("cuda:1", "cuda:0")]
+    engines = [LLM(shallow_llama, device=device, **{**SMALL, "max_num_seqs": 1}) for device in ("cuda:1", "cuda:0")]
     for card, llm in zip((1, 0), engines, strict=True):
         cuda.launches.clear()
-        check_generation(llm, tiny_llama, lengths=(5,), tokens=(3,))
+        check_generation(llm, shallow_llama, lengths=(5,), tokens=(3,))
         assert {where for _, where in cuda.launches} == {card}
     assert len(cuda.replays) == 4
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import checkpoints
+
 sys.path.insert(0, str(Path(__file__).with_name("stand_in")))
 collect_ignore = ["stand_in"]
 
@@ -25,3 +27,9 @@ def bridge(install_plugin, monkeypatch):
 def mode(request, bridge):
     bridge.Machine.lazy = request.param == "lazy"
     return request.param
+
+
+@pytest.fixture(scope="session")
+def shallow_llama(tmp_path_factory):
+    """For what does not depend on depth, since a second layer doubles the tracing."""
+    return checkpoints.save_llama(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)

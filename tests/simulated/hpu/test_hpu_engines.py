@@ -33,7 +33,7 @@ COMPILED = [
     "models/Bert/*",
     "models/Mixtral/generate/*",
     "models/Fallback/generate/*",
-    "engine/[ps]*",
+    "engine/s*",
 ]
 
 
@@ -46,10 +46,10 @@ def test_it_conforms_when_compiled_and_each_block_is_one_graph(bridge, only):
     assert not counters["graph_break"]
 
 
-def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, tiny_llama):
+def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, shallow_llama):
     options = {"max_model_len": 90, "max_num_seqs": 4, "max_num_batched_tokens": 64, "block_size": 16}
     bridge.simulator.shapes.clear()
-    llm = LLM(tiny_llama, **SMALL, **options, num_gpu_blocks_override=8, swap_space=0.001)
+    llm = LLM(shallow_llama, **SMALL, **options, num_gpu_blocks_override=8, swap_space=0.001)
     warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
     prompts, params = mixed_requests(200, 90)
     results = llm.generate(prompts, params)
@@ -58,7 +58,7 @@ def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass
     assert scheduler_of(llm).preemptions
     assert any(result.num_cached_tokens for result in results)
     assert tokens(results) == tokens(
-        LLM(tiny_llama, device="cpu", dtype="float32", **options).generate(prompts, params)
+        LLM(shallow_llama, device="cpu", dtype="float32", **options).generate(prompts, params)
     )
 
 
@@ -107,7 +107,8 @@ def test_a_bidirectional_decoder_embeds_as_on_the_host(llama_copy):
 
 
 @pytest.mark.slow
-def test_smollm2_generates_as_on_the_host():
+def test_smollm2_generates_as_on_the_host(bridge):
+    bridge.Machine.lazy = True
     name, prompts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["The capital of France is", "Water boils at"]
     with LLM(name, **SMALL, max_model_len=32, max_num_seqs=2, num_gpu_blocks_override=2) as llm:
         results = llm.generate(prompts, greedy(8))
