@@ -79,7 +79,8 @@ def two_nodes(model, folder):
             *role,
             f"--node-ip-address={address}",
         ]
-        subprocess.run(command, check=True, env={**os.environ, "HOME": str(folder)})
+        if subprocess.run(command, check=False, env={**os.environ, "HOME": str(folder)}).returncode:
+            sys.exit(os.EX_TEMPFAIL)
 
     async def lose_the_second_rank(lose, *, compare):
         async with AsyncLLM(model, **ON_RAY) as llm:
@@ -95,10 +96,15 @@ def two_nodes(model, folder):
                 await asyncio.wait_for(last_of(stream), SECONDS_TO_NOTICE)
             wait_until(lambda: all(map(is_gone, processes)))
 
+    def cut_the_link(process):
+        process.suspend()  # or the text might be finished before a busy host has run `ip`
+        ip("link set far down", inside=inside)
+        process.resume()
+
     # The first engine finds the cluster as `ray start` left it, and the second gets the cores that the first had.
     asyncio.run(lose_the_second_rank(psutil.Process.kill, compare=True))
     os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
-    asyncio.run(lose_the_second_rank(lambda _: ip("link set far down", inside=inside), compare=False))
+    asyncio.run(lose_the_second_rank(cut_the_link, compare=False))
 
 
 def private_cluster(model, folder):

@@ -5,12 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from multiprocessing import Pipe
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from hotshoe import LLM, AsyncLLM, ConfigurationError, EngineError
 from hotshoe.engine.parallel import local
+from hotshoe.engine.parallel.crew import Crew
 from tests.parallel import rigged
 from tests.parallel.processes import SECONDS_TO_NOTICE, is_gone, listening_addresses, wait_until, workers_of
 from tests.support.reference import answers, assert_all_blocks_returned, greedy, random_prompts, tokens
@@ -26,9 +30,19 @@ def cued(cue):
 
 
 @pytest.fixture(scope="module")
-def pair(tiny_llama):
-    with LLM(tiny_llama, device="rigged", dtype="float32", tensor_parallel_size=2) as llm:
-        yield llm
+def engines():
+    started = []
+    yield started
+    for llm in started:
+        llm.close()
+
+
+@pytest.fixture
+def pair(engines, tiny_llama):
+    """Tests share it until one of them ends it."""
+    if not engines or engines[-1]._calls.runtime.engine.failure():
+        engines.append(LLM(tiny_llama, device="rigged", dtype="float32", tensor_parallel_size=2))
+    return engines[-1]
 
 
 @pytest.fixture(scope="module")
@@ -109,12 +123,12 @@ def test_ctrl_c_at_any_line_leaves_the_ranks_in_step(pair):
     assert interruptions > 20
 
 
-def test_a_worker_that_hangs_ends_the_engine_after_the_step_timeout(tiny_llama):
-    llm = LLM(tiny_llama, device="rigged", dtype="float32", tensor_parallel_size=2, step_timeout=1)
-    workers = workers_of(llm)
+def test_a_worker_that_hangs_ends_the_engine_after_the_step_timeout(pair):
+    workers, executor = workers_of(pair), pair._calls.runtime.engine._executor
+    executor._args = replace(executor._args, step_timeout=1)
     for prompt in (cued(rigged.ONE_HANGS), HEALTHY[0]):
         with pytest.raises(EngineError, match="has hung: ranks 0, 1 did not finish a step within step_timeout=1 s"):
-            llm.generate(prompt, PARAMS)
+            pair.generate(prompt, PARAMS)
     assert all(map(is_gone, workers))
 
 
@@ -142,19 +156,18 @@ def test_a_script_needs_no_main_guard_and_its_death_leaves_no_worker(tiny_llama,
     script = tmp_path / "unguarded.py"
     script.write_text(
         "import sys, hotshoe\n"
-        "llm = hotshoe.LLM(sys.argv[1], device='cpu', tensor_parallel_size=2)\n"
+        "llm = hotshoe.LLM(sys.argv[1], device='cpu', distributed_executor_backend='mp')\n"
         "print(llm.generate('the', hotshoe.SamplingParams(max_tokens=1))[0].finished, flush=True)\n"
         "input()\n"
     )
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "TMPDIR": str(tmp_path)}}
     with subprocess.Popen([sys.executable, script, tiny_llama], **options) as engine:
         assert engine.stdout.readline() == b"True\n"
-        workers = psutil.Process(engine.pid).children(recursive=True)
-        assert len(workers) == 2
+        (worker,) = psutil.Process(engine.pid).children(recursive=True)
         if sys.platform == "linux":
-            workers[0].suspend()  # so that it cannot notice anything for itself
+            worker.suspend()  # so that it cannot notice anything for itself
         engine.kill()
-    wait_until(lambda: all(map(is_gone, workers)))
+    wait_until(lambda: is_gone(worker))
 
 
 def test_a_process_that_is_bound_to_one_device_gets_a_worker_for_another(tiny_llama, expected, monkeypatch):
@@ -168,6 +181,14 @@ def test_a_process_that_is_bound_to_one_device_gets_a_worker_for_another(tiny_ll
     (worker,) = workers_of(elsewhere)
     del elsewhere
     assert is_gone(worker)
+
+
+def test_a_reply_that_cannot_be_read_ends_the_engine():
+    ours, theirs = Pipe()
+    crew = Crew(SimpleNamespace(connections=[ours], end=lambda: None))
+    theirs.send_bytes(b"cno_such_module\nReport\n.")
+    with pytest.raises(EngineError, match=r"from rank 0 could not be read: .*no_such_module"):
+        crew.ask("build", seconds=SECONDS_TO_NOTICE)
 
 
 class StartedError(BaseException):

@@ -37,11 +37,11 @@ def launch(args: EngineArgs) -> Runtime:
     if backend == "uni" and count > 1:
         raise ConfigurationError(f"distributed_executor_backend='uni' is one process, so it cannot have {count} ranks")
     if backend == "ray":
-        from hotshoe.engine.parallel.ray_cluster import RayProcesses, require_ray
+        from hotshoe.engine.parallel.ray_cluster import require_ray, start_on_ray
 
         require_ray()
         name, platform_class = _choose_for_cluster(args, plugins)
-        return _start_workers(args, name, plugins, partial(RayProcesses, name, platform_class.ray_resource, count))
+        return _start_workers(args, name, plugins, partial(start_on_ray, name, platform_class.ray_resource, count))
 
     # A platform is not constructed here unless it runs here, for that may claim a device that a worker needs.
     choice = plugins.choose(args.device)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
-from hotshoe._errors import EngineDeadError
+from hotshoe._errors import EngineDeadError, one_line
 from hotshoe.engine.parallel.child import hang_up
 from hotshoe.engine.parallel.messages import Command, Logged, Reply, Seat
 
@@ -111,6 +111,9 @@ class Crew:
                 except (EOFError, OSError):
                     if not self.failure:
                         self.close(f"the worker for rank {rank} has died: {self.processes.fate(rank)}")
+                    return
+                except Exception as error:  # as when a node has another version of a package
+                    self.close(f"a message from rank {rank} could not be read: {one_line(error)}")
                     return
                 if isinstance(message, Reply):
                     self._inbox.put((rank, message))

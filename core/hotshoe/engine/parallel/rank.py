@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import ipaddress
 import logging
 import os
@@ -34,6 +35,7 @@ class Rank:
         self._listener: socket.socket | None = None
         self._handles: dict[int, StepHandle[Any]] = {}
         self._fault: Exception | None = None
+        gc.disable()  # until `build` has imported everything
 
     def reserve_port(self, rank_hosts: Sequence[str]) -> int | None:
         """The store would listen on every interface, unless it is handed a socket."""
@@ -81,7 +83,11 @@ class Rank:
         args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and not self.index)
         count = len(self._meeting.seats)
         ranks = Ranks(index=self.index, count=count, before_collective=self._platform.before_collective)
-        self._worker = Checkpoint(args, self._plugins).worker(self._device, self._platform, ranks)
+        checkpoint = Checkpoint(args, self._plugins)
+        # A round of the collector over torch's and transformers' own objects would keep every rank waiting.
+        gc.freeze()
+        gc.enable()
+        self._worker = checkpoint.worker(self._device, self._platform, ranks)
         # A backend may take its buffers at the first collective, and the plan must see them gone.
         self.recover()
         return self._worker.report()

@@ -3,6 +3,7 @@
 Ray's driver is a child process. In this one it would take over SIGTERM, and allow one cluster for all engines.
 """
 
+import logging
 import os
 import secrets
 import shutil
@@ -18,15 +19,26 @@ from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, one_l
 from hotshoe.engine.parallel.child import Child, hang_up
 from hotshoe.engine.parallel.connection import keep_alive
 from hotshoe.engine.parallel.messages import LOOPBACK, Seat
-from hotshoe.engine.parallel.ray_driver import Order, Placed, drive
+from hotshoe.engine.parallel.ray_driver import ClusterStartError, Order, Placed, drive
 
 _PATIENCE = 30
+_RETRIES = 2
 _FOR_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 def require_ray() -> None:
     if find_spec("ray") is None:
         raise ConfigurationError("distributed_executor_backend='ray' needs Ray: pip install 'hotshoe[ray]'")
+
+
+def start_on_ray(device: str, resource: str, count: int) -> "RayProcesses":
+    """Each try has a driver of its own, since only a driver's end clears away a cluster that half started."""
+    for _ in range(_RETRIES):
+        try:
+            return RayProcesses(device, resource, count)
+        except ClusterStartError as error:
+            logging.getLogger("hotshoe").warning("trying again, after %s", error)
+    return RayProcesses(device, resource, count)
 
 
 class RayProcesses:
@@ -104,4 +116,5 @@ def _private_cluster_environment(folder: Path) -> dict[str, str]:
         # Despite its name this works on Linux, where Ray otherwise swaps 127.0.0.1 for the host's own address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_enable_worker_prestart": "0",  # one for every core, where only the ranks are needed
+        "RAY_gcs_server_port_wait_time_s": "120",
     }

@@ -35,6 +35,10 @@ class Order:
     environment: Mapping[str, str]
 
 
+class ClusterStartError(DeviceError):
+    """A cluster of our own did not come up. Ray gives a node a fixed 30 s, which a busy host can miss."""
+
+
 class Placed(NamedTuple):
     host: str
     pid: int
@@ -106,15 +110,18 @@ def _connect(ray: Any, order: Order) -> None:
         _require_listener(order.address)
         ray.init(order.address, logging_level=logging.WARNING)
         return
-    ray.init(
-        "local",
-        logging_level=logging.WARNING,
-        include_dashboard=False,
-        num_cpus=max(order.count, os.cpu_count() or 1),
-        object_store_memory=_OBJECT_STORE_BYTES,
-        _node_ip_address=LOOPBACK,
-        _temp_dir=order.folder,
-    )
+    try:
+        ray.init(
+            "local",
+            logging_level=logging.WARNING,
+            include_dashboard=False,
+            num_cpus=max(order.count, os.cpu_count() or 1),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _node_ip_address=LOOPBACK,
+            _temp_dir=order.folder,
+        )
+    except Exception as error:
+        raise ClusterStartError(f"a local Ray cluster could not be started: {one_line(error)}") from error
 
 
 def _require_listener(address: str) -> None:
