@@ -12,6 +12,8 @@ from pathlib import Path
 import typer
 
 from hotshoe.cli.app import app
+from hotshoe.server.app import build_app
+from hotshoe.server.settings import ServerSettings
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ["", ".sampling_params", ".entrypoints.llm", ".plugin", ".portable", ".layers", ".conformance"]
@@ -24,7 +26,8 @@ def describe_function(path, function):
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for position, each in enumerate(parameters):
         place = {each.KEYWORD_ONLY: "", each.VAR_KEYWORD: "**"}.get(each.kind, f"{position}:")
-        yield f"{path}({place}{each.name}{'' if each.default is each.empty else f'={each.default!r}'})"
+        default = "<function>" if inspect.isfunction(each.default) else repr(each.default)
+        yield f"{path}({place}{each.name}{'' if each.default is each.empty else f'={default}'})"
 
 
 def describe_class(path, cls):
@@ -51,7 +54,19 @@ def describe_class(path, cls):
             yield f"{path}.{name}{' must be implemented' * getattr(member, '__isabstractmethod__', False)}"
 
 
+def describe_routes():
+    api = build_app(ServerSettings(), None, None).openapi()
+    for path, methods in api["paths"].items():
+        for method, operation in methods.items():
+            yield f"{method.upper()} {path}"
+            if body := operation.get("requestBody"):
+                shape = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+                fields = api["components"]["schemas"][shape]["properties"]
+                yield from (f"{method.upper()} {path} {field}" for field in fields)
+
+
 def surface():
+    yield from describe_routes()
     described = set()
     for module in (importlib.import_module(f"hotshoe{suffix}") for suffix in MODULES):
         for name in sorted(module.__all__, key=lambda name: getattr(getattr(module, name), "__name__", name) != name):
