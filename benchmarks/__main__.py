@@ -46,7 +46,7 @@ def main() -> None:
         quality.report(peers)
     if "features" in args.only:
         print()
-        features.report(args.threads, args.rounds)
+        features.report(args.threads, max(5, args.rounds))  # it looks for small differences
     if "core" in args.only:
         print(flush=True)
         subprocess.run([sys.executable, "-m", "benchmarks.core_overhead"], check=True, cwd=ROOT)

@@ -1,5 +1,6 @@
 """What Hotshoe's features cost or gain, each against Hotshoe without it, through HTTP."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -15,7 +16,8 @@ import psutil
 from benchmarks import models
 from benchmarks.contestant import Job
 from benchmarks.hotshoe_server import HotshoeServer
-from hotshoe.conformance._workloads import WORKLOADS
+from hotshoe import LLM, SamplingParams
+from hotshoe.conformance._workloads import WORKLOADS, Workload
 
 _SPECULATION = '{"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4, "prompt_lookup_min": 2}'
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -31,69 +33,81 @@ _TEXT = (
     "one room, and in the afternoon she helps her brother repair fishing nets until the last boat takes her home."
 )
 
-Timer = Callable[[int], float]
+Timer = Callable[[], float]
+
+_fresh_rounds = itertools.count()  # so that no prompt is in a prefix cache
+
+
+class _Table:
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+        print("| What | Measured |\n|---|---|")
+
+    def row(self, name: str, value: str) -> None:
+        print(f"| {name} | {value} |", flush=True)
+
+    def compare(self, name: str, plain: Timer, variant: Timer) -> None:
+        """A machine's speed drifts, so each round times the two back to back."""
+        ratios = [plain() / variant() for _ in range(self.rounds)]
+        self.row(name, f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
 def report(threads: int, rounds: int) -> None:
-    model, single, serve = models.small_model(), WORKLOADS["single"], WORKLOADS["serve"]
-
-    def compare(plain: Timer, variants: Mapping[str, Timer]) -> None:
-        seconds = [[timer(i * 10 + j) for j, timer in enumerate((plain, *variants.values()))] for i in range(rounds)]
-        for column, name in enumerate(variants, 1):
-            _row(name, f"{median(row[0] / row[column] for row in seconds):.2f} times the speed without")
-
-    print("| What | Measured |\n|---|---|")
+    model, table = models.small_model(), _Table(rounds)
     with closing(HotshoeServer(model, threads, "--kv-cache-memory-bytes", "256MiB")) as server:
         process = psutil.Process(server.process.pid)
-        _row("From the command to `/ready`", f"{server.seconds_to_ready:.1f} s")
-
-        def alone(seed: int, **fields: Any) -> float:
-            return server.generate(single.jobs(seed), 1, **fields).seconds
-
-        def batched(seed: int) -> float:
-            return server.generate(serve.jobs(seed), serve.clients).seconds
-
-        compare(alone, {f"{name}, on `single`": partial(alone, **fields) for name, fields in _OPTIONS.items()})
-        for name, timer in {"single": alone, "serve": batched}.items():
-            compare(
-                partial(_shifted, timer),
-                {f"Another process busy on one core, on `{name}`": partial(_beside_a_busy_core, timer)},
-            )
-        _row("Resident memory after `serve`, with a 256 MiB cache", f"{process.memory_info().rss / 1e6:.0f} MB")
-        _row("Decoding at 4,096 tokens of context", f"{_long_context_rate(server, rounds):.0f} tokens/s")
+        table.row("From the command to `/ready`", f"{server.seconds_to_ready:.1f} s")
+        timers = {name: partial(_through_http, server, workload) for name, workload in WORKLOADS.items()}
+        with LLM(str(model), device="cpu", max_num_seqs=16, additional_config={"threads": threads}) as llm:
+            for name, timer in timers.items():
+                table.compare(f"HTTP against in process, `{name}`", partial(_in_process, llm, WORKLOADS[name]), timer)
+        table.row("Resident memory after `serve`, with a 256 MiB cache", f"{process.memory_info().rss / 1e6:.0f} MB")
+        for name, fields in _OPTIONS.items():
+            table.compare(f"{name}, `single`", timers["single"], partial(timers["single"], **fields))
+        table.compare(
+            "Another process busy on one core, `single`",
+            timers["single"],
+            partial(_beside_a_busy_core, timers["single"]),
+        )
+        table.row("Decoding at 4,096 tokens of context", f"{_long_context_rate(server, rounds):.0f} tokens/s")
         time.sleep(1)
         process.cpu_percent()
-        _row("An idle server", f"{process.cpu_percent(5):.1f}% of a core")
-
+        table.row("An idle server", f"{process.cpu_percent(10):.1f}% of a core")
         with closing(HotshoeServer(model, threads, "--speculative-config", _SPECULATION)) as speculating:
-            tasks: dict[str, tuple[list[Job], dict[str, Any]]] = {
-                "editing a text": ([_chat(f"Repeat this text, but change Anna to Maria.\n\n{_TEXT}", 80)], {}),
-                "open questions": ([_chat(each, 100) for each in _QUESTIONS], {"temperature": 0.8, "seed": 0}),
-            }
-            for name, (jobs, fields) in tasks.items():
-                if server.generate(jobs, 1, **fields).result != speculating.generate(jobs, 1, **fields).result:
-                    raise SystemExit("speculation changed the output")
-                plain, faster = (partial(_same_jobs, each, jobs, fields) for each in (server, speculating))
-                compare(plain, {f"Speculation, {name}": faster})
+            _speculation(table, server, speculating)
 
 
-def _row(name: str, value: str) -> None:
-    print(f"| {name} | {value} |", flush=True)
+def _speculation(table: _Table, plain: HotshoeServer, speculating: HotshoeServer) -> None:
+    tasks: dict[str, tuple[list[Job], dict[str, Any]]] = {
+        "editing a text": ([_chat(f"Repeat this text, but change Anna to Maria.\n\n{_TEXT}", 80)], {}),
+        "open questions, sampled": ([_chat(each, 64) for each in _QUESTIONS], {"temperature": 0.8, "seed": 0}),
+    }
+    for name, (jobs, fields) in tasks.items():
+        if plain.generate(jobs, 1, **fields).result != speculating.generate(jobs, 1, **fields).result:
+            raise SystemExit("speculation changed the output")
+        table.compare(f"Speculation, {name}", *(partial(_seconds, each, jobs, fields) for each in (plain, speculating)))
 
 
-def _shifted(timer: Timer, seed: int) -> float:
-    """Use prompts that no earlier comparison has left in the prefix cache."""
-    return timer(1000 + seed)
-
-
-def _same_jobs(server: HotshoeServer, jobs: list[Job], fields: Mapping[str, Any], seed: int) -> float:
+def _seconds(server: HotshoeServer, jobs: list[Job], fields: Mapping[str, Any]) -> float:
     return server.generate(jobs, 1, **fields).seconds
 
 
-def _beside_a_busy_core(timer: Timer, seed: int) -> float:
+def _through_http(server: HotshoeServer, workload: Workload, **fields: Any) -> float:
+    return server.generate(workload.jobs(next(_fresh_rounds)), workload.clients, **fields).seconds
+
+
+def _in_process(llm: LLM, workload: Workload) -> float:
+    jobs, start = workload.jobs(next(_fresh_rounds)), time.perf_counter()
+    for together in [jobs] if workload.clients > 1 else [[job] for job in jobs]:
+        params = [SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True) for job in together]
+        llm.generate([{"prompt_token_ids": job.prompt} for job in together], params, use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def _beside_a_busy_core(timer: Timer) -> float:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            return _shifted(timer, seed)
+            return timer()
         finally:
             busy.kill()
 

@@ -28,7 +28,7 @@ class HotshoeServer:
         self._url, start = f"http://127.0.0.1:{port}", time.perf_counter()
         device = ("--device", "cpu", "--additional-config", json.dumps({"threads": threads}))
         command = (sys.executable, "-m", "hotshoe", "serve", model, "--host", "127.0.0.1", "--port", str(port))
-        self.process = subprocess.Popen([*command, *device, *flags], stdout=sys.stderr)
+        self.process = subprocess.Popen([*command, *device, "--disable-log-stats", *flags], stdout=sys.stderr)
         while not self._is_ready():
             if self.process.poll() is not None:
                 raise SystemExit("hotshoe serve has died")

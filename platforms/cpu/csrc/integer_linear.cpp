@@ -16,7 +16,7 @@ constexpr int kGroup = 32, kQuads = kGroup / 4;
 // Each row has integer and float sums, so a tile is half as high as a float one.
 constexpr int kHeight = kTileRows / 2;
 constexpr int64_t kBlockBytes = 256 << 10;
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 4096, kCacheLine = 64;
 
 // One group of one panel. A lane holds four consecutive inputs of one column. At 4 bits, columns i and
 // i + kLanes share their bytes, the first in the low halves.
@@ -76,6 +76,8 @@ struct Tile {
   const float* bias;
   float* out;
   int64_t out_stride, columns;
+  const char* upcoming;  // weights to fetch meanwhile
+  int64_t fetch_bytes;   // how many with each group
 };
 
 template <int Height, int Width>
@@ -91,11 +93,11 @@ __attribute__((noinline)) void multiply(const Tile<Width>& tile) {
     for (int row = 0; row < Height; ++row) sums[row][half] = bias;
   }
   const RoundedGroup* x = tile.x;
+  const char* upcoming = tile.upcoming;
+  const int64_t fetch_bytes = tile.fetch_bytes;
   for (const auto *group = tile.weights, *end = group + tile.groups; group != end; ++group, x += Height) {
-    HOTSHOE_UNROLL
-    for (size_t byte = 0; byte < sizeof(*group); byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(group) + kPrefetchBytes + byte);
-    }
+    for (const char* stop = upcoming + fetch_bytes; upcoming < stop; upcoming += kCacheLine)
+      __builtin_prefetch(upcoming);
     Ints dots[Height][2];
     HOTSHOE_UNROLL
     for (int row = 0; row < Height; ++row) dots[row][0] = dots[row][1] = Ints{} + (kWeightBias ? x[row].start : 0);
@@ -150,9 +152,13 @@ void run(Context& context, const LinearArgs& args) {
   const auto* weights = static_cast<const WeightGroup<Width>*>(matrix.panels);
   const int64_t block_rows = std::max<int64_t>(8 * kHeight, kBlockBytes / row_bytes);
   for_blocks(context, args, tile_rows, block_rows, [&](const Block& block) {
+    // Tiles share the fetching of the next panel, so that memory is busy while the later ones compute.
+    const int64_t tiles = divide_up(block.bottom - block.top, tile_rows), group_bytes = sizeof(*weights);
+    const int64_t fetch_bytes = round_up(divide_up(group_bytes, tiles), kCacheLine);
+    const int64_t lead = tiles == 1 ? kPrefetchBytes : groups * group_bytes;
     for (int64_t panel = block.first_panel; panel < block.end_panel; ++panel) {
       const int64_t column = panel * kPanelColumns;
-      for (int64_t row = block.top; row < block.bottom; row += tile_rows) {
+      for (int64_t row = block.top, fetched = 0; row < block.bottom; row += tile_rows, fetched += fetch_bytes) {
         const Tile<Width> tile = {rounded + row * groups,
                                   weights + panel * groups,
                                   groups,
@@ -160,7 +166,9 @@ void run(Context& context, const LinearArgs& args) {
                                   args.bias ? args.bias + column : nullptr,
                                   args.out + row * outputs + column,
                                   outputs,
-                                  outputs - column};
+                                  outputs - column,
+                                  reinterpret_cast<const char*>(weights + panel * groups) + lead + fetched * groups,
+                                  std::min(fetch_bytes, group_bytes - fetched)};
         with_tile_rows<kHeight>(std::min(tile_rows, block.bottom - row),
                                 [&](auto height) { multiply<decltype(height)::value>(tile); });
       }

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -47,10 +48,15 @@ ThreadPool& ThreadPool::shared() {
 }
 
 void ThreadPool::run(int threads, int64_t count, Task task, const void* closure) {
+  threads = std::min(threads, kMostThreads);
   for (; threads_ < threads; ++threads_) std::thread(&ThreadPool::work, this, threads_).detach();
   task_ = task;
   closure_ = closure;
-  count_ = count;
+  job_threads_ = threads;
+  for (int thread = 0; thread < threads; ++thread) {
+    const uint64_t first = count * thread / threads, end = count * (thread + 1) / threads;
+    stretches_[thread].bounds.store(first << 32 | end, std::memory_order_relaxed);
+  }
   done_.store(0, std::memory_order_relaxed);
   offer_.store(static_cast<uint64_t>(threads) << 32 | static_cast<uint64_t>(count));
   if (sleepers_.load() > 0) {
@@ -74,9 +80,20 @@ void ThreadPool::run_tasks(int thread) {
   while (open_to(offer, thread)) {
     if (!offer_.compare_exchange_weak(offer, offer - 1)) continue;
     // The job cannot end, and so cannot be replaced, before this task is counted as done.
-    task_(closure_, count_ - unclaimed(offer), thread);
+    task_(closure_, pick_task(thread), thread);
     done_.fetch_add(1, std::memory_order_release);
     offer = offer_.load();
+  }
+}
+
+// The caller has claimed a task, so some stretch still has one.
+int64_t ThreadPool::pick_task(int thread) {
+  for (int owner = thread;; owner = (owner + 1) % job_threads_) {
+    std::atomic<uint64_t>& bounds = stretches_[owner].bounds;
+    for (uint64_t seen = bounds.load(); seen >> 32 < static_cast<uint32_t>(seen);) {
+      const uint64_t rest = owner == thread ? seen + (uint64_t{1} << 32) : seen - 1;
+      if (bounds.compare_exchange_weak(seen, rest)) return owner == thread ? seen >> 32 : static_cast<uint32_t>(rest);
+    }
   }
 }
 

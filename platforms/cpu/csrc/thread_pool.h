@@ -12,6 +12,9 @@ namespace hotshoe {
 // Tasks are claimed one at a time, and the caller claims them too. A worker that has lost its core to
 // another process therefore delays only the task that it holds. Workers spin briefly between jobs,
 // then sleep.
+//
+// Neighbouring tasks touch neighbouring memory, so each thread has a stretch of them to go through. When that is
+// done, it helps with another's from the far end.
 class ThreadPool {
  public:
   using Task = void (*)(const void* closure, int64_t task, int thread);
@@ -25,8 +28,14 @@ class ThreadPool {
   void run(int threads, int64_t count, Task task, const void* closure);
 
  private:
+  struct alignas(64) Stretch {
+    std::atomic<uint64_t> bounds;  // its first task in the high half, and its end in the low half
+  };
+  static constexpr int kMostThreads = 1024;
+
   void work(int thread);
   void run_tasks(int thread);
+  int64_t pick_task(int thread);
   void wait_for_tasks(int thread);
 
   // The job's thread limit in the high half and its unclaimed tasks in the low half. They share a word so
@@ -34,8 +43,9 @@ class ThreadPool {
   alignas(64) std::atomic<uint64_t> offer_{0};
   Task task_ = nullptr;
   const void* closure_ = nullptr;
-  int64_t count_ = 0;
+  int job_threads_ = 0;
   alignas(64) std::atomic<int64_t> done_{0};
+  Stretch stretches_[kMostThreads] = {};
 
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex sleep_, turn_;

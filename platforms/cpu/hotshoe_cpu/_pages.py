@@ -1,6 +1,7 @@
 """Memory for weights and the cache: on huge pages where the system has them, and resident only once written."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -19,6 +20,12 @@ def map_bytes(size: int) -> Tensor:
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
     return whole[start : start + size]
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, which can be a sixth of a small model's memory."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class WeightArena:

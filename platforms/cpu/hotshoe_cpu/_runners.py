@@ -24,6 +24,7 @@ from hotshoe.plugin import (
 from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
 from hotshoe_cpu._attention import step_layout
 from hotshoe_cpu._kernels import Kernels
+from hotshoe_cpu._pages import return_freed_memory
 from hotshoe_cpu._recording import NotReplayableError
 from hotshoe_cpu._replay import Replay
 from hotshoe_cpu._turns import take_turn
@@ -73,6 +74,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
 
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
+        return_freed_memory()
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:
         return self._cores.run(work)
@@ -88,6 +90,7 @@ class CpuPoolingRunner(PortablePoolingRunner):
 
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, None)
+        return_freed_memory()
 
     def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
         return self._cores.run(partial(super().submit, step))
