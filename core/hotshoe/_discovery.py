@@ -122,7 +122,9 @@ class Plugins:
             return f"its plugin is not installed (pip install {PACKAGES[name]}){broken}"
         return f"no plugin provides it{did_you_mean(name, [*names, *PACKAGES])}; installed: {', '.join(names)}{broken}"
 
-    def open(self, requested: str | None, options: Mapping[str, Any], *, ranks: int = 1, host_ranks: int = 1) -> tuple[str, Platform]:
+    def open(
+        self, requested: str | None, options: Mapping[str, Any], *, ranks: int = 1, host_ranks: int = 1
+    ) -> tuple[str, Platform]:
         """Choose a device and construct its platform."""
         choice = self.choose(requested)
         name = choice.spec.name
@@ -131,7 +133,9 @@ class Plugins:
             if unknown := [key for key in options if key not in platform_class.option_names]:
                 known = ", ".join(platform_class.option_names) or "none"
                 raise ConfigurationError(f"the device {name!r} has no option {unknown[0]!r}; its options: {known}")
-            platform = platform_class(PlatformConfig(index=choice.index, options=options, ranks=ranks, host_ranks=host_ranks))
+            platform = platform_class(
+                PlatformConfig(index=choice.index, options=options, ranks=ranks, host_ranks=host_ranks)
+            )
         except HotshoeError:
             raise
         except _PLUGIN_FAULTS as error:
