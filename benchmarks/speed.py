@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -54,7 +55,9 @@ class Race(NamedTuple):
         return self._generation(models.small_model(), "small", bits, list(WORKLOADS.values()))
 
     def large(self, folder: Path) -> Iterator[Cell]:
-        return self._generation(models.large_model(folder), "large", 16, [WORKLOADS["single"], WORKLOADS["serve"]])
+        # With half the requests, since the peers take minutes over each round.
+        halved = [replace(WORKLOADS[name], requests=WORKLOADS[name].requests // 2) for name in ("single", "serve")]
+        return self._generation(models.large_model(folder), "large", 16, halved)
 
     def embedding(self) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)

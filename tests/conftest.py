@@ -24,6 +24,12 @@ def pytest_addoption(parser):
     parser.addoption("--emulate-arm", action="store_true", help="Those kernels are for Arm: run them under qemu.")
 
 
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no process is left with a long one while the other has nothing to do."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return checkpoints.save_llama(tmp_path_factory.mktemp("llama"))
@@ -41,7 +47,7 @@ def tiny_bert(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_llama):
-    return LLM(tiny_llama, device="cpu", dtype="float32")
+    return LLM(tiny_llama, device="cpu", dtype="float32", additional_config={"threads": 2})
 
 
 @pytest.fixture

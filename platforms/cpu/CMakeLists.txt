@@ -12,11 +12,16 @@ endif()
 enable_language(CXX)
 find_package(Threads REQUIRED)
 
+string(REPLACE "," ";" wanted "$ENV{HOTSHOE_BUILD_KERNELS}")
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 
 # One library per instruction set, from the same sources. Linked into one, they would share inline
 # functions, and the copy that the linker kept could use instructions that the processor lacks.
 function(add_kernels isa)
+  # The plainest build, which has no flags, is always made: it finds out what the processor can run.
+  if(ARGN AND wanted AND NOT isa IN_LIST wanted)
+    return()
+  endif()
   add_library(${isa} MODULE ${sources})
   set_target_properties(${isa} PROPERTIES
     PREFIX "kernels_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -23,6 +23,8 @@ def seeded():
 def pytest_generate_tests(metafunc):
     if "make_kernels" in metafunc.fixturenames:
         names = list(ARM_PROCESSORS) if metafunc.config.getoption("--emulate-arm") else instruction_sets()
+        if folder := metafunc.config.getoption("--kernels-folder"):
+            names = [name for name in names if (folder / f"kernels_{name}.so").exists()]
         metafunc.parametrize("make_kernels", names or ["baseline"], indirect=True, scope="session")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hotshoe_cpu._library import instruction_sets
 from tests.cpu.emulated import EmulatedLibrary
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs GCC and Linux")]
@@ -24,8 +25,8 @@ def run(*command, **variables):
     return done.stdout.strip()
 
 
-def build(folder, compiler, *options):
-    run("cmake", "-S", "platforms/cpu", "-B", folder, "-G", "Ninja", *options, CXX=compiler)
+def build(folder, compiler, *options, **variables):
+    run("cmake", "-S", "platforms/cpu", "-B", folder, "-G", "Ninja", *options, CXX=compiler, **variables)
     run("cmake", "--build", folder)
 
 
@@ -36,7 +37,8 @@ def run_kernel_tests(folder, *options, **variables):
 
 
 def test_under_the_sanitizers(tmp_path):
-    build(tmp_path, "g++", "-DHOTSHOE_SANITIZE=ON")
+    wanted = "" if os.environ.get("HOTSHOE_WHOLE_SUITE") else instruction_sets()[0]
+    build(tmp_path, "g++", "-DHOTSHOE_SANITIZE=ON", HOTSHOE_BUILD_KERNELS=wanted)
     assert b"__asan_report" in next(tmp_path.glob("kernels_*.so")).read_bytes()
     # Python is not instrumented, so the runtime must come first; it needs the C++ library to follow exceptions.
     preload = " ".join(run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))

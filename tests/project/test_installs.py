@@ -22,6 +22,13 @@ def run(*command, cwd, **variables):
     return done
 
 
+@pytest.fixture(autouse=True)
+def few_builds(monkeypatch):
+    """Setting up has compiled every instruction set already."""
+    if not os.environ.get("HOTSHOE_WHOLE_SUITE"):
+        monkeypatch.setenv("HOTSHOE_BUILD_KERNELS", "baseline")
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as a repository of its own, so that uncommitted work is tested too."""
