@@ -89,7 +89,9 @@ def call_seconds(llm: LLM, count: int) -> float:
 
 
 def peak_mebibytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    if sys.platform == "linux":  # where getrusage starts from the parent's peak
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def main() -> None:
@@ -121,9 +123,10 @@ def main() -> None:
             f"  {running:>6}" + "".join(f"{step_microseconds(llm, running, **case):13.0f}" for case in cases.values())
         )
 
-    # A mean, since Python's full garbage collections fall in only some of the short calls.
-    few, many = statistics.mean(call_seconds(llm, 1000) for _ in range(10)), call_seconds(llm, 10_000)
-    print(f"One call: {few:.2f} s for 1,000 prompts and {many:.2f} s for 10,000, which is {many / few:.1f} times")
+    # Ten short calls against one long one, since Python's full garbage collections fall in only some of the short.
+    for _ in range(3):
+        few, many = statistics.mean(call_seconds(llm, 1000) for _ in range(10)), call_seconds(llm, 10_000)
+        print(f"One call: {few:.2f} s for 1,000 prompts and {many:.2f} s for 10,000, which is {many / few:.1f} times")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -46,9 +47,9 @@ class _Table:
     def row(self, name: str, value: str) -> None:
         print(f"| {name} | {value} |", flush=True)
 
-    def compare(self, name: str, plain: Timer, variant: Timer) -> None:
+    def compare(self, name: str, plain: Timer, variant: Timer, rounds: int | None = None) -> None:
         """A machine's speed drifts, so each round times the two back to back."""
-        ratios = [plain() / variant() for _ in range(self.rounds)]
+        ratios = [plain() / variant() for _ in range(rounds or self.rounds)]
         self.row(name, f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
@@ -62,8 +63,10 @@ def report(threads: int, rounds: int) -> None:
             for name, timer in timers.items():
                 table.compare(f"HTTP against in process, `{name}`", partial(_in_process, llm, WORKLOADS[name]), timer)
         table.row("Resident memory after `serve`, with a 256 MiB cache", f"{process.memory_info().rss / 1e6:.0f} MB")
+        # These differences are smaller than a shared machine's drift, so they get more and shorter rounds.
+        brief = partial(_through_http, server, replace(WORKLOADS["single"], requests=1, new_tokens=(48, 48)))
         for name, fields in _OPTIONS.items():
-            table.compare(f"{name}, `single`", timers["single"], partial(timers["single"], **fields))
+            table.compare(f"{name}, one client", brief, partial(brief, **fields), rounds=4 * rounds + 1)
         table.compare(
             "Another process busy on one core, `single`",
             timers["single"],
