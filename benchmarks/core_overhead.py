@@ -5,6 +5,7 @@ detokenising. They are this thread's processor time, which other programs on the
 """
 
 import argparse
+import gc
 import resource
 import statistics
 import sys
@@ -123,6 +124,7 @@ def main() -> None:
             f"  {running:>6}" + "".join(f"{step_microseconds(llm, running, **case):13.0f}" for case in cases.values())
         )
 
+    gc.collect()  # the millions of logprobs from above
     # Ten short calls against one long one, since Python's full garbage collections fall in only some of the short.
     for _ in range(3):
         few, many = statistics.mean(call_seconds(llm, 1000) for _ in range(10)), call_seconds(llm, 10_000)
