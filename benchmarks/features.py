@@ -47,7 +47,7 @@ class _Table:
     def row(self, name: str, value: str) -> None:
         print(f"| {name} | {value} |", flush=True)
 
-    def compare(self, name: str, plain: Timer, variant: Timer, rounds: int | None = None) -> None:
+    def compare(self, name: str, plain: Timer, variant: Timer, *, rounds: int | None = None) -> None:
         """A machine's speed drifts, so each round times the two back to back."""
         ratios = [plain() / variant() for _ in range(rounds or self.rounds)]
         self.row(name, f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
@@ -88,7 +88,8 @@ def _speculation(table: _Table, plain: HotshoeServer, speculating: HotshoeServer
     for name, (jobs, fields) in tasks.items():
         if plain.generate(jobs, 1, **fields).result != speculating.generate(jobs, 1, **fields).result:
             raise SystemExit("speculation changed the output")
-        table.compare(f"Speculation, {name}", *(partial(_seconds, each, jobs, fields) for each in (plain, speculating)))
+        without, with_drafts = (partial(_seconds, each, jobs, fields) for each in (plain, speculating))
+        table.compare(f"Speculation, {name}", without, with_drafts)
 
 
 def _seconds(server: HotshoeServer, jobs: list[Job], fields: Mapping[str, Any]) -> float:
