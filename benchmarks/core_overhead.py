@@ -76,7 +76,7 @@ def step_microseconds(llm: LLM, running: int, *, streams: bool = False, **fields
         for _ in range(16):
             next(steps)
             for request in requests if streams else ():
-                request.take_news()
+                request.take_delta()
         stretches.append((time.thread_time() - start) / 16)
     steps.close()
     return min(stretches) * 1e6

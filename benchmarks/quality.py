@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks import models
 from benchmarks.peers.install import Peers
 from hotshoe import EngineArgs, SamplingParams
-from hotshoe._calls import Calls
+from hotshoe._api.request_factory import RequestFactory
 
 _PASSAGES, _TOKENS = 12, 256
 
@@ -40,14 +40,14 @@ def report(peers: Peers) -> None:
 
 def own_logprobs(model: Path, quantization: str, passages: list[list[int]]) -> Tensor:
     """Read whole distributions from the steps' results, since the API would make an object of every logprob."""
-    calls = Calls.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
+    calls = RequestFactory.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
     engine, rows = calls.runtime.engine, []
     for passage in passages:
         (request,) = calls.generate(
             [{"prompt_token_ids": passage}], SamplingParams(max_tokens=0, prompt_logprobs=-1), None
         )
-        engine.flow.add(request)
-        work = engine.flow.next_work(in_flight=False)
+        engine.handler.add(request)
+        work = engine.handler.next_work(in_flight=False)
         assert work
         ranked = engine._executor.submit(work.step, ()).result().prompt_logprobs
         token_ids, logprobs = torch.from_numpy(ranked.token_ids[:, 1:]), torch.from_numpy(ranked.logprobs[:, 1:])

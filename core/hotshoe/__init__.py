@@ -2,9 +2,10 @@
 
 from importlib import metadata as _metadata
 
-from hotshoe._async_llm import AsyncLLM
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import (
+from hotshoe._api.async_llm import AsyncLLM
+from hotshoe._api.llm import LLM
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import (
     ConfigurationError,
     DeviceError,
     EngineError,
@@ -13,8 +14,7 @@ from hotshoe._errors import (
     InvalidRequestError,
     ModelLoadError,
 )
-from hotshoe._llm import LLM
-from hotshoe._outputs import (
+from hotshoe._types.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
     CompletionOutput,
@@ -26,8 +26,8 @@ from hotshoe._outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from hotshoe._params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from hotshoe._prompts import TextPrompt, TokensPrompt
+from hotshoe._types.params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from hotshoe._types.prompts import TextPrompt, TokensPrompt
 
 __version__ = _metadata.version("hotshoe")
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from hotshoe._checks import did_you_mean
-from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, one_line
-from hotshoe._vendor_packages import PACKAGES, unclaimed_accelerator
+from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, one_line
+from hotshoe._util.validation import did_you_mean
+from hotshoe._util.vendor_packages import PACKAGES, unclaimed_accelerator
 from hotshoe.plugin import (
     API_VERSION,
     Availability,

@@ -1,6 +1,6 @@
 """Where vLLM keeps these, so that its scripts need only their package name changed."""
 
-from hotshoe._params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from hotshoe._types.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 GuidedDecodingParams = StructuredOutputsParams
 

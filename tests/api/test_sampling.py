@@ -6,7 +6,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from hotshoe import LLM, InvalidRequestError, SamplingParams
-from hotshoe.engine.generation_sampling import uniform
+from hotshoe.engine.generation.sampling import uniform
 from hotshoe.layers import OutputHead
 from tests.support import checkpoints
 from tests.support.reference import greedy, random_prompts, reference_logits, tokens

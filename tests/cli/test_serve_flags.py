@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from hotshoe import ConfigurationError
-from hotshoe.server import listening, process
-from hotshoe.server.models import Models
+from hotshoe.server.http import sockets
+from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ServerSettings
 
 
@@ -19,7 +19,7 @@ def serve(hotshoe, monkeypatch, tmp_path):
     def run(line, config=None):
         started = []
         monkeypatch.setattr(
-            process, "serve", lambda server, models: started.extend([server, Models(models) and models])
+            "hotshoe.server.main.serve", lambda server, models: started.extend([server, Models(models) and models])
         )
         (tmp_path / "c.yaml").write_bytes(config.encode() if isinstance(config, str) else config or b"")
         outcome = hotshoe("serve", *line.split(), *["--config", tmp_path / "c.yaml"] * (config is not None))
@@ -136,18 +136,18 @@ def test_the_environment(serve, monkeypatch):
 
 def test_only_a_kubernetes_pod_listens_everywhere(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    assert listening.default_host()[0] == "127.0.0.1"
+    assert sockets.default_host()[0] == "127.0.0.1"
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set")
-    host, note = listening.default_host()
+    host, note = sockets.default_host()
     assert (host, "Kubernetes" in note) == ("", True)
 
 
 def test_an_address_in_use_is_refused_and_a_dead_socket_is_replaced(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigurationError, match="already in use"):
-        listening.listen(ServerSettings(host="127.0.0.1", port=taken.getsockname()[1]))
+        sockets.listen(ServerSettings(host="127.0.0.1", port=taken.getsockname()[1]))
     monkeypatch.chdir(tmp_path)
     settings = ServerSettings(uds="socket")
-    with listening.listen(settings), pytest.raises(ConfigurationError, match="already in use"):
-        listening.listen(settings)
-    with listening.listen(settings) as again:
+    with sockets.listen(settings), pytest.raises(ConfigurationError, match="already in use"):
+        sockets.listen(settings)
+    with sockets.listen(settings) as again:
         assert again.getsockname() == "socket"

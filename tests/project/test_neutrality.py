@@ -10,7 +10,7 @@ VENDORS = re.compile(
     r"(?<![a-z])(cuda|nvidia|nccl|rocm|hip|amd|hpu|habana|gaudi|hccl|intel|xpu|tpu|mps|triton|gpu|avx|neon)(?![a-z])"
 )
 VLLMS_OPTIONS = re.compile(r"gpu_memory_utilization|num_gpu_blocks|gpu_cache_usage_perc")
-EXEMPT = {"core/hotshoe/_vendor_packages.py"}
+EXEMPT = {"core/hotshoe/_util/vendor_packages.py"}
 
 
 def vendor_names(text):

@@ -5,7 +5,7 @@ import torch
 import transformers
 import yaml
 
-from tests.server.serving import Server
+from tests.server.process import Server
 from tests.support import checkpoints, minicpmv
 
 HERMES_REPLY = [

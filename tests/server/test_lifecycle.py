@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.server import faulty
-from tests.server.serving import PATIENCE, Server, eventually, refusal
+from tests.server.process import PATIENCE, Server, eventually, refusal
 
 pytestmark = pytest.mark.slow
 

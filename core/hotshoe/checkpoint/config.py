@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hotshoe._discovery import Plugins
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
 from hotshoe.plugin import ModelSpec, Task, WeightFormat, WeightFormatSpec
@@ -84,7 +84,7 @@ class ModelConfig:
             raise ModelLoadError(f"{self._name} cannot be built from its config.json: {one_line(error)}") from error
         return model
 
-    def believe(self, tensor_names: Collection[str]) -> bool:
+    def reconcile_biases(self, tensor_names: Collection[str]) -> bool:
         """Turn on or off the biases that the tensors contradict the config about. If any, the model must be rebuilt.
 
         A checkpoint with some of a kind of bias and not the others is broken, and the loader names what it lacks.

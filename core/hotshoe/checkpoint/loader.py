@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from hotshoe._errors import ModelLoadError
+from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.formats._base import BuiltInFormat, StoredModule
 from hotshoe.checkpoint.formats._undeclared import recognise
 from hotshoe.checkpoint.parts import (

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe._errors import ModelLoadError, one_line
+from hotshoe._types.errors import ModelLoadError, one_line
 from hotshoe.checkpoint.formats._base import ACTIVATION_SCALES, BuiltInFormat, StoredModule
 from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
 from hotshoe.checkpoint.quantised import Weight, check_decoded, cut, is_finite

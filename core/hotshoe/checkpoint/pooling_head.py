@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotshoe._errors import ModelLoadError
+from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.pooling_rules import Stage
 from hotshoe.checkpoint.source import ModelSource

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from hotshoe._checks import Fields
-from hotshoe._errors import ConfigurationError, ModelLoadError, one_line
+from hotshoe._types.errors import ConfigurationError, ModelLoadError, one_line
+from hotshoe._util.validation import Fields
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.source import ModelSource
 

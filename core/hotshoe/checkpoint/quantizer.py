@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, WeightedLayer
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightKind

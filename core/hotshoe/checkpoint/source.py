@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from hotshoe._errors import ModelLoadError, one_line
+from hotshoe._types.errors import ModelLoadError, one_line
 
 _logger = logging.getLogger("hotshoe")
 

@@ -15,8 +15,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from hotshoe._errors import ModelLoadError, one_line
-from hotshoe._lfs import refuse_lfs_pointer
+from hotshoe._types.errors import ModelLoadError, one_line
+from hotshoe._util.lfs import refuse_lfs_pointer
 from hotshoe.checkpoint.source import ModelSource
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import hotshoe
-from hotshoe._errors import HotshoeError, one_line
+from hotshoe._types.errors import HotshoeError, one_line
 from hotshoe.cli.bench import bench
 from hotshoe.cli.devices import devices
 from hotshoe.cli.embed import embed

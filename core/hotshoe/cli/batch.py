@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
-from hotshoe._calls import Calls
-from hotshoe._errors import InvalidRequestError
-from hotshoe._progress import progress_bar
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.errors import InvalidRequestError
+from hotshoe._util.progress import progress_bar
 from hotshoe.cli.input_file import Item
 from hotshoe.engine.loop import Request
 
@@ -28,7 +28,7 @@ def checked(items: Sequence[Item], make: Callable[[Item], MadeT]) -> list[MadeT]
 
 
 def run_in_order(
-    calls: Calls, items: Sequence[Item], requests: Sequence[RequestT], write: Callable[[int, RequestT], None]
+    calls: RequestFactory, items: Sequence[Item], requests: Sequence[RequestT], write: Callable[[int, RequestT], None]
 ) -> None:
     """A request that fails is written too. The first such failure is raised once all the others are done."""
     written = 0

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from hotshoe._errors import ConfigurationError, HotshoeError
+from hotshoe._types.errors import ConfigurationError, HotshoeError
 from hotshoe.cli import options
 from hotshoe.cli.bench_targets import ENDPOINTS, InProcess, OverHttp, Timing
 

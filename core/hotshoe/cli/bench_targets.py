@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from hotshoe._calls import Calls
-from hotshoe._errors import HotshoeError, one_line
-from hotshoe._params import SamplingParams
-from hotshoe.engine.generation_request import GenerationRequest
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.errors import HotshoeError, one_line
+from hotshoe._types.params import SamplingParams
+from hotshoe.engine.generation.request import GenerationRequest
 
 if TYPE_CHECKING:
     import httpx
@@ -50,7 +50,7 @@ class Timing:
 
 
 class InProcess:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: RequestFactory) -> None:
         self.model = calls.runtime.name
         self._calls = calls
 
@@ -67,7 +67,7 @@ class InProcess:
                 timing = Timing()
                 new, timing.prompt_tokens = self._request(unsent.popleft(), new_tokens)
                 running[new] = timing
-                engine.flow.add(new)
+                engine.handler.add(new)
             for request in engine.step():
                 timing = running[request]
                 if isinstance(request, GenerationRequest):

@@ -7,8 +7,8 @@ from typing import Any
 
 import typer
 
-from hotshoe._checks import did_you_mean
-from hotshoe._errors import ConfigurationError, one_line
+from hotshoe._types.errors import ConfigurationError, one_line
+from hotshoe._util.validation import did_you_mean
 from hotshoe.cli import vllm_flags
 from hotshoe.cli.options import Flag
 

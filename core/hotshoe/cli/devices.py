@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hotshoe._discovery import Plugins
-from hotshoe._errors import DeviceError
+from hotshoe._types.errors import DeviceError
 from hotshoe.cli import options
 
 _TESTED = {"hardware": "on real hardware", "simulation": "only in simulation", None: "not stated"}

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from hotshoe._errors import HotshoeError
-from hotshoe._params import PoolingParams
+from hotshoe._types.errors import HotshoeError
+from hotshoe._types.params import PoolingParams
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked, run_in_order, write_json
 from hotshoe.cli.input_file import Item, read_items
-from hotshoe.engine.pooling_flow import PoolingRequest
+from hotshoe.engine.pooling.task import PoolingRequest
 
 _PARAM_FLAGS = {
     "prompt_name": options.Flag(str, "Put one of the model's own prompts, such as query, before each text."),

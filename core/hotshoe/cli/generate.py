@@ -9,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from hotshoe._calls import Calls
-from hotshoe._errors import EngineError, HotshoeError, InvalidRequestError
-from hotshoe._params import UNSUPPORTED_SAMPLING, SamplingParams
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.errors import EngineError, HotshoeError, InvalidRequestError
+from hotshoe._types.params import UNSUPPORTED_SAMPLING, SamplingParams
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked, run_in_order, write_json
 from hotshoe.cli.input_file import Item, read_items
-from hotshoe.engine.generation_request import GenerationRequest
+from hotshoe.engine.generation.request import GenerationRequest
 
 _logger = logging.getLogger("hotshoe")
 
@@ -110,7 +110,7 @@ def chat(
             history += [{"role": "user", "content": said}, {"role": "assistant", "content": "".join(reply)}]
 
 
-def _params(calls: Calls, given: Mapping[str, Any], max_tokens: int | None) -> SamplingParams:
+def _params(calls: RequestFactory, given: Mapping[str, Any], max_tokens: int | None) -> SamplingParams:
     """Flags win over the model's recommendations, and those over the command's own length."""
     return SamplingParams(**{"max_tokens": max_tokens, **calls.runtime.generation().recommended, **given})
 
@@ -125,11 +125,11 @@ def _lines(interactive: bool) -> Iterator[str]:
                 yield line
 
 
-def _stream(calls: Calls, request: GenerationRequest, pieces: list[str]) -> None:
+def _stream(calls: RequestFactory, request: GenerationRequest, pieces: list[str]) -> None:
     try:
         with closing(calls.runtime.engine.run([request])) as steps:
             for _ in steps:
-                for news in request.take_news().outputs:
+                for news in request.take_delta().outputs:
                     pieces.append(news.text)
                     print(news.text, end="", flush=True)
     finally:
@@ -140,7 +140,7 @@ def _stream(calls: Calls, request: GenerationRequest, pieces: list[str]) -> None
 
 
 def _write_records(index: int, item: Item, request: GenerationRequest) -> None:
-    result = asdict(request.take_news())
+    result = asdict(request.take_delta())
     shared = {"index": index, **item.labels, "prompt": result["prompt"]}
     for sample in result["outputs"]:
         record = {**shared, "sample": sample.pop("index"), **sample}

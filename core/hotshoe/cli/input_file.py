@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hotshoe._errors import HotshoeError
+from hotshoe._types.errors import HotshoeError
 
 _logger = logging.getLogger("hotshoe")
 

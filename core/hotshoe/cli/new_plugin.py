@@ -11,7 +11,7 @@ import typer
 
 import hotshoe
 from hotshoe._discovery import Plugins
-from hotshoe._errors import HotshoeError
+from hotshoe._types.errors import HotshoeError
 from hotshoe.plugin import API_VERSION
 
 _FILES = {

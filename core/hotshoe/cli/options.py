@@ -10,8 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from hotshoe._calls import Calls
-from hotshoe._engine_args import EngineArgs
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.engine_args import EngineArgs
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model on the Hugging Face hub, or a folder.")]
 InputFile = Annotated[
@@ -155,8 +155,8 @@ def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     )
 
 
-def load(model: str, engine: Mapping[str, Any], **fixed: Any) -> Calls:
-    return Calls.load(engine_args(model, {**engine, **fixed}))
+def load(model: str, engine: Mapping[str, Any], **fixed: Any) -> RequestFactory:
+    return RequestFactory.load(engine_args(model, {**engine, **fixed}))
 
 
 def engine_args(model: str, engine: Mapping[str, Any]) -> EngineArgs:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hotshoe._discovery import Plugins
-from hotshoe._errors import ConfigurationError, InsufficientMemoryError
+from hotshoe._types.errors import ConfigurationError, InsufficientMemoryError
 from hotshoe.cli import options
-from hotshoe.engine.memory_plan import DoesNotFitError, MemoryPlan
+from hotshoe.engine.memory.plan import DoesNotFitError, MemoryPlan
 from hotshoe.plugin import DeviceMemory
 
 if TYPE_CHECKING:
-    from hotshoe.engine.forecast import Forecast
+    from hotshoe.engine.memory.estimate import MemoryEstimator
 
 _SIZES = ("weights", "activations", "graphs", "cache", "swap", "total", "budget")
 _ESTIMATE = "This is an estimate: no safetensors headers could be read, so the weights are sized from config.json."
@@ -47,11 +47,11 @@ def plan(
     elif args.additional_config:
         raise ConfigurationError("--additional-config holds a platform's own options, so it needs --device")
     # Only now, because these import torch, and the platform may have had to set its environment first.
-    from hotshoe.engine.forecast import AnyAccelerator, Forecast
-    from hotshoe.engine.preparation import Checkpoint
+    from hotshoe.engine.memory.estimate import AnyAccelerator, MemoryEstimator
+    from hotshoe.engine.startup.model_files import ModelFiles
 
     platform = platform or AnyAccelerator()
-    forecast = Forecast(Checkpoint(args, plugins), device or "any", platform)
+    forecast = MemoryEstimator(ModelFiles(args, plugins), device or "any", platform)
     forecast.require_even_split(ranks)
     memory = DeviceMemory(total=device_memory, available=device_memory) if device_memory else platform.memory()
     found, problem = _try(forecast, ranks, memory)
@@ -79,14 +79,14 @@ def plan(
         raise typer.Exit(1)
 
 
-def _try(forecast: Forecast, ranks: int, memory: DeviceMemory) -> tuple[MemoryPlan | None, str | None]:
+def _try(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> tuple[MemoryPlan | None, str | None]:
     try:
         return forecast.plan(ranks, memory), None
     except InsufficientMemoryError as error:
         return error.least if isinstance(error, DoesNotFitError) else None, str(error)
 
 
-def _enough_ranks(forecast: Forecast, ranks: int, memory: DeviceMemory) -> int | None:
+def _enough_ranks(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> int | None:
     for more in forecast.even_splits(ranks + 1):
         found, problem = _try(forecast, more, memory)
         if found and not problem and found.size.context == forecast.wanted_context(more):

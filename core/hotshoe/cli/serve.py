@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hotshoe._errors import ConfigurationError
+from hotshoe._types.errors import ConfigurationError
 from hotshoe.cli import config_file, options, vllm_flags
 from hotshoe.cli.options import Flag
 from hotshoe.server.settings import ModelSettings, ServerSettings
@@ -78,7 +78,7 @@ def serve(
         raise ConfigurationError(f"both {name!r} and --model {given['model']!r} were given; use --config for several")
     server, models = _read_settings(given, config)
     vllm_flags.warn_of_variables()
-    from hotshoe.server.process import serve
+    from hotshoe.server.main import serve
 
     serve(server, models)
 

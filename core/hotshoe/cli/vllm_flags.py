@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hotshoe._errors import ConfigurationError
+from hotshoe._types.errors import ConfigurationError
 from hotshoe.cli.options import Flag
 
 _logger = logging.getLogger("hotshoe")

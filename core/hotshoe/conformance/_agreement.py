@@ -5,37 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hotshoe._calls import Calls
-from hotshoe._outputs import RequestOutput
-from hotshoe._params import PoolingParams, SamplingParams
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.outputs import RequestOutput
+from hotshoe._types.params import PoolingParams, SamplingParams
 from hotshoe.conformance._compare import require, require_close
 from hotshoe.engine.loop import Request
 
 
-def finish(calls: Calls, requests: Sequence[Request]) -> None:
+def finish(calls: RequestFactory, requests: Sequence[Request]) -> None:
     for _ in calls.runtime.engine.run(requests):
         pass
     for request in requests:
         require(request.error is None, f"a request failed in the runner: {request.error}")
 
 
-def generate(calls: Calls, prompts: Sequence[object], params: object) -> list[RequestOutput]:
+def generate(calls: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:
     requests = calls.generate(prompts, params, None)
     finish(calls, requests)
-    return [request.take_news() for request in requests]
+    return [request.take_delta() for request in requests]
 
 
-def pool(calls: Calls, prompts: Sequence[object]) -> torch.Tensor:
+def pool(calls: RequestFactory, prompts: Sequence[object]) -> torch.Tensor:
     requests = calls.pool(calls.runtime.task, prompts, PoolingParams(use_activation=False), None)
     finish(calls, requests)
     return torch.from_numpy(np.stack([request.vector for request in requests]))
 
 
-def require_same_vectors(ours: Calls, reference: Calls, prompts: Sequence[object], tolerance: float) -> None:
+def require_same_vectors(
+    ours: RequestFactory, reference: RequestFactory, prompts: Sequence[object], tolerance: float
+) -> None:
     require_close("the pooling runner's output", pool(ours, prompts), pool(reference, prompts), tolerance)
 
 
-def require_same_logprobs(result: RequestOutput, reference: Calls, tolerance: float, *, greedy: bool = True) -> None:
+def require_same_logprobs(
+    result: RequestOutput, reference: RequestFactory, tolerance: float, *, greedy: bool = True
+) -> None:
     """Have the reference score the same tokens, so that one near tie cannot send the two engines apart."""
     sample, prompt_length = result.outputs[0], len(result.prompt_token_ids)
     token_ids = result.prompt_token_ids + sample.token_ids

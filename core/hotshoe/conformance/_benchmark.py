@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotshoe._calls import Calls
-from hotshoe._params import SamplingParams
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.params import SamplingParams
 from hotshoe.conformance._agreement import generate
 from hotshoe.conformance._subject import Subject
 from hotshoe.conformance._workloads import WORKLOADS, Job
@@ -38,6 +38,6 @@ def benchmark(subject: Subject, shape: Mapping[str, Any] = SHAPE) -> Iterator[tu
         yield workload.name, workload.counted_tokens(jobs) / (time.perf_counter() - start)
 
 
-def _run(calls: Calls, jobs: list[Job]) -> None:
+def _run(calls: RequestFactory, jobs: list[Job]) -> None:
     params = [SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True) for job in jobs]
     generate(calls, [{"prompt_token_ids": job.prompt} for job in jobs], params)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from PIL import Image
 
-from hotshoe._calls import Calls
-from hotshoe._params import SamplingParams
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.params import SamplingParams
 from hotshoe.conformance._agreement import generate, require_same_logprobs, require_same_vectors
 from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
 from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
-from hotshoe.engine.generation_flow import GenerationFlow
+from hotshoe.engine.generation.task import GenerationHandler
 from hotshoe.plugin import Task
 
 _NEW_TOKENS = 6
@@ -102,8 +102,8 @@ class _Scenarios:
         for swap_space in (0, 0.01):
             engine = self._engine(num_gpu_blocks_override=blocks, swap_space=swap_space, max_num_batched_tokens=256)
             self._compare(generate(engine, _prompts(*[self._unit - 2] * 3), _params(max_tokens=10)))
-            flow = engine.runtime.engine.flow
-            require(isinstance(flow, GenerationFlow) and flow.scheduler.preemptions > 0, "nothing was preempted")
+            flow = engine.runtime.engine.handler
+            require(isinstance(flow, GenerationHandler) and flow.scheduler.preemptions > 0, "nothing was preempted")
 
     def sampling(self) -> None:
         engine, prompts = self._engine(), _prompts(5, 9, 3, 12)
@@ -133,8 +133,8 @@ class _Scenarios:
         engine = self._engine(speculative_config={"prompt_lookup_min": 1})
         prompt = {"prompt_token_ids": [3, *[9] * (self._unit - 4)]}
         self._compare(generate(engine, [prompt], _params(max_tokens=10, logit_bias={9: 100})), greedy=False)
-        flow = engine.runtime.engine.flow
-        require(isinstance(flow, GenerationFlow) and flow.accepted > 0, "no drafted token was accepted")
+        flow = engine.runtime.engine.handler
+        require(isinstance(flow, GenerationHandler) and flow.accepted > 0, "no drafted token was accepted")
 
     def images(self) -> None:
         """Features stand in for tokens with negative ids, in a prompt that is cut into chunks."""
@@ -165,7 +165,7 @@ class _Scenarios:
                 ours, self._subject.engine(self._config, self._task, on_reference=True, **options), prompts, tolerance
             )
 
-    def _image(self, engine: Calls, marker: str) -> None:
+    def _image(self, engine: RequestFactory, marker: str) -> None:
         """The prompt's own logprobs show the image's features, at every place that they take."""
         image = torch.randint(256, (60, 90, 3), dtype=torch.uint8).numpy()
         prompt = {"prompt": f"{marker}a", "multi_modal_data": {"image": image}}
@@ -177,7 +177,7 @@ class _Scenarios:
         tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
         require(error <= tolerance, f"after an image, a logprob is off by {error:.2g}; {tolerance:g} is allowed")
 
-    def _engine(self, **options: Any) -> Calls:
+    def _engine(self, **options: Any) -> RequestFactory:
         context = max(self._unit, 32) + 32
         blocks = 4 * -(-context // self._subject.capabilities.block_sizes[0])
         sizes: dict[str, Any] = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from hotshoe._errors import DeviceError
+from hotshoe._types.errors import DeviceError
 
 ResultT = TypeVar("ResultT")
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from tokenizers import Tokenizer, models
 
-from hotshoe._calls import Calls
+from hotshoe._api.request_factory import RequestFactory
 from hotshoe._discovery import Plugins
-from hotshoe._engine_args import EngineArgs
+from hotshoe._types.engine_args import EngineArgs
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._platforms import ReferencePlatform
-from hotshoe.engine.startup import start
+from hotshoe.engine.startup.build import start
 from hotshoe.engine.worker import Worker
 from hotshoe.plugin import Platform, SchedulingLimits, Task
 
@@ -47,9 +47,11 @@ class Subject:
         precision = self.platform.precision(dtype)
         return (precision.activations, precision.cache) if cached else (precision.activations,)
 
-    def engine(self, config: Mapping[str, Any], task: Task, *, on_reference: bool = False, **options: Any) -> Calls:
+    def engine(
+        self, config: Mapping[str, Any], task: Task, *, on_reference: bool = False, **options: Any
+    ) -> RequestFactory:
         platform = self.reference if on_reference else self.platform
-        return Calls(start(self._arguments(config, task, options), self.name, platform, self.plugins))
+        return RequestFactory(start(self._arguments(config, task, options), self.name, platform, self.plugins))
 
     def limits(self, task: Task) -> SchedulingLimits:
         """Ask the task's runner, which takes a model to construct but loads nothing."""

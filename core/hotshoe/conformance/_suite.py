@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from hotshoe._discovery import Plugins
-from hotshoe._errors import ConfigurationError, one_line
+from hotshoe._types.errors import ConfigurationError, one_line
 
 if TYPE_CHECKING:
     from hotshoe.conformance._subject import Check, Subject

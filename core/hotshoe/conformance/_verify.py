@@ -13,10 +13,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from hotshoe._calls import Calls
+from hotshoe._api.request_factory import RequestFactory
 from hotshoe._discovery import Plugins
-from hotshoe._engine_args import EngineArgs
-from hotshoe._params import SamplingParams
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.params import SamplingParams
 from hotshoe.checkpoint.quantised import kind_of
 from hotshoe.conformance._agreement import generate, pool, require_same_logprobs
 from hotshoe.conformance._compare import (
@@ -29,7 +29,7 @@ from hotshoe.conformance._compare import (
     value_tolerance,
 )
 from hotshoe.conformance._platforms import ReferencePlatform
-from hotshoe.engine.startup import start
+from hotshoe.engine.startup.build import start
 from hotshoe.plugin import (
     AttentionBackend,
     AttentionSpec,
@@ -68,7 +68,7 @@ class Verdict:
 
 def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str) -> Verdict:
     watcher = _Watcher(platform, platform.precision(args.dtype))
-    watched = Calls(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
+    watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
     watcher.enabled = True
     try:
         _answer(watched, prompt)
@@ -81,7 +81,7 @@ def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, pr
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
-def _answer(calls: Calls, prompt: str) -> Any:
+def _answer(calls: RequestFactory, prompt: str) -> Any:
     return generate(calls, [prompt], _GREEDY)[0] if calls.runtime.task == "generate" else pool(calls, [prompt])
 
 
@@ -92,9 +92,9 @@ def _compare_whole_runs(
     precision = platform.precision(args.dtype)
     types = (precision.activations, precision.cache)
     try:
-        ours = _answer(Calls(start(args, name, platform, plugins)), prompt)
+        ours = _answer(RequestFactory(start(args, name, platform, plugins)), prompt)
         plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
-        reference = Calls(start(plain, "the host", ReferencePlatform(), plugins))
+        reference = RequestFactory(start(plain, "the host", ReferencePlatform(), plugins))
         if isinstance(ours, Tensor):
             require_close("the output", ours, _answer(reference, prompt), _DEPTH_ALLOWANCE * value_tolerance(types[0]))
         else:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hotshoe._errors import EngineError, one_line
+from hotshoe._types.errors import EngineError, one_line
 from hotshoe.engine.loop import Engine, Request
 
 _logger = logging.getLogger("hotshoe")
@@ -80,7 +80,7 @@ class BackgroundEngine:
     def _serve(self, engine: Engine) -> None:
         reason = "the engine is closed"
         try:
-            while self._obey(engine):
+            while self._run_commands(engine):
                 self.step_started, self._stepping = time.monotonic(), True
                 changed = engine.step()
                 self._stepping = False
@@ -95,7 +95,7 @@ class BackgroundEngine:
         self.end(reason)
         engine.close()
 
-    def _obey(self, engine: Engine) -> bool:
+    def _run_commands(self, engine: Engine) -> bool:
         """Carry out the waiting commands, sleeping for one if there is no work. Returns whether to go on."""
         while not (engine.busy and self._commands.empty()):
             try:
@@ -112,11 +112,11 @@ class BackgroundEngine:
 
     def _add(self, requests: Iterable[Request], engine: Engine) -> None:
         for request in requests:
-            engine.flow.add(request)
+            engine.handler.add(request)
 
     def _abort(self, request: Request, engine: Engine) -> None:
         if request in self._listeners:
-            engine.flow.abort(request)
+            engine.handler.abort(request)
             self._tell(request)
 
     def _tell(self, request: Request) -> None:

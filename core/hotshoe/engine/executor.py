@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hotshoe.engine.memory_plan import MemoryPlan
-from hotshoe.engine.sequence import Swap
+from hotshoe.engine.memory.plan import MemoryPlan
+from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import SchedulingLimits, Step, StepHandle
 
 if TYPE_CHECKING:

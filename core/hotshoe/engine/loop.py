@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hotshoe._errors import EngineDeadError, one_line
+from hotshoe._types.errors import EngineDeadError, one_line
 from hotshoe.engine.executor import Executor
-from hotshoe.engine.sequence import Swap
+from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import Step, StepHandle
 
 _logger = logging.getLogger("hotshoe")
@@ -28,7 +28,7 @@ class Work(NamedTuple):
     swaps: Sequence[Swap] = ()
 
 
-class Flow(Protocol):
+class TaskHandler(Protocol):
     """The bookkeeping of one task, generation or pooling. Methods that return requests return those that changed."""
 
     @property
@@ -54,22 +54,22 @@ class Flow(Protocol):
 class Engine:
     """Not thread-safe: one thread at a time drives it. Only `failure` and `close` are for any thread."""
 
-    def __init__(self, flow: Flow, executor: Executor, *, overlaps_steps: bool) -> None:
-        self.flow = flow
+    def __init__(self, handler: TaskHandler, executor: Executor, *, overlaps_steps: bool) -> None:
+        self.handler = handler
         self._executor = executor
         self._depth = 2 if overlaps_steps else 1
         self._in_flight: deque[tuple[Work, StepHandle[Any]]] = deque()
 
     @property
     def busy(self) -> bool:
-        return self.flow.busy or bool(self._in_flight)
+        return self.handler.busy or bool(self._in_flight)
 
     def step(self) -> Sequence[Request]:
         """Advance by one step, and return the requests that have something new.
 
         A step that throws fails only its guilty request. `EngineDeadError` means that no step can ever run again.
         """
-        while len(self._in_flight) < self._depth and (work := self.flow.next_work(in_flight=bool(self._in_flight))):
+        while len(self._in_flight) < self._depth and (work := self.handler.next_work(in_flight=bool(self._in_flight))):
             try:
                 self._in_flight.append((work, self._executor.submit(work.step, work.swaps)))
             except Exception as error:
@@ -81,13 +81,13 @@ class Engine:
             result = handle.result()
         except Exception as error:
             return self._recover(work, error)
-        return self.flow.update(work, result)
+        return self.handler.update(work, result)
 
     def run(self, requests: Sequence[Request]) -> Generator[Sequence[Request], None, None]:
         """Run these requests, which must be the only ones, and yield after each step. Close it to abandon them."""
         try:
             for request in requests:
-                self.flow.add(request)
+                self.handler.add(request)
             while self.busy:
                 yield self.step()
         except BaseException:
@@ -97,7 +97,7 @@ class Engine:
 
     def reset(self) -> None:
         self._in_flight.clear()
-        self.flow.reset()
+        self.handler.reset()
 
     def failure(self) -> str | None:
         """Say why the engine can no longer run, such as a worker that died while there was no work."""
@@ -116,7 +116,7 @@ class Engine:
             self._executor.recover()
         except EngineDeadError as death:
             raise death from error
-        failed = self.flow.recover(work, f"the device failed to run this request: {one_line(error)}")
+        failed = self.handler.recover(work, f"the device failed to run this request: {one_line(error)}")
         if not failed:
             _logger.warning("a step failed (%s); its requests will each be retried alone", one_line(error))
         return failed

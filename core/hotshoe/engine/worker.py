@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError, DeviceError, EngineDeadError, one_line
-from hotshoe._progress import progress_bar, with_progress
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, DeviceError, EngineDeadError, one_line
+from hotshoe._util.progress import progress_bar, with_progress
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.pooling_head import PoolingHead
@@ -23,8 +23,8 @@ from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
 from hotshoe.engine.executor import WorkerReport
 from hotshoe.engine.image_feeder import ImageFeeder
-from hotshoe.engine.memory_plan import Footprint, MemoryPlan, plan_memory
-from hotshoe.engine.sequence import Swap
+from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
+from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks
 from hotshoe.plugin import (
     CacheEngine,
@@ -82,7 +82,7 @@ class Worker:
             loader = WeightLoader(model, model.names, random_tensors(model), source.name, quantizer=quantizer)
         else:
             tensors = tensors or list_tensors(source, safetensors_only=args.load_format == "safetensors")
-            if config.believe(tensors):
+            if config.reconcile_biases(tensors):
                 model = config.build(context)
             loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds, quantizer)
         self.model = model

@@ -1,5 +1,5 @@
 """Where vLLM keeps `LLM`, so that its scripts need only their package name changed."""
 
-from hotshoe._llm import LLM
+from hotshoe._api.llm import LLM
 
 __all__ = ["LLM"]

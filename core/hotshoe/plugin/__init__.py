@@ -1,6 +1,6 @@
 """The interfaces that a plugin implements. Importing this package does not import torch."""
 
-from hotshoe._errors import ConfigurationError, DeviceError, ModelLoadError
+from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
 from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl

@@ -14,15 +14,16 @@ from starlette.types import ASGIApp
 
 import hotshoe
 from hotshoe.plugin import Task
-from hotshoe.server import bodies, limits, pooling, tokens
-from hotshoe.server.body_reader import BodyReader
-from hotshoe.server.call import Call
-from hotshoe.server.chat import chat_completions
-from hotshoe.server.completions import completions
+from hotshoe.server import limits
 from hotshoe.server.errors import HttpError
-from hotshoe.server.gate import Exchange, Gate, Traffic
-from hotshoe.server.models import Models
-from hotshoe.server.replies import json_reply
+from hotshoe.server.http.body_reader import BodyReader
+from hotshoe.server.http.middleware import Exchange, RequestMiddleware, Traffic
+from hotshoe.server.http.responses import json_reply
+from hotshoe.server.routes import pooling, schemas, tokens
+from hotshoe.server.routes.chat import chat_completions
+from hotshoe.server.routes.completions import completions
+from hotshoe.server.routes.context import Call
+from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ServerSettings
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -31,20 +32,20 @@ _ANY_TASK: tuple[Task, ...] = ("generate", "embed", "classify")
 
 class _Route(NamedTuple):
     paths: tuple[str, ...]
-    shape: type[bodies.Body]
+    shape: type[schemas.Body]
     tasks: tuple[Task, ...]
     answer: Callable[[Call[Any]], Awaitable[Response]]
 
 
 _ROUTES = (
-    _Route(("/v1/chat/completions",), bodies.ChatBody, ("generate",), chat_completions),
-    _Route(("/v1/completions",), bodies.CompletionBody, ("generate",), completions),
-    _Route(("/v1/embeddings",), bodies.EmbeddingBody, ("embed",), pooling.embeddings),
-    _Route(("/classify", "/v1/classify"), bodies.ClassifyBody, ("classify",), pooling.classify),
-    _Route(("/score", "/v1/score"), bodies.ScoreBody, ("embed", "classify"), pooling.score),
-    _Route(("/rerank", "/v1/rerank", "/v2/rerank"), bodies.RerankBody, ("embed", "classify"), pooling.rerank),
-    _Route(("/tokenize",), bodies.TokenizeBody, _ANY_TASK, tokens.tokenize),
-    _Route(("/detokenize",), bodies.DetokenizeBody, _ANY_TASK, tokens.detokenize),
+    _Route(("/v1/chat/completions",), schemas.ChatBody, ("generate",), chat_completions),
+    _Route(("/v1/completions",), schemas.CompletionBody, ("generate",), completions),
+    _Route(("/v1/embeddings",), schemas.EmbeddingBody, ("embed",), pooling.embeddings),
+    _Route(("/classify", "/v1/classify"), schemas.ClassifyBody, ("classify",), pooling.classify),
+    _Route(("/score", "/v1/score"), schemas.ScoreBody, ("embed", "classify"), pooling.score),
+    _Route(("/rerank", "/v1/rerank", "/v2/rerank"), schemas.RerankBody, ("embed", "classify"), pooling.rerank),
+    _Route(("/tokenize",), schemas.TokenizeBody, _ANY_TASK, tokens.tokenize),
+    _Route(("/detokenize",), schemas.DetokenizeBody, _ANY_TASK, tokens.detokenize),
 )
 
 
@@ -67,7 +68,7 @@ def build_app(settings: ServerSettings, models: Models, traffic: Traffic) -> ASG
         exception_handlers={HTTPException: _no_such_route},
     )
     # As middleware, it sees errors before Starlette's last resort does.
-    api.add_middleware(Gate, settings=settings, traffic=traffic)
+    api.add_middleware(RequestMiddleware, settings=settings, traffic=traffic)
     if settings.allowed_origins:
         api.add_middleware(CORSMiddleware, settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     _add_model_routes(api, settings, models)
@@ -157,7 +158,7 @@ def _add_operations(api: FastAPI, models: Models, traffic: Traffic) -> None:
     @api.get("/metrics")
     async def metrics() -> Response:
         """Prometheus metrics."""
-        from hotshoe.server.metrics import scrape
+        from hotshoe.server.metrics.prometheus import scrape
 
         return scrape(models)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from hotshoe._errors import InvalidRequestError
-from hotshoe.server.replies import json_reply
+from hotshoe._types.errors import InvalidRequestError
+from hotshoe.server.http.responses import json_reply
 
 _logger = logging.getLogger("hotshoe")
 _LONGEST_MESSAGE = 2000

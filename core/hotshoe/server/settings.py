@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hotshoe._checks import Fields
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import ConfigurationError, InvalidRequestError
-from hotshoe._params import SamplingParams
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, InvalidRequestError
+from hotshoe._types.params import SamplingParams
+from hotshoe._util.validation import Fields
 from hotshoe.text.tool_calls import STYLES
 
 _GENERATION_DEFAULTS = (

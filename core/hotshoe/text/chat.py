@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hotshoe._errors import InvalidRequestError
+from hotshoe._types.errors import InvalidRequestError
 from hotshoe.text.images import data_url_bytes
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotshoe._errors import InvalidRequestError, one_line
-from hotshoe._params import StructuredOutputsParams
+from hotshoe._types.errors import InvalidRequestError, one_line
+from hotshoe._types.params import StructuredOutputsParams
 from hotshoe.text.tokenizer import Tokenizer
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20

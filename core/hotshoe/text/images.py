@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hotshoe._errors import one_line
+from hotshoe._types.errors import one_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotshoe._errors import InvalidRequestError, ModelLoadError, one_line
-from hotshoe._lfs import refuse_lfs_pointer
+from hotshoe._types.errors import InvalidRequestError, ModelLoadError, one_line
+from hotshoe._util.lfs import refuse_lfs_pointer
 from hotshoe.text.shared_setting import SharedSetting
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")

@@ -23,11 +23,11 @@ from hotshoe.plugin import (
 )
 from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
 from hotshoe_cpu._attention import step_layout
+from hotshoe_cpu._core_lock import with_core_lock
 from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._pages import return_freed_memory
 from hotshoe_cpu._recording import NotReplayableError
 from hotshoe_cpu._replay import Replay
-from hotshoe_cpu._turns import take_turn
 
 _logger = logging.getLogger("hotshoe.cpu")
 
@@ -43,7 +43,7 @@ class Cores:
         self._torch_threads = 1 if kernels else threads
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:
-        return take_turn(self._torch_threads, work)
+        return with_core_lock(self._torch_threads, work)
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
         """Return the fastest way to the model's own bits."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe._errors import ModelLoadError
+from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.layouts import Layout, Window
 from hotshoe.checkpoint.quantised import Quantised
 from hotshoe.checkpoint.tensors import StoredTensor

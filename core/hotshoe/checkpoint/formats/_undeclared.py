@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from hotshoe._errors import ModelLoadError
+from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.formats.bitsandbytes import BitsAndBytes
 from hotshoe.checkpoint.formats.compressed_tensors import CompressedTensors
 from hotshoe.checkpoint.formats.fp8 import Fp8

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hotshoe._engine_args import EngineArgs
-from hotshoe._errors import DeviceError, EngineDeadError, HotshoeError, one_line
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import DeviceError, EngineDeadError, HotshoeError, one_line
 from hotshoe.engine.executor import WorkerReport
-from hotshoe.engine.memory_plan import MemoryPlan, agree
-from hotshoe.engine.parallel.crew import Crew, Processes, SilenceError
-from hotshoe.engine.parallel.messages import Meeting
-from hotshoe.engine.sequence import Swap
+from hotshoe.engine.memory.plan import MemoryPlan, agree
+from hotshoe.engine.parallel.messages import Rendezvous
+from hotshoe.engine.parallel.worker_group import Processes, SilenceError, WorkerGroup
+from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import GenerationResult, Step, StepHandle
 
 _logger = logging.getLogger("hotshoe")
@@ -23,36 +23,39 @@ _logger = logging.getLogger("hotshoe")
 _SETTLING_SECONDS = 5
 
 
-def assemble(start_processes: Callable[[], Processes], args: EngineArgs) -> Crew:
+def assemble(start_processes: Callable[[], Processes], args: EngineArgs) -> WorkerGroup:
     """Start the ranks, and have them open their devices and form a process group."""
     processes = start_processes()
-    crew = Crew(processes)
+    workers = WorkerGroup(processes)
     try:
-        store = processes.store_file or crew.ask("reserve_port", [seat.host for seat in processes.seats])[0]
+        store = (
+            processes.store_file
+            or workers.call("reserve_port", [placement.host for placement in processes.placements])[0]
+        )
         options, level = dict(args.additional_config or {}), _logger.getEffectiveLevel()
-        crew.ask("open", Meeting(seats=processes.seats, options=options, store=store, log_level=level))
-        crew.ask("join")
+        workers.call("open", Rendezvous(placements=processes.placements, options=options, store=store, log_level=level))
+        workers.call("join")
     except BaseException:
-        crew.close()
+        workers.close()
         raise
-    return crew
+    return workers
 
 
 class RankExecutor:
     """Its ranks end when it is closed or collected."""
 
-    def __init__(self, hire: Callable[[], Crew], args: EngineArgs) -> None:
+    def __init__(self, hire: Callable[[], WorkerGroup], args: EngineArgs) -> None:
         self._hire = hire
         self._args = args
         self._steps = 0
         self._closed: str | None = None
         self._disturbed = False
         """Whether a step has failed, and the ranks are not yet known to be in step again."""
-        self._crew = hire()
-        self._dismiss = weakref.finalize(self, self._crew.close)
+        self._workers = hire()
+        self._dismiss = weakref.finalize(self, self._workers.close)
 
     def report(self) -> WorkerReport:
-        reports: list[WorkerReport] = self._crew.ask("build", self._args)
+        reports: list[WorkerReport] = self._workers.call("build", self._args)
         for rank, report in enumerate(reports):
             for name, value in vars(report).items():
                 if value != (first := getattr(reports[0], name)):
@@ -60,14 +63,14 @@ class RankExecutor:
         return reports[0]
 
     def plan(self, context: int) -> MemoryPlan:
-        return agree(self._crew.ask("plan", context))
+        return agree(self._workers.call("plan", context))
 
     def load(self, plan: MemoryPlan) -> MemoryPlan:
-        return agree(self._crew.ask("load", plan))
+        return agree(self._workers.call("load", plan))
 
     def start(self, plan: MemoryPlan) -> None:
         self._plan = plan
-        self._crew.ask("start", plan)
+        self._workers.call("start", plan)
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
         if self._disturbed:  # Ctrl-C cut the recovery short
@@ -75,7 +78,7 @@ class RankExecutor:
         if self._closed:
             raise EngineDeadError(self._closed)
         self._steps += 1
-        self._crew.tell("submit", self._steps, step, swaps)
+        self._workers.send("submit", self._steps, step, swaps)
         return _Pending(self._result, self._steps)
 
     def recover(self) -> None:
@@ -87,18 +90,18 @@ class RankExecutor:
         self._disturbed = False
 
     def failure(self) -> str | None:
-        # A crew that was dismissed for a restart has not failed.
-        crew, dismiss = self._crew, self._dismiss
-        return self._closed or (crew.failure if dismiss.alive and crew is self._crew else None)
+        # A workers that was dismissed for a restart has not failed.
+        workers, dismiss = self._workers, self._dismiss
+        return self._closed or (workers.failure if dismiss.alive and workers is self._workers else None)
 
     def close(self, reason: str = "the engine is closed") -> None:
         self._closed = self.failure() or reason
-        self._crew.close(self._closed)
+        self._workers.close(self._closed)
 
     def _result(self, number: int) -> Any:
         seconds = self._args.step_timeout
         try:
-            result, *others = self._crew.ask("result", number, seconds=seconds)
+            result, *others = self._workers.call("result", number, seconds=seconds)
         except SilenceError as silent:
             self.close(f"a worker has hung: {silent} did not finish a step within step_timeout={seconds:g} seconds")
             raise EngineDeadError(self._closed) from None
@@ -109,8 +112,8 @@ class RankExecutor:
     def _in_step(self) -> bool:
         """No collective may start until every rank has left the failed step's. Then one shows that they pair up."""
         try:
-            self._crew.ask("settle", seconds=_SETTLING_SECONDS)
-            self._crew.ask("recover", seconds=_SETTLING_SECONDS)
+            self._workers.call("settle", seconds=_SETTLING_SECONDS)
+            self._workers.call("recover", seconds=_SETTLING_SECONDS)
         except (SilenceError, DeviceError):
             return False
         return True
@@ -120,8 +123,8 @@ class RankExecutor:
         _logger.warning("a failed step has left the ranks out of step, so they are being restarted")
         self._dismiss()
         try:
-            self._crew = self._hire()
-            self._dismiss = weakref.finalize(self, self._crew.close)
+            self._workers = self._hire()
+            self._dismiss = weakref.finalize(self, self._workers.close)
             if self._closed:
                 raise EngineDeadError(self._closed)
             self.report()

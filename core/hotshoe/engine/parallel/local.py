@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from hotshoe.engine.parallel.child import Child
-from hotshoe.engine.parallel.connection import serve_parent
-from hotshoe.engine.parallel.messages import LOOPBACK, Seat
+from hotshoe.engine.parallel.messages import LOOPBACK, Placement
+from hotshoe.engine.parallel.worker_main import serve_parent
 
 _PATIENCE = 10
 
@@ -17,7 +17,7 @@ class LocalProcesses:
     """They talk to the engine over socket pairs and meet through a file, so only the collectives open a port."""
 
     def __init__(self, devices: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.seats = tuple(Seat(device, LOOPBACK) for device in devices)
+        self.placements = tuple(Placement(device, LOOPBACK) for device in devices)
         self._folder = tempfile.mkdtemp(prefix="hotshoe-")
         self.store_file: str | None = str(Path(self._folder, "store"))
         self._children: list[Child] = []
@@ -32,7 +32,7 @@ class LocalProcesses:
 
     def fate(self, rank: int) -> str:
         child = self._children[rank]
-        return f"process {child.process.pid}, on {self.seats[rank].device}, {child.fate()}"
+        return f"process {child.process.pid}, on {self.placements[rank].device}, {child.fate()}"
 
     def end(self) -> None:
         for child in self._children:

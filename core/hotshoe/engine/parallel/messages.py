@@ -28,7 +28,7 @@ class Logged(NamedTuple):
     text: str
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """Where one rank runs."""
 
     device: str
@@ -37,10 +37,10 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meeting:
+class Rendezvous:
     """All that ranks need in order to open their devices and find each other."""
 
-    seats: tuple[Seat, ...]
+    placements: tuple[Placement, ...]
     options: Mapping[str, Any]
     store: str | int
     """The path of a file that all of them see, or a port on the first one's host."""

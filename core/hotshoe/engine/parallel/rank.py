@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from hotshoe._discovery import Plugins
-from hotshoe._errors import DeviceError
-from hotshoe.engine.parallel.messages import LOOPBACK, Meeting
+from hotshoe._types.errors import DeviceError
+from hotshoe.engine.parallel.messages import LOOPBACK, Rendezvous
 from hotshoe.plugin import GenerationResult
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from hotshoe._engine_args import EngineArgs
+    from hotshoe._types.engine_args import EngineArgs
     from hotshoe.engine.executor import WorkerReport
-    from hotshoe.engine.memory_plan import MemoryPlan
-    from hotshoe.engine.sequence import Swap
+    from hotshoe.engine.memory.plan import MemoryPlan
+    from hotshoe.engine.scheduling.sequence import Swap
     from hotshoe.plugin import Step, StepHandle
 
 
@@ -46,44 +46,48 @@ class Rank:
         port: int = self._listener.getsockname()[1]
         return port
 
-    def open(self, meeting: Meeting) -> None:
-        logging.getLogger("hotshoe").setLevel(meeting.log_level)
-        seats, self._plugins = meeting.seats, Plugins()
-        self._device, host = seats[self.index]
-        neighbours = sum(seat.host == host for seat in seats)
-        _, self._platform = self._plugins.open(self._device, meeting.options, ranks=len(seats), host_ranks=neighbours)
-        self._meeting = meeting
+    def open(self, rendezvous: Rendezvous) -> None:
+        logging.getLogger("hotshoe").setLevel(rendezvous.log_level)
+        placements, self._plugins = rendezvous.placements, Plugins()
+        self._device, host = placements[self.index]
+        neighbours = sum(placement.host == host for placement in placements)
+        _, self._platform = self._plugins.open(
+            self._device, rendezvous.options, ranks=len(placements), host_ranks=neighbours
+        )
+        self._rendezvous = rendezvous
 
     def join(self) -> None:
         from torch import distributed
         from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-        seats, address = self._meeting.seats, self._meeting.store
-        if len(seats) == 1:
+        placements, address = self._rendezvous.placements, self._rendezvous.store
+        if len(placements) == 1:
             return
-        one_host = all(seat.host == LOOPBACK for seat in seats)
-        interface = _interface_with(seats[self.index].host)
+        one_host = all(placement.host == LOOPBACK for placement in placements)
+        interface = _interface_with(placements[self.index].host)
         # Left to itself, gloo takes whatever address the host's name resolves to.
         if one_host or "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         self._platform.join_ranks(interface if one_host else None)
         store: Store
         if isinstance(address, str):
-            store = FileStore(address, len(seats))
+            store = FileStore(address, len(placements))
         else:
             descriptor = self._listener.detach() if self._listener else None
-            store = TCPStore(seats[0].host, address, len(seats), is_master=not self.index, master_listen_fd=descriptor)
+            store = TCPStore(
+                placements[0].host, address, len(placements), is_master=not self.index, master_listen_fd=descriptor
+            )
         backend = self._platform.capabilities().collectives
-        distributed.init_process_group(backend, store=store, rank=self.index, world_size=len(seats))
+        distributed.init_process_group(backend, store=store, rank=self.index, world_size=len(placements))
 
     def build(self, args: EngineArgs) -> WorkerReport:
-        from hotshoe.engine.preparation import Checkpoint
+        from hotshoe.engine.startup.model_files import ModelFiles
         from hotshoe.layers import Ranks
 
         args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and not self.index)
-        count = len(self._meeting.seats)
+        count = len(self._rendezvous.placements)
         ranks = Ranks(index=self.index, count=count, before_collective=self._platform.before_collective)
-        checkpoint = Checkpoint(args, self._plugins)
+        checkpoint = ModelFiles(args, self._plugins)
         # A round of the collector over torch's and transformers' own objects would keep every rank waiting.
         gc.freeze()
         gc.enable()

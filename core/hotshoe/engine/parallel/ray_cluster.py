@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
-from hotshoe._errors import ConfigurationError, DeviceError, HotshoeError, one_line
+from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, one_line
 from hotshoe.engine.parallel.child import Child, hang_up
-from hotshoe.engine.parallel.connection import keep_alive
-from hotshoe.engine.parallel.messages import LOOPBACK, Seat
+from hotshoe.engine.parallel.messages import LOOPBACK, Placement
 from hotshoe.engine.parallel.ray_driver import ClusterStartError, Order, Placed, drive
+from hotshoe.engine.parallel.worker_main import keep_alive
 
 _PATIENCE = 30
 _RETRIES = 2
@@ -61,7 +61,9 @@ class RayProcesses:
             self.end()
             raise
         one_host = len({actor.host for actor in self._placed}) == 1
-        self.seats = tuple(Seat(f"{device}:0", LOOPBACK if one_host else actor.host) for actor in self._placed)
+        self.placements = tuple(
+            Placement(f"{device}:0", LOOPBACK if one_host else actor.host) for actor in self._placed
+        )
         all_here = all(actor.listening_at[0] == LOOPBACK for actor in self._placed)
         self.store_file = str(Path(self._folder, "store")) if all_here else None
 

@@ -14,10 +14,10 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any, NamedTuple
 
-from hotshoe._errors import DeviceError, one_line
+from hotshoe._types.errors import DeviceError, one_line
 from hotshoe.engine.parallel.child import end_with_parent
-from hotshoe.engine.parallel.connection import keep_alive, serve
 from hotshoe.engine.parallel.messages import LOOPBACK
+from hotshoe.engine.parallel.worker_main import keep_alive, serve
 
 _PLACEMENT_SECONDS = 300  # long enough for an autoscaler to bring up a node
 _OBJECT_STORE_BYTES = 80 << 20  # nothing goes through it, and the default is 30% of the host's memory

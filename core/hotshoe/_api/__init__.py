@@ -1,0 +1,1 @@
+"""The Python API: `LLM`, `AsyncLLM`, and the requests that their arguments become."""

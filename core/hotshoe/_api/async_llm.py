@@ -1,0 +1,268 @@
+"""The streaming API."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hotshoe._api.request_factory import (
+    RequestFactory,
+    as_list,
+    classification_output,
+    embedding_output,
+    raise_if_alone,
+    refuse_unsupported,
+    scoring_output,
+)
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import EngineError, InvalidRequestError
+from hotshoe._types.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from hotshoe._types.params import PoolingParams, RequestOutputKind, SamplingParams
+from hotshoe._types.prompts import Conversation, Prompt
+from hotshoe.engine.background import BackgroundEngine
+from hotshoe.engine.generation.request import GenerationRequest, merge_deltas
+
+if TYPE_CHECKING:
+    from hotshoe.engine.loop import Request
+    from hotshoe.engine.pooling.task import PoolingRequest
+
+
+class AsyncLLM:
+    """A model that runs on a thread of its own and batches whatever calls are under way. See `LLM` for the rest.
+
+    Cancelling a call, or closing its stream, ends its requests. `request_id` is only a label: two live calls
+    may share one, and `abort` then ends both.
+    """
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._loaded: RequestFactory | None = RequestFactory.load(EngineArgs(model, **options))
+        self._engine = BackgroundEngine(self._loaded.runtime.engine)
+        self._stop = weakref.finalize(self, self._engine.stop)
+        self._streams: set[_Stream] = set()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
+        """Construct it the way vLLM's is."""
+        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream one prompt's outputs, as `sampling_params.output_kind` says. A slow reader gets fewer, larger ones."""
+        refuse_unsupported(unsupported)
+        return self._stream(partial(self._calls.generate, [prompt], sampling_params, tokenization_kwargs), request_id)
+
+    def chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream the reply to one conversation."""
+        refuse_unsupported(unsupported)
+        make = partial(
+            self._calls.chat,
+            [messages],
+            sampling_params,
+            tokenization_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._stream(make, request_id)
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Return each prompt's embedding."""
+        requests = await asyncio.to_thread(
+            self._calls.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
+        )
+        await self._finish(requests)
+        return raise_if_alone([embedding_output(request) for request in requests])
+
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return each prompt's probability for every label."""
+        requests = await asyncio.to_thread(
+            self._calls.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
+        )
+        await self._finish(requests)
+        return raise_if_alone([classification_output(request) for request in requests])
+
+    async def score(
+        self,
+        data_1: Prompt | Sequence[Prompt],
+        data_2: Prompt | Sequence[Prompt],
+        /,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score one query against each document, or pair by pair."""
+        pairs = await asyncio.to_thread(
+            self._calls.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
+        )
+        await self._finish(list(dict.fromkeys(request for pair in pairs for request in pair)))
+        return raise_if_alone([scoring_output(pair) for pair in pairs])
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the streams with these ids. Each yields a last output whose finish reason is "abort"."""
+        wanted = {request_id} if isinstance(request_id, str) else set(request_id)
+        for stream in [stream for stream in self._streams if stream.label in wanted]:
+            stream.aborted = True
+            if stream.request:
+                self._engine.abort(stream.request)
+
+    def get_tokenizer(self) -> Any:
+        """Return the transformers tokenizer."""
+        return self._calls.runtime.tokenizer.transformers
+
+    def close(self) -> None:
+        """Free the model's memory. Calls that are under way raise `EngineError`."""
+        self._loaded = None
+        self._stop()
+        gc.collect()  # compiled modules refer to themselves
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+    async def __aenter__(self) -> AsyncLLM:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @property
+    def _calls(self) -> RequestFactory:
+        if self._loaded is None:
+            raise EngineError("the engine is closed")
+        return self._loaded
+
+    async def _stream(
+        self, make: Callable[[], list[GenerationRequest]], request_id: str | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        stream = _Stream(request_id)
+        self._streams.add(stream)
+        try:
+            (request,) = await asyncio.to_thread(make)
+            stream.request = request
+            stream.label = request.request_id = request.request_id if request_id is None else request_id
+            inbox, kind = _Inbox(), request.params.output_kind
+            so_far: list[RequestOutput] = []
+            with self._running(request, inbox.listener(request)):
+                if stream.aborted:
+                    self._engine.abort(request)
+                while not (so_far and so_far[0].finished):
+                    news = await inbox.take()
+                    if news.error:
+                        raise EngineError(news.error)
+                    so_far = [news if kind is RequestOutputKind.DELTA else merge_deltas([*so_far, news])]
+                    yield so_far[0]
+        except InvalidRequestError as error:
+            raise InvalidRequestError(error.reason, error.param) from None
+        finally:
+            self._streams.discard(stream)
+
+    async def _finish(self, requests: Sequence[PoolingRequest]) -> None:
+        loop = asyncio.get_running_loop()
+        outcomes: asyncio.Queue[EngineError | None] = asyncio.Queue()
+        with contextlib.ExitStack() as stack:
+            for request in requests:
+                stack.enter_context(self._running(request, partial(_call_soon, loop, outcomes.put_nowait)))
+            for _ in requests:
+                if error := await outcomes.get():
+                    raise error
+
+    @contextlib.contextmanager
+    def _running(self, request: Request, listener: Callable[[EngineError | None], None]) -> Iterator[None]:
+        self._engine.add(request, listener)
+        try:
+            yield
+        finally:
+            if not request.finished:
+                self._engine.abort(request)
+
+
+@dataclass(eq=False)
+class _Stream:
+    """What `abort` finds a stream by. It has no request yet while its prompt is being tokenised."""
+
+    label: str | None
+    request: GenerationRequest | None = None
+    aborted: bool = False
+
+
+class _Inbox:
+    """Holds at most one output: news that has not been taken is merged with what follows it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
+        self._news: RequestOutput | None = None
+        self._error: EngineError | None = None
+
+    def listener(self, request: GenerationRequest) -> Callable[[EngineError | None], None]:
+        def listen(error: EngineError | None) -> None:
+            if error or request.finished or request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                _call_soon(self._loop, self._put, error or request.take_delta())
+
+        return listen
+
+    async def take(self) -> RequestOutput:
+        while self._news is None:
+            if self._error:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+        news, self._news = self._news, None
+        return news
+
+    def _put(self, item: RequestOutput | EngineError) -> None:
+        if isinstance(item, EngineError):
+            self._error = item
+        else:
+            self._news = merge_deltas([self._news, item]) if self._news else item
+        self._arrived.set()
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[Any], None], argument: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is listening
+        loop.call_soon_threadsafe(function, argument)

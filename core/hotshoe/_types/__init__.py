@@ -1,0 +1,1 @@
+"""The options, prompts, outputs and errors of the API. Nothing here imports torch."""

@@ -1,0 +1,111 @@
+"""Checks for the values that users pass, with messages that name the field."""
+
+import difflib
+import functools
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from hotshoe._types.errors import HotshoeError
+
+ClassT = TypeVar("ClassT", bound=type)
+MakeError = Callable[[str, str], HotshoeError]
+
+
+class Fields:
+    """Checks the fields of one object, and stores each back as a plain Python value."""
+
+    def __init__(self, owner: object, error: MakeError) -> None:
+        self._owner = owner
+        self._error = error
+
+    def refuse(self, name: str, expected: str, value: object) -> HotshoeError:
+        return self._error(f"{name} must be {expected}, not {reprlib.repr(value)}", name)
+
+    def integer(self, name: str, low: int, high: int | None = None, *, optional: bool = False) -> None:
+        value = getattr(self._owner, name)
+        if value is None and optional:
+            return
+        if not is_integer(value) or value < low or (high is not None and value > high):
+            span = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise self.refuse(name, f"a whole number {span}", value)
+        self.store(name, int(value))
+
+    def real(self, name: str, low: float, high: float, *, above_low: bool = False, optional: bool = False) -> None:
+        value = getattr(self._owner, name)
+        if value is None and optional:
+            return
+        if not is_real(value) or not low <= value <= high or (above_low and value == low):
+            span = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+            raise self.refuse(name, f"a number {span}", value)
+        self.store(name, float(value))
+
+    def flag(self, *names: str, optional: bool = False) -> None:
+        for name in names:
+            self.instance(name, bool, "True or False", optional=optional)
+
+    def instance(self, name: str, kind: Any, expected: str, *, optional: bool = False) -> None:
+        value = getattr(self._owner, name)
+        if not isinstance(value, kind) and not (optional and value is None):
+            raise self.refuse(name, expected, value)
+
+    def choice(self, name: str, choices: Collection[str | None]) -> None:
+        value = getattr(self._owner, name)
+        if not isinstance(value, str | None) or value not in choices:
+            raise self.refuse(name, f"one of {', '.join(choice for choice in choices if choice)}", value)
+
+    def store(self, name: str, value: object) -> None:
+        object.__setattr__(self._owner, name, value)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_real(value: Any) -> bool:
+    return is_integer(value) or (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
+    )
+
+
+def refuse_options(
+    given: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, tuple[Any, ...]], error: MakeError
+) -> None:
+    """Refuse each keyword outside `known` by name, unless it is None, empty, or idle by `unsupported`."""
+    for name, value in given.items():
+        if name in known:
+            continue
+        if name not in unsupported:
+            raise error(f"there is no option {name!r}{did_you_mean(name, known)}", name)
+        if not _does_nothing(value, unsupported[name]):
+            raise error(f"{name}={reprlib.repr(value)} is not supported", name)
+
+
+def _does_nothing(value: object, idle: tuple[Any, ...]) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(not isinstance(value, dict) and _does_nothing(each, idle) for each in value)
+    return value is None or (isinstance(value, str | int | float) and value in idle)
+
+
+def refusing(unsupported: Mapping[str, tuple[Any, ...]], error: MakeError) -> Callable[[ClassT], ClassT]:
+    """Make a dataclass's constructor apply `refuse_options`."""
+
+    def decorate(cls: Any) -> Any:
+        construct, known = cls.__init__, tuple(cls.__dataclass_fields__)
+
+        @functools.wraps(construct)
+        def checked(self: object, /, *args: Any, **given: Any) -> None:
+            refuse_options(given, known, unsupported, error)
+            construct(self, *args, **{name: value for name, value in given.items() if name in known})
+
+        cls.__init__ = checked
+        return cls
+
+    return decorate
+
+
+def did_you_mean(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.75)
+    return f" (did you mean {close[0]!r}?)" if close else ""

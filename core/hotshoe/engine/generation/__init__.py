@@ -1,0 +1,1 @@
+"""The generation task: from a prompt to sequences, steps and text."""

@@ -1,0 +1,146 @@
+"""Makes generation requests out of what users pass, or refuses them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, InvalidRequestError, ModelLoadError
+from hotshoe._types.params import SamplingParams
+from hotshoe._types.prompts import TextPrompt
+from hotshoe.engine.generation.grammar_filter import GrammarFilters
+from hotshoe.engine.generation.images import FIELD, ImageInputProcessor, most_images, split_images
+from hotshoe.engine.generation.request import GenerationRequest
+from hotshoe.engine.prompts import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.scheduling.sequence import PlacedImage
+from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hotshoe.layers import ImageProcessor
+
+
+class GenerationInputProcessor:
+    def __init__(
+        self,
+        args: EngineArgs,
+        tokenizer: Tokenizer,
+        context: Context,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        sampling_defaults: Mapping[str, Any],
+        images: ImageProcessor | None = None,
+    ) -> None:
+        self.recommended = sampling_defaults if args.generation_config == "auto" else {}
+        self._tokenizer = tokenizer
+        self._context = context
+        self._vocab_size = vocab_size
+        self._eos_token_ids = frozenset(each for each in eos_token_ids if 0 <= each < vocab_size)
+        self._most_logprobs = vocab_size if args.max_logprobs == -1 else args.max_logprobs
+        try:
+            self._chat_template = read_template(args.chat_template)
+        except InvalidRequestError as error:
+            raise ConfigurationError(error.reason) from None
+        self._filters = GrammarFilters(tokenizer, vocab_size, self._eos_token_ids)
+        most = most_images(args.limit_mm_per_prompt)
+        self._images = ImageInputProcessor(images, tokenizer, context, most) if images else None
+        self._seeds = random.Random(args.seed)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images is not None
+
+    @property
+    def image_marker(self) -> str | None:
+        return self._images.marker if self._images else None
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self.recommended)
+        except InvalidRequestError as error:
+            advice = "pass generation_config='vllm' to ignore the file"
+            raise ModelLoadError(f"the model's generation_config.json is not valid: {error}; {advice}") from error
+
+    def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> TextPrompt:
+        """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
+        messages, images = plain_messages(conversation, self.image_marker)
+        text = self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
+        return {"prompt": text, "multi_modal_data": {"image": images}}
+
+    def tokenize(self, prompt: object, tokenization: Tokenization) -> tuple[str | None, list[Any], list[PlacedImage]]:
+        """Return a prompt's text if it has one, all its token ids, and the images among them."""
+        prompt, images = split_images(prompt)
+        (text, token_ids), special = split_prompt(prompt), tokenization.add_special_tokens is not False
+        if not images:
+            if token_ids is None:
+                token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
+            return text, token_ids, []
+        if self._images is None:
+            raise InvalidRequestError("the prompt has an image, and this model takes only text", FIELD)
+        if token_ids is not None:
+            raise InvalidRequestError("images go with a prompt of text, not with prompt_token_ids", FIELD)
+        return text, *self._images.encode(text or "", images, add_special_tokens=special)
+
+    def request(self, request_id: str, prompt: object, params: object, tokenization: Tokenization) -> GenerationRequest:
+        checked = self._checked_params(self.default_params() if params is None else params)
+        text, token_ids, images = self.tokenize(prompt, tokenization)
+        # The end of a prompt is what the model continues, so that is the part to keep.
+        cut = tokenization.cut_at(self._context.wanted - (checked.max_tokens != 0), by_default=False)
+        if cut and cut < len(token_ids):
+            if images:
+                reason = f"the prompt has {len(token_ids)} tokens, and cannot be cut to {cut} because it has images"
+                raise InvalidRequestError(reason, "truncate_prompt_tokens")
+            token_ids = token_ids[-cut:]
+        limit = self._limit(len(token_ids), checked)
+        return GenerationRequest(
+            request_id,
+            text,
+            in_vocabulary(token_ids, self._vocab_size, "prompt"),
+            checked,
+            seed=self._seeds.getrandbits(64) if checked.seed is None else checked.seed,
+            limit=limit,
+            eos_token_ids=self._eos_token_ids,
+            tokenizer=self._tokenizer,
+            grammar_filter=self._filters.start(checked),
+            images=images,
+        )
+
+    def _limit(self, length: int, params: SamplingParams) -> int:
+        """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""
+        context = self._context
+        if length == 0:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        if length > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens")
+        if params.max_tokens != 0 and length + max(1, params.min_tokens) > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens and needs room for {max(1, params.min_tokens)} more")
+        if params.max_tokens is None:
+            return context.planned
+        limit = min(length + params.max_tokens, context.wanted)
+        if limit > context.planned:
+            raise context.refuse(f"the prompt has {length} tokens and max_tokens is {params.max_tokens}", "max_tokens")
+        return limit
+
+    def _checked_params(self, params: object) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            reason = f"sampling_params must be a SamplingParams, not {type(params).__name__}"
+            raise InvalidRequestError(reason, "sampling_params")
+        # A copy, checked again: the user may have assigned to its fields, and may do so while it runs.
+        params = replace(params)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            in_vocabulary(getattr(params, name) or (), self._vocab_size, name)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (asked := getattr(params, name)) is not None:
+                count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
+                if count > self._most_logprobs:
+                    reason = f"{name}={asked} is more than the engine's max_logprobs of {self._most_logprobs}"
+                    raise InvalidRequestError(reason, name)
+                setattr(params, name, count)
+        if params.min_tokens:
+            endings = self._eos_token_ids.union(params.stop_token_ids or ())
+            if endings.issuperset(params.allowed_token_ids or range(min(self._vocab_size, len(endings) + 1))):
+                raise InvalidRequestError("every allowed token would end the text before min_tokens", "min_tokens")
+        return params

@@ -1,0 +1,219 @@
+"""A generation request and its samples: when each one stops, and what the user gets to see."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
+from hotshoe._types.params import SamplingParams
+from hotshoe.engine.generation.grammar_filter import GrammarFilter
+from hotshoe.engine.generation.ngram_drafter import NgramDrafter
+from hotshoe.engine.scheduling.sequence import PlacedImage, TokenSequence
+from hotshoe.plugin import TokenLogprobs
+from hotshoe.text.detokenizer import Detokenizer
+from hotshoe.text.stops import StopStrings
+from hotshoe.text.tokenizer import Tokenizer
+
+_NO_TOKENS: frozenset[int] = frozenset()
+
+
+class GenerationRequest:
+    """`params` has been checked against the model, has no -1 left in it, and is never changed again."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        *,
+        seed: int,
+        limit: int,
+        eos_token_ids: frozenset[int],
+        tokenizer: Tokenizer,
+        grammar_filter: GrammarFilter | None = None,
+        images: Sequence[PlacedImage] = (),
+    ) -> None:
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.params = params
+        self.eos_token_ids = eos_token_ids
+        endings = _NO_TOKENS if params.ignore_eos else eos_token_ids
+        self.endings = endings.union(params.stop_token_ids) if params.stop_token_ids else endings
+        self.tokenizer = tokenizer
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self.error: str | None = None
+        self.unfinished = params.n
+        self.samples = [GenerationSequence(self, index, seed, limit, grammar_filter) for index in range(params.n)]
+        for sample in self.samples:
+            sample.images = images
+        self._prompt_reported = False
+
+    @property
+    def finished(self) -> bool:
+        return self.unfinished == 0
+
+    def logprob_row(self, logprobs: TokenLogprobs, line: int, likeliest: int) -> dict[int, Logprob]:
+        """Describe one position: the actual token first, then the `likeliest`."""
+        token_ids = logprobs.token_ids[line, : 1 + likeliest].tolist()
+        values = logprobs.logprobs[line, : 1 + likeliest].tolist()
+        ranks = [logprobs.ranks.item(line), *range(1, len(token_ids))]
+        texts = map(self.tokenizer.token_text, token_ids) if self.params.detokenize else itertools.repeat(None)
+        return dict(zip(token_ids, map(Logprob, values, ranks, texts), strict=True))
+
+    def take_delta(self) -> RequestOutput:
+        """Return what has happened since the last call. Prompt logprobs come once, when they are complete."""
+        scored = self.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt_token_ids)
+        report_prompt = scored and not self._prompt_reported
+        self._prompt_reported |= scored
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=self.prompt_logprobs if report_prompt else None,
+            outputs=[sample.take_delta() for sample in self.samples if sample.has_delta],
+            finished=self.finished,
+            num_cached_tokens=self.samples[0].cached_tokens or 0,
+            error=self.error,
+        )
+
+
+class GenerationSequence(TokenSequence):
+    """With many running, a step is as fast as these fit the processor's cache. So `append` reads little else."""
+
+    __slots__ = (
+        "_cumulative_logprob",
+        "_detokenizer",
+        "_endings",
+        "_new_logprobs",
+        "_new_text",
+        "_reported",
+        "_stop_reason",
+        "_stops",
+        "drafter",
+        "filter",
+        "finish_reason",
+        "has_delta",
+        "has_penalties",
+        "has_rules",
+        "index",
+        "params",
+        "random_key",
+        "request",
+        "scores_prompt",
+    )
+
+    def __init__(
+        self, request: GenerationRequest, index: int, seed: int, limit: int, grammar_filter: GrammarFilter | None
+    ) -> None:
+        params = request.params
+        self.scores_prompt = index == 0 and params.prompt_logprobs is not None
+        self.has_penalties = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.filter = grammar_filter and grammar_filter.fork()
+        # Cached blocks have no logits to score, and penalties and grammars must know the latest token.
+        runs_ahead = not (self.has_penalties or self.filter)
+        super().__init__(request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead)
+        self.has_rules = not runs_ahead or bool(params.logit_bias or params.min_tokens or params.allowed_token_ids)
+        """Whether anything changes its logits."""
+        self.drafter: NgramDrafter | None = None
+        self.request = request
+        self.params = params
+        self.index = index
+        self.random_key = int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest(), "little")
+        self.finish_reason: str | None = None
+        self.has_delta = False
+        self._stop_reason: int | str | None = None
+        self._endings = request.endings
+        self._stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
+        self._detokenizer = None
+        if params.detokenize:
+            self._detokenizer = Detokenizer(
+                request.tokenizer,
+                request.prompt_token_ids,
+                skip_special=params.skip_special_tokens,
+                space_special=params.spaces_between_special_tokens,
+            )
+        self._cumulative_logprob = None if params.logprobs is None else 0.0
+        self._reported = self.prompt_length
+        self._new_text: list[str] = []
+        self._new_logprobs: list[dict[int, Logprob]] = []
+
+    def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
+        """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
+        tokens, stops = self.tokens, self._stops
+        room = self.limit - len(tokens)
+        if not room:  # only the prompt's logprobs were wanted
+            self.finish("length")
+            return
+        tokens.append(token_id)
+        self.has_delta = True
+        if logprobs and self._cumulative_logprob is not None:
+            row = self.request.logprob_row(logprobs, line, self.params.logprobs or 0)
+            self._new_logprobs.append(row)
+            self._cumulative_logprob += row[token_id].logprob
+
+        ends = token_id in self._endings
+        if self._detokenizer and (not ends or self.params.include_stop_str_in_output):
+            text = self._detokenizer.push(token_id)
+            self._new_text.append(self._before(stops, text) if stops else text)
+        if ends or (stops and stops.matched):
+            is_eos = token_id in self.request.eos_token_ids and not self.params.ignore_eos
+            self.finish("stop", None if is_eos else token_id)
+        elif self.filter and not self.filter.advance(token_id):
+            self.finish("stop")
+        elif room == 1:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: int | None = None) -> None:
+        stops = self._stops
+        if self._detokenizer and not (stops and stops.matched):
+            rest = self._detokenizer.flush()
+            self._new_text.append(self._before(stops, rest) + stops.flush() if stops else rest)
+        matched = stops.matched if stops else None
+        self.finish_reason = "stop" if matched and reason == "length" else reason
+        self._stop_reason = matched or stop_reason
+        self.has_delta = True
+        # It and its request refer to each other, so they last until the garbage collector's next full round.
+        self.filter = self.drafter = self._detokenizer = None
+        self.images = ()
+        self.request.unfinished -= 1
+
+    def take_delta(self) -> CompletionOutput:
+        news = CompletionOutput(
+            index=self.index,
+            text="".join(self._new_text),
+            token_ids=self.tokens[self._reported :],
+            cumulative_logprob=self._cumulative_logprob,
+            logprobs=None if self._cumulative_logprob is None else self._new_logprobs,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        self._reported, self._new_text, self._new_logprobs, self.has_delta = len(self.tokens), [], [], False
+        return news
+
+    def _before(self, stops: StopStrings, text: str) -> str:
+        may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
+        return stops.push(text, may_stop=may_stop)
+
+
+def merge_deltas(updates: Sequence[RequestOutput]) -> RequestOutput:
+    """Merge consecutive results of `take_delta` into one, changing none of them."""
+    samples: dict[int, CompletionOutput] = {}
+    for news in (news for update in updates for news in update.outputs):
+        before = samples.get(news.index) or CompletionOutput(index=news.index, text="", token_ids=[])
+        samples[news.index] = CompletionOutput(
+            index=news.index,
+            text=before.text + news.text,
+            token_ids=before.token_ids + news.token_ids,
+            cumulative_logprob=news.cumulative_logprob,
+            logprobs=None if news.logprobs is None else (before.logprobs or []) + news.logprobs,
+            finish_reason=news.finish_reason,
+            stop_reason=news.stop_reason,
+        )
+    prompt_logprobs = next((update.prompt_logprobs for update in updates if update.prompt_logprobs), None)
+    outputs = [samples[index] for index in sorted(samples)]
+    return replace(updates[-1], outputs=outputs, prompt_logprobs=prompt_logprobs)

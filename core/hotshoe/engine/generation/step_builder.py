@@ -1,0 +1,132 @@
+"""Turns the scheduler's chunks into the plain data that a runner gets."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from hotshoe.engine.generation.request import GenerationSequence
+from hotshoe.engine.generation.sampling import SamplingBuilder, ints
+from hotshoe.engine.scheduling.scheduler import SchedulerConfig
+from hotshoe.engine.scheduling.sequence import Chunk
+from hotshoe.plugin import CarriedTokens, GenerationStep, PromptScoring, StepImage
+
+
+class StepBuilder:
+    def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
+        self._block_size = config.block_size
+        self._splits_drafts = config.limits.splits_drafts
+        self._sampling = SamplingBuilder(vocab_size)
+
+    def build(self, chunks: Sequence[Chunk[GenerationSequence]]) -> GenerationStep:
+        step = _PackedStep(chunks, self._block_size, splits_drafts=self._splits_drafts)
+        carried = scoring = None
+        if step.carried_rows:
+            carried = CarriedTokens(rows=ints(step.carried_rows), samples=ints(step.carried_samples))
+        if step.scored_rows:
+            rows, targets = ints(step.scored_rows), ints(step.scored_targets)
+            scoring = PromptScoring(rows=rows, targets=targets, logprobs=step.likeliest)
+        return GenerationStep(
+            token_ids=ints(step.token_ids),
+            positions=ints(step.positions),
+            query_lens=ints(step.query_lens),
+            context_lens=ints(step.context_lens),
+            slots=ints(step.slots),
+            block_tables=np.ndarray((len(step.query_lens), step.width), np.int32, step.block_tables),
+            block_size=self._block_size,
+            sampling=self._sampling.build(step.samples, step.sampled_rows, step.positions),
+            prompt_scoring=scoring,
+            carried=carried,
+            images=tuple(step.images),
+        )
+
+
+def scored_positions(chunk: Chunk[GenerationSequence]) -> range:
+    """The chunk's positions whose logits give the logprob of a prompt token."""
+    sample = chunk.sequence
+    return range(chunk.start, min(chunk.end, sample.prompt_length - 1) if sample.scores_prompt else 0)
+
+
+class _PackedStep:
+    """A step's columns as lists, which grow faster than arrays."""
+
+    def __init__(self, chunks: Sequence[Chunk[GenerationSequence]], block_size: int, *, splits_drafts: bool) -> None:
+        self._block_size = block_size
+        self.width = max([len(chunk.sequence.blocks) for chunk in chunks])
+        self.token_ids: list[int] = []
+        self.positions: list[int] = []
+        self.slots: list[int] = []
+        self.query_lens: list[int] = []
+        self.context_lens: list[int] = []
+        self.block_tables = array("i")
+        self.samples: list[GenerationSequence] = []
+        self.sampled_rows: list[int] = []
+        self.carried_rows: list[int] = []
+        self.carried_samples: list[int] = []
+        self.scored_rows: list[int] = []
+        self.scored_targets: list[int] = []
+        self.likeliest = 0
+        self.images: list[StepImage] = []
+
+        # Decodes are most of the work, and this loop is most of their cost, so it calls nothing for them.
+        padding = array("i", bytes(4 * self.width))
+        for chunk in chunks:
+            sample, start, end, row = chunk.sequence, chunk.start, chunk.end, len(self.slots)
+            blocks = sample.blocks
+            if end - start > 1 or start < sample.prompt_length:
+                self._add_prompt(chunk)
+                row += end - start - 1
+            else:
+                if end > len(sample.tokens):
+                    self.carried_rows.append(row)
+                    self.carried_samples.append(chunk.carried_sample)
+                    self.token_ids.append(0)
+                else:
+                    self.token_ids.append(sample.tokens[start])
+                self.positions.append(start)
+                self.slots.append(blocks[start // block_size] * block_size + start % block_size)
+            self.query_lens.append(end - start)
+            self.context_lens.append(end)
+            self.block_tables += blocks
+            self.block_tables += padding[len(blocks) :]
+            if chunk.sample is not None:
+                self.samples.append(sample)
+                self.sampled_rows.append(row)
+            if chunk.draft:
+                self._add_draft(chunk, splits_drafts)
+
+    def _add_tokens(self, token_ids: Sequence[int], start: int, blocks: Sequence[int]) -> None:
+        span, size = range(start, start + len(token_ids)), self._block_size
+        self.token_ids += token_ids
+        self.positions += span
+        self.slots += [blocks[position // size] * size + position % size for position in span]
+
+    def _add_prompt(self, chunk: Chunk[GenerationSequence]) -> None:
+        sample, first_row = chunk.sequence, len(self.slots)
+        self._add_tokens(sample.tokens[chunk.start : chunk.end], chunk.start, sample.blocks)
+        if scored := scored_positions(chunk):
+            self.scored_rows += range(first_row, first_row + len(scored))
+            self.scored_targets += sample.tokens[scored.start + 1 : scored.stop + 1]
+            self.likeliest = max(self.likeliest, sample.params.prompt_logprobs or 0)
+        for image in sample.images:
+            if image.start < chunk.end and chunk.start < image.end:
+                span, shift = range(image.start, image.end), first_row - chunk.start
+                rows = [position + shift if chunk.start <= position < chunk.end else -1 for position in span]
+                self.images.append(StepImage(pixels=image.pixels, key=image.key, rows=ints(rows)))
+                for row in rows:
+                    if row >= 0:
+                        self.token_ids[row] = -1 - row
+
+    def _add_draft(self, chunk: Chunk[GenerationSequence], split: bool) -> None:
+        """Every drafted token is sampled after, just as it would be in a step of its own."""
+        count, first_row = len(chunk.draft), len(self.slots)
+        self._add_tokens(chunk.draft, chunk.end, chunk.sequence.blocks)
+        self.samples += [chunk.sequence] * count
+        self.sampled_rows += range(first_row, first_row + count)
+        if split:
+            self.query_lens += [1] * count
+            self.context_lens += range(chunk.end + 1, chunk.end + 1 + count)
+            self.block_tables += self.block_tables[-self.width :] * count
+        else:
+            self.query_lens[-1] += count
+            self.context_lens[-1] += count

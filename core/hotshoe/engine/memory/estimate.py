@@ -1,0 +1,133 @@
+"""Sizes a model without downloading or loading it, with the worker and the planner that an engine uses."""
+
+import fnmatch
+import math
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+
+import torch
+
+from hotshoe._types.errors import ConfigurationError
+from hotshoe.checkpoint.loader import wanted_tensors
+from hotshoe.checkpoint.tensors import list_headers
+from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
+from hotshoe.engine.startup.model_files import ModelFiles
+from hotshoe.engine.worker import Worker
+from hotshoe.layers import Attention, Linear, Ranks
+from hotshoe.plugin import AttentionSpec, DeviceMemory, Platform, PlatformConfig, Precision, StepSize
+from hotshoe.portable import PortableAttention, PortablePlatform
+
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+_SCALE_BITS = 0.5  # a weight's share of a float32 scale for every 64
+
+
+class _FusedAttention(PortableAttention):
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        """A fused kernel keeps its scores on the chip, and needs room only for its result."""
+        return 4 * size.tokens * spec.heads * spec.head_size
+
+
+class AnyAccelerator(PortablePlatform):
+    """Stands in for a device that is not here: 16-bit weights and cache, fused attention, and no graphs."""
+
+    def __init__(self) -> None:
+        super().__init__(PlatformConfig())
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def memory(self) -> DeviceMemory:
+        return DeviceMemory(total=0, available=0)
+
+    def attention(self, precision: Precision) -> _FusedAttention:
+        return _FusedAttention(self.transfer())
+
+
+class MemoryEstimator:
+    """Answers for one rank of any number of them."""
+
+    def __init__(self, checkpoint: ModelFiles, device: str, platform: Platform) -> None:
+        self._checkpoint = checkpoint
+        self._device = device
+        self._platform = platform
+        dummy = checkpoint.args.load_format == "dummy"
+        self._headers = None if dummy else list_headers(checkpoint.source)
+        self.is_estimate = not dummy and self._headers is None
+        """Whether the weights had to be sized from the config alone."""
+        self._workers: dict[int, Worker] = {}
+
+    def wanted_context(self, ranks: int) -> int:
+        return self._checkpoint.wanted_context(self._worker(ranks).model.max_positions)
+
+    def footprint(self, ranks: int) -> Footprint:
+        worker, checkpoint = self._worker(ranks), self._checkpoint
+        footprint = worker.footprint()
+        if isinstance(self._platform, AnyAccelerator):
+            footprint = replace(footprint, swap=0)
+        if self.is_estimate and (checkpoint.config.weight_format or not checkpoint.args.quantization):
+            footprint = replace(footprint, weights=self._estimate_weights(worker))
+        return footprint
+
+    def plan(self, ranks: int, memory: DeviceMemory) -> MemoryPlan:
+        args = replace(self._checkpoint.args, tensor_parallel_size=ranks)
+        footprint, capabilities = self.footprint(ranks), self._platform.capabilities()
+        return plan_memory(footprint, memory, capabilities, args, self.wanted_context(ranks))
+
+    def require_even_split(self, ranks: int) -> None:
+        try:
+            self._worker(ranks)
+        except ConfigurationError as error:
+            sizes = ", ".join(map(str, self.even_splits()))
+            raise ConfigurationError(f"{error}. The sizes that work for this model: {sizes}") from None
+
+    def even_splits(self, least: int = 1) -> Iterator[int]:
+        """Yield every number of ranks that the model, in its weight format, can be shared among."""
+        layers = (each for each in self._worker(1).model.modules() if isinstance(each, Attention))
+        heads = math.gcd(*(layer.spec.heads for layer in layers))
+        return (ranks for ranks in range(least, max(heads, 1) + 1) if heads % ranks == 0 and self._splits(ranks))
+
+    def _splits(self, ranks: int) -> bool:
+        try:
+            self._worker(ranks)
+        except ConfigurationError:
+            return False
+        return True
+
+    def _worker(self, ranks: int) -> Worker:
+        if ranks not in self._workers:
+            checkpoint = copy(self._checkpoint)
+            if self.is_estimate:
+                checkpoint.args = replace(checkpoint.args, load_format="dummy")
+            self._workers[ranks] = checkpoint.worker(self._device, self._platform, Ranks(count=ranks), self._headers)
+        return self._workers[ranks]
+
+    def _estimate_weights(self, worker: Worker) -> int:
+        """Take the config's word for how the weights are stored, which the loader never does."""
+        config, precision = self._checkpoint.config, self._platform.precision(self._checkpoint.args.dtype)
+        stored = "float32" in str(config.fields.get("dtype") or config.fields.get("torch_dtype") or "float32")
+        dense_bytes = precision.weights.itemsize if precision.weights else 4 if stored else 2
+        settings = config.fields.get("quantization_config") or {}
+        skipped = [str(name) for key in _SKIP_LISTS for name in settings.get(key) or ()]
+        total, model = 0.0, worker.model
+        for layer, spec, parts in wanted_tensors(model, model.names):
+            share = 1.0 if spec.required else 0.0
+            if cut := spec.cut:
+                share *= sum(map(len, cut.ranges)) / sum(shape[cut.axis] for shape in spec.shapes)
+            for part in parts:
+                path = f".{model.names.base}.{part.name}"
+                is_skipped = any(f".{name}." in path or fnmatch.fnmatchcase(path, f".{name}.*") for name in skipped)
+                width: float = dense_bytes if spec.is_matrix else precision.activations.itemsize
+                if settings and spec.is_matrix and isinstance(layer, Linear) and not is_skipped:
+                    width = (config.stated_bits + _SCALE_BITS * (config.stated_bits < 8)) / 8
+                total += math.prod(part.shape) * share * width
+        return round(total)
+
+
+def require_even_split(checkpoint: ModelFiles) -> None:
+    """Refuse a `tensor_parallel_size` before any process starts or any device is opened."""
+    if (ranks := checkpoint.args.tensor_parallel_size) > 1:
+        checkpoint = copy(checkpoint)
+        checkpoint.args = replace(checkpoint.args, block_size=None)  # only the real device can judge that
+        MemoryEstimator(checkpoint, "any", AnyAccelerator()).require_even_split(ranks)

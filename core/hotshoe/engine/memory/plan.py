@@ -1,0 +1,235 @@
+"""Works out what will fit before anything is allocated. It is pure arithmetic on one reading of the device's
+memory, so what another process takes in the meantime cannot be charged to this engine.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import InsufficientMemoryError
+from hotshoe._util.units import format_bytes
+from hotshoe.plugin import Capabilities, DeviceMemory, StepSize
+
+DEFAULT_UTILIZATION = 0.92
+
+_LEAST_STEP_TOKENS = 32
+_LEAST_CONTEXT = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What a model will need on a device, in bytes."""
+
+    weights: int
+    activations: Callable[[StepSize], int]
+    graphs: Callable[[StepSize], int]
+    block_bytes: int = 0
+    """Zero for a model that needs no cache."""
+    block_size: int = 1
+    spare_blocks: int = 0
+    swap: int = 0
+    """The swap space, if it comes out of the same memory."""
+    chunks_prompts: bool = False
+    """If not, a whole context must fit in one step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    size: StepSize
+    step_tokens: int
+    """The scheduler's budget. An input that cannot be chunked may exceed it, up to `size.tokens`."""
+    blocks: int
+    block_size: int
+    block_bytes: int
+    spare_blocks: int
+    weights: int
+    activations: int
+    graphs: int
+    swap: int
+    budget: int
+    budget_sum: str
+    """Where the budget comes from, in words."""
+    shrunk: tuple[str, ...] = ()
+
+    @property
+    def cache(self) -> int:
+        return (self.blocks + self.spare_blocks) * self.block_bytes
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """What takes memory, under the names that messages use."""
+        parts = {
+            "weights": self.weights,
+            "activations": self.activations,
+            "graphs": self.graphs,
+            f"cache for {self.blocks * self.block_size} tokens": self.cache,
+            "swap space": self.swap,
+        }
+        return {name: size for name, size in parts.items() if size}
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def summary(self) -> str:
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.parts.items())
+        return f"{parts}; budget {self.budget_sum}"
+
+    @property
+    def concession(self) -> str | None:
+        """What was shrunk to make the model fit, to be told to the user."""
+        return f"shrank {' and '.join(self.shrunk)} to fit in memory ({self.summary})" if self.shrunk else None
+
+    @property
+    def table(self) -> str:
+        rows = {**self.parts, "needed": self.total}
+        return "\n".join(f"  {name:<26}{format_bytes(size):>12}" for name, size in rows.items())
+
+
+class DoesNotFitError(InsufficientMemoryError):
+    """`least` is the smallest plan that the options allow, which is still over its budget."""
+
+    least: MemoryPlan
+
+
+def plan_memory(
+    footprint: Footprint, memory: DeviceMemory, capabilities: Capabilities, args: EngineArgs, context: int
+) -> MemoryPlan:
+    """Plan for `context` tokens. Only what the user left unset may shrink: first the step, then the context."""
+    return _Planner(footprint, memory, capabilities, args).plan(context)
+
+
+def agree(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """Return the one plan that every rank can follow, given the best that each could do alone."""
+    tightest = min(plans, key=lambda plan: (plan.size.context, plan.step_tokens, plan.blocks))
+    return replace(tightest, blocks=min(plan.blocks for plan in plans))
+
+
+class _Planner:
+    def __init__(self, footprint: Footprint, memory: DeviceMemory, capabilities: Capabilities, args: EngineArgs):
+        self._footprint = footprint
+        self._memory = memory
+        self._args = args
+        self._sequences = args.max_num_seqs or capabilities.step_sequences
+        self._step_tokens = args.max_num_batched_tokens or max(capabilities.step_tokens, self._sequences)
+        self._utilization = args.gpu_memory_utilization or DEFAULT_UTILIZATION
+        # The share is of the whole device, so that engines can split one; headroom is left in what is free, too.
+        free_share = max(self._utilization, DEFAULT_UTILIZATION)
+        self._budget = int(min(memory.total * self._utilization, memory.available * free_share))
+        self._fixed_blocks = self._blocks_asked_for()
+
+    def plan(self, wanted_context: int) -> MemoryPlan:
+        args, footprint, tokens, context = self._args, self._footprint, self._step_tokens, wanted_context
+        if self._fixed_blocks is not None:
+            context = min(context, self._fixed_blocks * footprint.block_size)
+            if context < 1 or (args.max_model_len and context < wanted_context):
+                raise InsufficientMemoryError(self._cache_too_small(wanted_context))
+        while not args.max_num_batched_tokens and tokens > _LEAST_STEP_TOKENS and self._spare(tokens, context) < 0:
+            tokens = max(_LEAST_STEP_TOKENS, tokens // 2)
+        if self._spare(tokens, context) < 0:
+            least = context if args.max_model_len else min(context, _LEAST_CONTEXT)
+            if self._spare(tokens, least) < 0:
+                raise self._does_not_fit(tokens, least)
+            context = self._longest_context(tokens, context)
+
+        blocks = self._blocks(tokens, context)
+        changes = [f"the step budget from {self._step_tokens} to {tokens} tokens"] * (tokens < self._step_tokens)
+        changes += [f"the context from {wanted_context} to {context} tokens"] * (context < wanted_context)
+        return replace(self._least(tokens, context), blocks=blocks, shrunk=tuple(changes))
+
+    def _blocks_asked_for(self) -> int | None:
+        args, footprint = self._args, self._footprint
+        if not footprint.block_bytes:
+            return None
+        if args.num_gpu_blocks_override or not args.kv_cache_memory_bytes:
+            return args.num_gpu_blocks_override
+        return max(0, args.kv_cache_memory_bytes // footprint.block_bytes - footprint.spare_blocks)
+
+    def _size(self, tokens: int, context: int) -> StepSize:
+        most_tokens = tokens if self._footprint.chunks_prompts else max(tokens, context)
+        return StepSize(tokens=most_tokens, sequences=min(self._sequences, tokens), context=context)
+
+    def _blocks_for(self, context: int) -> int:
+        return -(-context // self._footprint.block_size) if self._footprint.block_bytes else 0
+
+    def _least(self, tokens: int, context: int) -> MemoryPlan:
+        """Plan with the smallest cache that will do, whether that fits or not."""
+        footprint, size = self._footprint, self._size(tokens, context)
+        return MemoryPlan(
+            size=size,
+            step_tokens=tokens,
+            blocks=self._fixed_blocks or self._blocks_for(context),
+            block_size=footprint.block_size,
+            block_bytes=footprint.block_bytes,
+            spare_blocks=footprint.spare_blocks,
+            weights=footprint.weights,
+            activations=footprint.activations(size),
+            graphs=footprint.graphs(size),
+            swap=footprint.swap,
+            budget=self._budget,
+            budget_sum=self._budget_sum(),
+        )
+
+    def _spare(self, tokens: int, context: int) -> int:
+        return self._budget - self._least(tokens, context).total
+
+    def _longest_context(self, tokens: int, too_long: int) -> int:
+        fits = 0
+        while too_long - fits > 1:
+            middle = (fits + too_long) // 2
+            fits, too_long = (middle, too_long) if self._spare(tokens, middle) >= 0 else (fits, middle)
+        return fits
+
+    def _blocks(self, tokens: int, context: int) -> int:
+        block_bytes, least = self._footprint.block_bytes, self._blocks_for(context)
+        if self._fixed_blocks or not block_bytes:
+            return self._fixed_blocks or 0
+        blocks = least + self._spare(tokens, context) // block_bytes
+        if self._memory.default_cache_limit and not self._args.gpu_memory_utilization:
+            blocks = min(blocks, self._memory.default_cache_limit // block_bytes)
+        most_slots = 2**31 - 1  # slots travel as int32
+        return max(least, min(blocks, most_slots // self._footprint.block_size - self._footprint.spare_blocks))
+
+    def _budget_sum(self) -> str:
+        memory = self._memory
+        return (
+            f"{format_bytes(self._budget)} at a utilisation of {self._utilization:g}, with "
+            f"{format_bytes(memory.available)} free of {format_bytes(memory.total)} {memory.source}"
+        )
+
+    def _cache_too_small(self, context: int) -> str:
+        footprint, blocks = self._footprint, self._fixed_blocks or 0
+        option = "num_gpu_blocks_override" if self._args.num_gpu_blocks_override else "kv_cache_memory_bytes"
+        needed = self._blocks_for(context)
+        shorter = f", or set max_model_len to {blocks * footprint.block_size} or less" if blocks else ""
+        return (
+            f"{option}={getattr(self._args, option)} gives {blocks} blocks of {footprint.block_size} tokens and "
+            f"{format_bytes(footprint.block_bytes)} each, but a context of {context} tokens needs {needed} blocks "
+            f"({(needed + footprint.spare_blocks) * footprint.block_bytes} bytes). Raise {option}{shorter}."
+        )
+
+    def _does_not_fit(self, tokens: int, context: int) -> DoesNotFitError:
+        args, least = self._args, self._least(tokens, context)
+        needed = least.total
+        options = []
+        if args.max_model_len and (longest := self._longest_context(tokens, context)):
+            options.append(f"set max_model_len to {longest} or less")
+        if self._footprint.weights < self._budget:
+            settable = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_batched_tokens", "swap_space")
+            options += [f"lower {name}" for name in settable if getattr(args, name)]
+        if needed <= self._memory.available:
+            share = min(1, needed / self._memory.available + 0.005)
+            options.append(f"raise gpu_memory_utilization to {share:.2f}")
+        elif needed <= self._memory.total:
+            options.append("free the memory that other programs hold")
+        if args.dtype == "float32":
+            options.append("use a 16-bit dtype")
+        options.append("use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size")
+        where = f" on each of {args.tensor_parallel_size} ranks" * (args.tensor_parallel_size > 1)
+        error = DoesNotFitError(
+            f"{args.model} does not fit{where} with a context of {context} tokens and steps of {tokens}:\n"
+            f"{least.table}\nThe budget is {least.budget_sum}. You can: {'; '.join(options)}."
+        )
+        error.least = least
+        return error

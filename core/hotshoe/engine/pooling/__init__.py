@@ -1,0 +1,1 @@
+"""The pooling tasks: embeddings, classes and scores."""

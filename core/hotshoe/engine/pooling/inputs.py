@@ -1,0 +1,154 @@
+"""Makes embedding, classification and scoring requests out of what users pass, or refuses them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hotshoe._types.errors import ConfigurationError, InvalidRequestError
+from hotshoe._types.params import PoolingParams
+from hotshoe.checkpoint.pooling_rules import PoolingRules
+from hotshoe.engine.pooling.task import PoolingRequest, Vector, normalised
+from hotshoe.engine.prompts import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.text.tokenizer import Encoded, Tokenizer
+
+
+class PoolingInputProcessor:
+    def __init__(
+        self,
+        rules: PoolingRules,
+        tokenizer: Tokenizer,
+        context: Context,
+        *,
+        vocab_size: int,
+        output_size: int,
+        classifies: bool,
+        config: Mapping[str, Any],
+    ) -> None:
+        self.output_size = output_size
+        names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+        self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)] if classifies else []
+        self._rules = rules
+        self._tokenizer = tokenizer
+        tokenizer.append_declared_eos()
+        self._context = context
+        self._vocab_size = vocab_size
+        self._classifies = classifies
+        self._matryoshka_sizes = config.get("matryoshka_dimensions") or (
+            range(1, output_size + 1) if config.get("is_matryoshka") else ()
+        )
+        try:
+            self._finaliser(PoolingParams(), scores=False)
+        except InvalidRequestError as error:
+            raise ConfigurationError(f"pooler_config: {error}") from None
+
+    def request(
+        self, request_id: str, prompt: object, params: object, tokenization: Tokenization, *, pair: str | None = None
+    ) -> PoolingRequest:
+        """Make a request for one input, or with `pair` for a cross-encoder's score of the two."""
+        if not isinstance(params, PoolingParams | None):
+            reason = f"pooling_params must be a PoolingParams, not {type(params).__name__}"
+            raise InvalidRequestError(reason, "pooling_params")
+        params = replace(params or PoolingParams())
+        finalise = self._finaliser(params, scores=pair is not None)
+        encoded, skipped = self._encode(prompt, pair, params.prompt_name, tokenization)
+        length = len(encoded.token_ids)
+        if length <= skipped:
+            raise InvalidRequestError("the input has no tokens to pool", "prompt")
+        if length > self._context.planned:
+            raise self._context.refuse(f"the input has {length} tokens")
+        return PoolingRequest(
+            request_id=request_id,
+            token_ids=in_vocabulary(encoded.token_ids, self._vocab_size, "prompt"),
+            token_types=encoded.token_types or [0] * length,
+            skipped=skipped,
+            finalise=finalise,
+            vector=finalise(np.full(self.output_size, np.nan, np.float32)),
+        )
+
+    def _encode(
+        self, prompt: object, pair: str | None, prompt_name: str | None, tokenization: Tokenization
+    ) -> tuple[Encoded, int]:
+        """Return the tokens, and how many at their start the pooler leaves out."""
+        text, token_ids = split_prompt(prompt)
+        if token_ids is not None:
+            if prompt_name is not None:
+                raise InvalidRequestError("prompt_name cannot be applied to token ids", "prompt_name")
+            # Cutting would drop the closing special token, so it happens only on request.
+            return Encoded(token_ids[: tokenization.cut_at(self._context.wanted, by_default=False)], None), 0
+
+        rules, name = self._rules, prompt_name or self._rules.default_prompt_name
+        if name is not None and name not in rules.prompts:
+            known = ", ".join(rules.prompts) or "none"
+            raise InvalidRequestError(f"this model has no prompt named {name!r}; it has: {known}", "prompt_name")
+        instruction = rules.prompts[name] if name else ""
+        cut = tokenization.cut_at(self._context.wanted, by_default=True)
+        if rules.message_format:
+            return self._encode_as_chat(instruction, [text or ""] if pair is None else [text or "", pair], cut), 0
+        special = tokenization.add_special_tokens is not False
+        encode = partial(self._tokenizer.encode, add_special_tokens=special, max_length=cut)
+        skipped = 0
+        if instruction and not rules.include_prompt:
+            alone = encode(instruction).token_ids
+            skipped = len(alone) - (bool(alone) and alone[-1] in self._tokenizer.special_ids)
+        return encode(instruction + (text or ""), pair), skipped
+
+    def _encode_as_chat(self, instruction: str, texts: list[str], cut: int | None) -> Encoded:
+        def encode(texts: list[str]) -> list[int]:
+            roles = ["user"] if len(texts) == 1 else ["query", "document"]
+            turns = [("system", instruction)] * bool(instruction) + list(zip(roles, texts, strict=True))
+            flat = self._rules.message_format == "flat"
+            messages = [
+                {"role": role, "content": text if flat else [{"type": "text", "text": text}]} for role, text in turns
+            ]
+            rendered = self._tokenizer.render_chat(messages, None, {})
+            return self._tokenizer.encode(rendered, add_special_tokens=False).token_ids
+
+        token_ids = encode(texts)
+        if cut and len(token_ids) > cut:
+            # The template's closing tokens survive the cut. They are what two unlike texts end with in common.
+            one, other = (encode([filler] * len(texts))[::-1] for filler in ("x", "7 7"))
+            closing = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
+            token_ids = token_ids[: max(0, cut - closing)] + token_ids[len(token_ids) - min(cut, closing) :]
+        return Encoded(token_ids, None)
+
+    def _finaliser(self, params: PoolingParams, *, scores: bool) -> Callable[[Vector], Vector]:
+        rules = self._rules
+        activates = rules.use_activation if params.use_activation is None else params.use_activation
+        dimensions = params.dimensions or rules.dimensions
+        if (
+            dimensions
+            and dimensions != self.output_size
+            and (self._classifies or dimensions not in self._matryoshka_sizes)
+        ):
+            reason = (
+                f"this model's {self.output_size} outputs cannot be cut to dimensions={dimensions}; that needs a "
+                "Matryoshka model, with is_matryoshka or matryoshka_dimensions in its config or in hf_overrides"
+            )
+            raise InvalidRequestError(reason, "dimensions")
+        if self._classifies:
+            activation = rules.score_activation if scores else rules.class_activation
+            return _ACTIVATIONS[activation if activates else "identity"]
+        finish = normalised if activates else np.copy
+        return lambda vector: finish(vector[:dimensions])[: rules.truncate_dim]
+
+
+def _softmax(logits: Vector) -> Vector:
+    weights: Vector = np.exp(logits - logits.max())
+    return weights / float(weights.sum())
+
+
+def _sigmoid(logits: Vector) -> Vector:
+    with np.errstate(invalid="ignore"):  # a failed request's logits are NaN
+        result: Vector = np.exp(-np.logaddexp(np.float32(0), -logits))
+    return result
+
+
+_ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
+    "identity": np.copy,
+    "sigmoid": _sigmoid,
+    "softmax": _softmax,
+    "tanh": np.tanh,
+}

@@ -1,0 +1,122 @@
+"""Pooling's side of the step loop: whole inputs, packed without padding, and no cache."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotshoe.engine.loop import Work
+from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
+
+Vector = NDArray[np.float32]
+
+_NOT_FINITE = "the model's output is NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
+
+
+@dataclass(eq=False, kw_only=True)
+class PoolingRequest:
+    request_id: str
+    token_ids: list[int]
+    token_types: list[int]
+    skipped: int
+    finalise: Callable[[Vector], Vector]
+    """The request's own last touches: cutting, normalising, an activation."""
+    vector: Vector
+    """All NaN until it has succeeded."""
+    finish_reason: str | None = None
+    error: str | None = None
+    suspect: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+class PoolingHandler:
+    def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits) -> None:
+        self._step_tokens = step_tokens
+        self._sequences = min(sequences, limits.prompts_per_step or sequences)
+        self._limits = limits
+        self._waiting: OrderedDict[PoolingRequest, None] = OrderedDict()
+        self._submitted: dict[PoolingRequest, None] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._submitted)
+
+    def add(self, request: PoolingRequest) -> None:
+        self._waiting[request] = None
+
+    def abort(self, request: PoolingRequest) -> None:
+        if not request.finished:
+            self._end(request, "abort")
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many requests are running, and how many waiting."""
+        return len(self._submitted), len(self._waiting)
+
+    def next_work(self, *, in_flight: bool) -> Work | None:
+        members: list[PoolingRequest] = []
+        left = self._step_tokens
+        for request in self._waiting:
+            left -= self._limits.prompt_cost(len(request.token_ids))
+            # The oldest always runs: alone, if it is over the budget or was in a step that failed.
+            if members and (left < 0 or len(members) == self._sequences or request.suspect or members[0].suspect):
+                break
+            members.append(request)
+        for request in members:
+            self._submitted[request] = self._waiting.pop(request)
+        return Work(_build_step(members), members) if members else None
+
+    def update(self, work: Work, result: PoolingResult) -> list[PoolingRequest]:
+        changed = []
+        for request, vector in zip(work.members, result.vectors, strict=True):
+            if request.finished:
+                continue
+            changed.append(request)
+            if np.isfinite(vector).all():
+                request.vector = request.finalise(vector)
+                self._end(request, "stop")
+            else:
+                self._end(request, "error", _NOT_FINITE)
+        return changed
+
+    def recover(self, work: Work, reason: str) -> list[PoolingRequest]:
+        while self._submitted:
+            request, _ = self._submitted.popitem()
+            self._waiting[request] = None
+            self._waiting.move_to_end(request, last=False)
+        if len(work.members) == 1 and not work.members[0].finished:
+            self._end(work.members[0], "error", reason)
+            return list(work.members)
+        for request in work.members:
+            request.suspect = True
+        return []
+
+    def reset(self) -> None:
+        self._waiting, self._submitted = OrderedDict(), {}
+
+    def _end(self, request: PoolingRequest, reason: str, error: str | None = None) -> None:
+        self._waiting.pop(request, None)
+        self._submitted.pop(request, None)
+        request.finish_reason, request.error = reason, error
+
+
+def normalised(vector: Vector) -> Vector:
+    wide = vector.astype(np.float64)
+    return (wide / max(float(np.sqrt(np.square(wide).sum())), 1e-12)).astype(np.float32)
+
+
+def _build_step(requests: list[PoolingRequest]) -> PoolingStep:
+    lengths = [len(request.token_ids) for request in requests]
+    return PoolingStep(
+        token_ids=np.fromiter(chain.from_iterable(request.token_ids for request in requests), np.int32),
+        token_types=np.fromiter(chain.from_iterable(request.token_types for request in requests), np.int32),
+        positions=np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
+        query_lens=np.array(lengths, np.int32),
+        skipped=np.array([request.skipped for request in requests], np.int32),
+    )

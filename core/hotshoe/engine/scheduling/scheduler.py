@@ -1,0 +1,214 @@
+"""Decides which tokens each generation step computes, and who holds which blocks. It needs no tensor library."""
+
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Generic
+
+from hotshoe.engine.scheduling.block_pool import BlockPool
+from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
+from hotshoe.engine.scheduling.step_budget import StepBudget
+from hotshoe.plugin import SchedulingLimits, StepSize
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    step_tokens: int
+    sequences: int
+    blocks: int
+    block_size: int
+    host_blocks: int = 0
+    prefix_caching: bool = True
+    limits: SchedulingLimits
+
+
+class Scheduler(Generic[SequenceT]):
+    """First come, first served: every running sequence is older than every waiting one, and the youngest is
+    preempted first. A sequence's `limit` must fit in the whole cache, so the oldest can always advance.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.blocks)
+        self.host_pool = BlockPool(config.host_blocks)
+        self.preemptions = 0
+        self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        self._running: dict[SequenceT, None] = {}
+        self._unpublished: set[SequenceT] = set()
+        """The running sequences whose full blocks are not all in the prefix cache yet."""
+        self._swaps: list[Swap] = []
+        self._prompts_turn = False
+        size = StepSize(tokens=config.step_tokens, sequences=config.sequences, context=0)
+        self.most_samples = config.sequences if config.limits.splits_drafts else size.samples
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many sequences are running, and how many waiting."""
+        return len(self._running), len(self._waiting)
+
+    def add(self, sequence: SequenceT) -> None:
+        self._waiting[sequence] = None
+
+    def schedule(self, *, in_flight: bool = False, drafts: bool = False) -> list[Chunk[SequenceT]]:
+        """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
+        if in_flight and [each for each in self._running if (each.draft or not each.runs_ahead) and each.awaited]:
+            return []
+        step = self._plan(in_flight, prompts_only=self._prompts_turn)
+        if self._prompts_turn and not step.chunks:
+            step = self._plan(in_flight, prompts_only=False)
+        self._prompts_turn = step.owes_prompts_a_turn
+        if drafts:
+            step.add_drafts(self.most_samples, self.pool)
+        return step.chunks
+
+    def take_swaps(self) -> list[Swap]:
+        """Return the swaps that must happen, in order, before the step just planned."""
+        swaps, self._swaps = self._swaps, []
+        return swaps
+
+    def confirm(self, chunk: Chunk[SequenceT]) -> None:
+        """Note that a chunk's logits were finite. Only that shows its blocks to be fit for the prefix cache."""
+        sequence = chunk.sequence
+        sequence.awaited -= 1
+        sequence.suspect = False
+        sequence.reuses_cache = True
+        if chunk.end >= (sequence.published + 1) * self.config.block_size:
+            self._publish(sequence, chunk.end)
+
+    def accept(self, sequence: SequenceT) -> None:
+        """Note that the sequence's latest token is the one that was drafted, and that the logits after it were finite.
+
+        Until then a drafted token does not count as computed, so a wrong one is overwritten and never published.
+        """
+        sequence.computed += 1
+        self._publish(sequence, sequence.computed)
+
+    def remove(self, sequence: SequenceT, *, failed: bool = False) -> None:
+        """End a sequence, wherever it is. Steps run in order, so one still in flight cannot harm the next holder."""
+        self._running.pop(sequence, None)
+        self._waiting.pop(sequence, None)
+        self._release(sequence)
+        if failed:
+            self.pool.forget(sequence.prefixes)
+
+    def restart(self) -> None:
+        """Distrust all that was not confirmed: drop the steps in flight, and have every sequence recomputed."""
+        self._swaps.clear()
+        while self._running:
+            self._requeue(self._running.popitem()[0])
+        for sequence in self._waiting:
+            self._release(sequence)
+            sequence.computed = sequence.awaited = 0
+        self.pool.forget()  # the workers may have been started anew, with empty caches
+
+    def _plan(self, in_flight: bool, *, prompts_only: bool) -> StepBudget[SequenceT]:
+        config = self.config
+        step: StepBudget[SequenceT] = StepBudget(
+            config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only
+        )
+        preemptions, running = self.preemptions, list(self._running)
+        for sequence in running[step.add_decodes(running, self.pool) :]:
+            if sequence not in self._running:
+                break
+            if sequence.awaited and (sequence.length >= sequence.limit or sequence.suspect):
+                continue
+            if count := step.offer(sequence):
+                if not self._make_room(sequence, in_flight):
+                    return step
+                step.add(sequence, count)
+
+        while self._waiting and step.takes_prompts and self.preemptions == preemptions:
+            sequence = next(iter(self._waiting))
+            if len(self._running) >= config.sequences or not self._admit(sequence):
+                break
+            if count := step.offer(sequence):
+                step.add(sequence, count)
+        return step
+
+    def _publish(self, sequence: SequenceT, length: int) -> None:
+        full = length // self.config.block_size
+        if self.config.prefix_caching:
+            sequence.hash_full_blocks(self.config.block_size)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.prefixes[index])
+        sequence.published = full
+        self._unpublished.discard(sequence)
+
+    def _missing_blocks(self, sequence: SequenceT) -> int:
+        return -(-sequence.length // self.config.block_size) - len(sequence.blocks)
+
+    def _make_room(self, sequence: SequenceT, in_flight: bool) -> bool:
+        missing = self._missing_blocks(sequence)
+        if missing <= 0:
+            return True
+        while (blocks := self.pool.take(missing)) is None:
+            if in_flight:  # its result may free blocks, and a victim may be part of it
+                return False
+            victim, _ = self._running.popitem()
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        sequence.blocks.extend(blocks)
+        return True
+
+    def _preempt(self, sequence: SequenceT) -> None:
+        self.preemptions += 1
+        written = sequence.blocks[: -(-sequence.computed // self.config.block_size)].tolist()
+        self._release(sequence)
+        if host_blocks := self.host_pool.take(len(written)):
+            sequence.host_blocks = host_blocks
+            self._swaps.append(Swap(True, written, host_blocks))
+        else:
+            sequence.computed = 0
+        self._requeue(sequence)
+
+    def _admit(self, sequence: SequenceT) -> bool:
+        """Give a sequence blocks for all its tokens so far, so that a long prompt is not started only to be evicted."""
+        shared = [] if sequence.host_blocks else self._cached_prefix(sequence)
+        if shared is None:
+            return False
+        blocks = self.pool.take(self._missing_blocks(sequence) - len(shared), shared)
+        if blocks is None:
+            return False
+        if host_blocks := sequence.host_blocks:
+            self._swaps.append(Swap(False, blocks[: len(host_blocks)], host_blocks))
+            self._release(sequence)
+        else:
+            sequence.computed = len(shared) * self.config.block_size
+        sequence.blocks, sequence.published = array("i", blocks), len(shared)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        del self._waiting[sequence]
+        self._running[sequence] = None
+        if len(shared) < len(sequence.prefixes):
+            self._unpublished.add(sequence)
+        return True
+
+    def _cached_prefix(self, sequence: SequenceT) -> list[int] | None:
+        """Return the blocks that the sequence can reuse, or None if waiting for a running prompt will yield more."""
+        if not self.config.prefix_caching:
+            return []
+        sequence.hash_full_blocks(self.config.block_size)
+        # The last token is always computed, since its logits are not cached.
+        reusable = (len(sequence.tokens) - 1) // self.config.block_size if sequence.reuses_cache else 0
+        shared = self.pool.match(sequence.prefixes[:reusable])
+        index = len(shared)
+        if index < reusable:
+            for other in self._unpublished:
+                if other.published <= index < len(other.prefixes) and other.prefixes[index] == sequence.prefixes[index]:
+                    return None
+        return shared
+
+    def _release(self, sequence: SequenceT) -> None:
+        self._unpublished.discard(sequence)
+        self.pool.release(sequence.blocks)
+        self.host_pool.release(sequence.host_blocks)
+        sequence.blocks, sequence.host_blocks = array("i"), []
+
+    def _requeue(self, sequence: SequenceT) -> None:
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)

@@ -1,0 +1,127 @@
+"""Shares out one step's token budget within a runner's limits."""
+
+from collections.abc import Sequence
+from typing import Generic
+
+from hotshoe.engine.scheduling.block_pool import BlockPool
+from hotshoe.engine.scheduling.sequence import Chunk, SequenceT
+from hotshoe.plugin import SchedulingLimits
+
+
+class StepBudget(Generic[SequenceT]):
+    """Sequences apply oldest first. Once one prompt is turned away, so are all younger ones."""
+
+    def __init__(self, budget: int, limits: SchedulingLimits, block_size: int, *, prompts_only: bool) -> None:
+        self.chunks: list[Chunk[SequenceT]] = []
+        self.takes_prompts = True
+        self.owes_prompts_a_turn = False
+        """Decodes kept a prompt out, and would go on doing so."""
+        self._takes_decodes = not prompts_only
+        self._limits = limits
+        self._block_size = block_size
+        self._left = budget
+        self._prompts = self._samples = self._decode_blocks = 0
+
+    def add_decodes(self, sequences: Sequence[SequenceT], pool: BlockPool) -> int:
+        """Start the step with the leading sequences that plainly decode, and say how many were dealt with.
+
+        `offer` and `add` would do the same, at several times the cost, and most steps hold nothing else.
+        """
+        if self._limits.decode_blocks or not self._takes_decodes:
+            return 0
+        chunks, block_size, passed = self.chunks, self._block_size, 0
+        for sequence in sequences[: self._left]:
+            start, end = sequence.computed, len(sequence.tokens) + sequence.awaited
+            if end - start != 1 or start < sequence.prompt_length or sequence.suspect:
+                break
+            if end >= sequence.limit:
+                passed += 1  # its last token is on its way
+                continue
+            if end > len(sequence.blocks) * block_size:
+                if (block := pool.take(1)) is None:
+                    break
+                sequence.blocks.extend(block)
+            sample = len(chunks)
+            chunks.append(Chunk(sequence, start, end, sample))
+            sequence.computed = end
+            sequence.last_sample = sample
+            sequence.awaited += 1
+        self._samples = len(chunks)
+        self._left -= len(chunks)
+        self.takes_prompts = self._left > 0
+        return len(chunks) + passed
+
+    def offer(self, sequence: SequenceT) -> int:
+        """Say how many tokens the sequence may compute."""
+        if not self._is_prompt(sequence):
+            if self._decode_blocks and self._limits.decode_blocks:
+                self._takes_decodes &= self._decode_blocks + self._blocks(sequence) <= self._limits.decode_blocks
+            return 1 if self._takes_decodes and self._left > 0 else 0
+        if not self.takes_prompts:
+            return 0
+        count = self._prompt_tokens(sequence)
+        if not count:
+            self.takes_prompts = False
+            self.owes_prompts_a_turn = len(self.chunks) > self._prompts == 0
+        return count
+
+    def add(self, sequence: SequenceT, count: int) -> None:
+        """Take up an offer, and advance the sequence as if the step had run."""
+        if self._is_prompt(sequence):
+            self._prompts += 1
+            self._left = 0 if sequence.suspect else self._left - self._limits.prompt_cost(count)
+            self._takes_decodes &= self._limits.mixed_steps
+        else:
+            self._left -= 1
+            self._decode_blocks += self._blocks(sequence)
+        self.takes_prompts &= self._left > 0 and self._prompts != self._limits.prompts_per_step
+
+        start, end = sequence.computed, sequence.computed + count
+        samples = end == sequence.length
+        self.chunks.append(Chunk(sequence, start, end, self._samples if samples else None))
+        sequence.computed = end
+        if samples:
+            sequence.last_sample = self._samples
+            sequence.awaited += 1
+            self._samples += 1
+
+    def add_drafts(self, most_samples: int, pool: BlockPool) -> None:
+        """Give what a step of decodes leaves over to drafts. Nobody is preempted, or waits, for the sake of a guess."""
+        if self._prompts:
+            return
+        limits, block_size, added = self._limits, self._block_size, 0
+        room = min(self._left, most_samples - self._samples)
+        for index, chunk in enumerate(self.chunks):
+            sequence = chunk.sequence
+            chunk.sample = sequence.last_sample = index + added
+            if not sequence.draft or chunk.end > len(sequence.tokens):
+                continue
+            reach = min(sequence.limit - 1, (len(sequence.blocks) + pool.available) * block_size)
+            count = min(len(sequence.draft), room - added, reach - chunk.end)
+            blocks = -(-(chunk.end + count) // block_size)
+            if limits.decode_blocks:
+                count = min(count, (limits.decode_blocks - self._decode_blocks) // blocks)
+            if count > 0:
+                missing = -(-(chunk.end + count) // block_size) - len(sequence.blocks)
+                sequence.blocks.extend(pool.take(missing) or ())
+                chunk.draft = sequence.draft[:count]
+                self._decode_blocks += count * blocks
+                added += count
+
+    def _blocks(self, sequence: SequenceT) -> int:
+        return -(-sequence.length // self._block_size)
+
+    @staticmethod
+    def _is_prompt(sequence: SequenceT) -> bool:
+        """Recomputing after a preemption counts as a prompt too."""
+        return sequence.computed < sequence.prompt_length or sequence.computed + 1 < sequence.length or sequence.suspect
+
+    def _prompt_tokens(self, sequence: SequenceT) -> int:
+        limits, wanted, first = self._limits, sequence.length - sequence.computed, not self.chunks
+        if not first and (sequence.suspect or (not limits.mixed_steps and not self._prompts)):
+            return 0
+        if not limits.chunked_prefill:
+            return wanted if first or limits.prompt_cost(wanted) <= self._left else 0
+        room = max((size for size in limits.prompt_buckets or (self._left,) if size <= self._left), default=0)
+        # If even the smallest bucket exceeds the budget, a step's first chunk is let through all the same.
+        return min(wanted, room or (self._left if first else 0))

@@ -1,0 +1,116 @@
+"""From options to a running engine. Each thing that can be refused is checked before the next, costlier one."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from hotshoe._discovery import Plugins
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, InvalidRequestError, one_line
+from hotshoe._types.speculative_config import SpeculativeConfig
+from hotshoe.engine.executor import Executor
+from hotshoe.engine.generation.inputs import GenerationInputProcessor
+from hotshoe.engine.generation.task import GenerationHandler
+from hotshoe.engine.loop import Engine, TaskHandler
+from hotshoe.engine.memory.plan import MemoryPlan
+from hotshoe.engine.pooling.inputs import PoolingInputProcessor
+from hotshoe.engine.pooling.task import PoolingHandler
+from hotshoe.engine.prompts import Context
+from hotshoe.engine.scheduling.scheduler import SchedulerConfig
+from hotshoe.engine.startup.model_files import ModelFiles, require_dtype
+from hotshoe.plugin import Platform, Task
+from hotshoe.text.tokenizer import Tokenizer
+
+_logger = logging.getLogger("hotshoe")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A loaded model: the input_processor that makes its requests and the engine that runs them."""
+
+    name: str
+    task: Task
+    tokenizer: Tokenizer
+    input_processor: GenerationInputProcessor | PoolingInputProcessor
+    engine: Engine
+    plan: MemoryPlan
+
+    def generation(self) -> GenerationInputProcessor:
+        if not isinstance(self.input_processor, GenerationInputProcessor):
+            raise self.wrong_task("generate")
+        return self.input_processor
+
+    def pooling(self, task: Task) -> PoolingInputProcessor:
+        if not isinstance(self.input_processor, PoolingInputProcessor) or task != self.task:
+            raise self.wrong_task(task)
+        return self.input_processor
+
+    def wrong_task(self, wanted: str) -> InvalidRequestError:
+        advice = "; load it with convert='embed' for that" if wanted == "embed" else ""
+        return InvalidRequestError(f"{self.name} is loaded to {self.task}, so it cannot {wanted}{advice}", "model")
+
+
+def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
+    """Run the model in this process."""
+    if args.tensor_parallel_size > 1:
+        raise ConfigurationError("this runs on one device, so leave out tensor_parallel_size")
+    with explaining_failure(args, device):
+        require_dtype(args, device, platform)
+        checkpoint = ModelFiles(args, plugins)
+        tokenizer = checkpoint.tokenizer()
+        return start_on(checkpoint.worker(device, platform), device, checkpoint, tokenizer)
+
+
+def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer: Tokenizer) -> Runtime:
+    args, config, rules, report = checkpoint.args, checkpoint.config, checkpoint.rules, executor.report()
+    wanted = checkpoint.wanted_context(report.max_positions, tokenizer)
+    plan = executor.load(executor.plan(wanted))
+    _logger.info("%s on %s: %s", args.model, device, plan.summary)
+    if plan.concession:
+        _logger.warning("%s", plan.concession)
+
+    context, vocab_size = Context(wanted, plan.size.context), report.vocab_size
+    input_processor: GenerationInputProcessor | PoolingInputProcessor
+    handler: TaskHandler
+    if rules:
+        input_processor = PoolingInputProcessor(
+            rules,
+            tokenizer,
+            context,
+            vocab_size=vocab_size,
+            output_size=report.output_size,
+            classifies=config.task == "classify",
+            config=config.fields,
+        )
+        handler = PoolingHandler(plan.step_tokens, plan.size.sequences, report.limits)
+    else:
+        eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
+        defaults = config.sampling_defaults()
+        input_processor = GenerationInputProcessor(
+            args, tokenizer, context, vocab_size, eos_token_ids, defaults, report.images
+        )
+        scheduling = SchedulerConfig(
+            step_tokens=plan.step_tokens,
+            sequences=plan.size.sequences,
+            blocks=plan.blocks,
+            block_size=plan.block_size,
+            host_blocks=report.host_blocks,
+            prefix_caching=args.enable_prefix_caching,
+            limits=report.limits,
+        )
+        handler = GenerationHandler(scheduling, vocab_size, SpeculativeConfig.parse(args.speculative_config))
+
+    executor.start(plan)
+    engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
+    return Runtime(args.model, config.task, tokenizer, input_processor, engine, plan)
+
+
+@contextmanager
+def explaining_failure(args: EngineArgs, device: str) -> Iterator[None]:
+    try:
+        yield
+    except HotshoeError:
+        raise
+    except Exception as error:
+        raise DeviceError(f"{args.model} failed to start on {device!r}: {one_line(error)}") from error

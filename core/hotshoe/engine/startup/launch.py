@@ -1,0 +1,118 @@
+"""Decides where a model runs: in this process, in local workers or on Ray. It imports no torch before the probe."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hotshoe._discovery import DEVICE_VARIABLE, Choice, Plugins
+from hotshoe._types.errors import ConfigurationError, DeviceError, one_line
+
+if TYPE_CHECKING:
+    from hotshoe._types.engine_args import EngineArgs
+    from hotshoe.checkpoint.source import ModelSource
+    from hotshoe.engine.parallel.worker_group import Processes
+    from hotshoe.engine.startup.build import Runtime
+    from hotshoe.plugin import Platform
+
+
+@dataclass(frozen=True)
+class _Binding:
+    index: int | None
+    variables: frozenset[str]
+    """What opening the device added to the environment. A worker that inherited them would get the same device."""
+
+
+# By platform, the device that this process is bound to. It is a fact about the process, so no engine can own it.
+_bindings: dict[type[Platform], _Binding] = {}
+
+
+def launch(args: EngineArgs) -> Runtime:
+    plugins, backend, count = Plugins(), args.distributed_executor_backend, args.tensor_parallel_size
+    if backend == "uni" and count > 1:
+        raise ConfigurationError(f"distributed_executor_backend='uni' is one process, so it cannot have {count} ranks")
+    if backend == "ray":
+        from hotshoe.engine.parallel.ray_cluster import require_ray, start_on_ray
+
+        require_ray()
+        name, platform_class = _choose_for_cluster(args, plugins)
+        return _start_workers(args, name, plugins, partial(start_on_ray, name, platform_class.ray_resource, count))
+
+    # A platform is not constructed here unless it runs here, for that may claim a device that a worker needs.
+    choice = plugins.choose(args.device)
+    platform_class, name = _platform_class(choice), choice.spec.name
+    binding = _bindings.get(platform_class)
+    bound_elsewhere = binding is not None and choice.index not in (None, binding.index)
+    if backend == "uni" or not (backend or count > 1 or bound_elsewhere):
+        return _start_here(args, plugins, choice)
+
+    from hotshoe.engine.parallel.local import LocalProcesses
+
+    first = choice.index or 0
+    devices = [f"{name}:{first + rank}" for rank in range(count)] if count > 1 or choice.index is not None else [name]
+    environment = {key: value for key, value in os.environ.items() if not (binding and key in binding.variables)}
+    return _start_workers(args, name, plugins, partial(LocalProcesses, devices, environment))
+
+
+def _start_here(args: EngineArgs, plugins: Plugins, choice: Choice) -> Runtime:
+    before = set(os.environ)
+    index = "" if choice.index is None else f":{choice.index}"
+    device, platform = plugins.open(choice.spec.name + index, args.additional_config or {})
+    if platform.needs_own_process:
+        _bindings.setdefault(type(platform), _Binding(choice.index, frozenset(os.environ.keys() - before)))
+    if not (args.device or os.environ.get(DEVICE_VARIABLE)):
+        plugins.warn_of_unclaimed_accelerator()
+    from hotshoe.engine.startup.build import start
+
+    return start(args, device, platform, plugins)
+
+
+def _start_workers(args: EngineArgs, device: str, plugins: Plugins, processes: Callable[[], Processes]) -> Runtime:
+    from hotshoe.engine.memory.estimate import require_even_split
+    from hotshoe.engine.parallel.executor import RankExecutor, assemble
+    from hotshoe.engine.startup.build import explaining_failure, start_on
+    from hotshoe.engine.startup.model_files import ModelFiles
+
+    with explaining_failure(args, device):
+        checkpoint = ModelFiles(args, plugins)
+        require_even_split(checkpoint)
+        tokenizer = checkpoint.tokenizer()
+        executor = RankExecutor(partial(assemble, processes, args), _pinned(args, checkpoint.source))
+        try:
+            return start_on(executor, device, checkpoint, tokenizer)
+        except BaseException:
+            executor.close()
+            raise
+
+
+def _pinned(args: EngineArgs, source: ModelSource) -> EngineArgs:
+    """Every worker must read the same files, whatever its working folder and whenever it starts."""
+    plain = {name: dict(value) for name, value in vars(args).items() if isinstance(value, Mapping)}
+    args = replace(args, **plain)  # type: ignore[arg-type]  # not every mapping can be pickled
+    if Path(args.model).expanduser().is_dir():
+        return replace(args, model=str(source.folder.absolute()))
+    downloads = args.download_dir and str(Path(args.download_dir).expanduser().absolute())
+    return replace(args, revision=source.folder.name, download_dir=downloads)
+
+
+def _choose_for_cluster(args: EngineArgs, plugins: Plugins) -> tuple[str, type[Platform]]:
+    """The device that was named need not be on this host, which may be a head node without any."""
+    wanted = ((args.device or "").strip() or os.environ.get(DEVICE_VARIABLE, "")).strip().lower()
+    if ":" in wanted:
+        raise ConfigurationError(f"Ray chooses the devices, so name {wanted.partition(':')[0]!r} without an index")
+    named = [device.spec for device in plugins.devices(wanted) if device.spec]
+    choice = Choice(named[0], None) if len(named) == 1 else plugins.choose(args.device)
+    return choice.spec.name, _platform_class(choice)
+
+
+def _platform_class(choice: Choice) -> type[Platform]:
+    try:
+        platform_class: type[Platform] = pkgutil.resolve_name(choice.spec.platform)
+    except (Exception, SystemExit) as error:
+        raise DeviceError(f"the device {choice.spec.name!r} failed to start: {one_line(error)}") from error
+    return platform_class

@@ -1,0 +1,72 @@
+"""What the engine, each of its workers and `hotshoe plan` all read and check before any weight is touched."""
+
+from collections.abc import Mapping
+
+from hotshoe._discovery import Plugins
+from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError, DeviceError
+from hotshoe.checkpoint.config import ModelConfig
+from hotshoe.checkpoint.pooling_rules import read_pooling_rules
+from hotshoe.checkpoint.source import ModelSource
+from hotshoe.checkpoint.tensors import StoredTensor
+from hotshoe.engine.worker import Worker
+from hotshoe.layers import Ranks
+from hotshoe.plugin import Platform
+from hotshoe.text.tokenizer import Tokenizer
+
+
+def require_dtype(args: EngineArgs, device: str, platform: Platform) -> None:
+    dtypes = platform.capabilities().dtypes
+    if args.dtype not in ("auto", *dtypes):
+        raise ConfigurationError(f"the device {device!r} has no {args.dtype}; it has {', '.join(dtypes)}")
+
+
+class ModelFiles:
+    """A model's small files, read under the user's options."""
+
+    def __init__(self, args: EngineArgs, plugins: Plugins) -> None:
+        self.args = args
+        self.source = source = self._source(args.model, args.revision)
+        self.config = config = ModelConfig(source, args, plugins)
+        if config.task == "generate" and args.pooler_config:
+            raise ConfigurationError("pooler_config has no effect on a model that generates; add runner='pooling'")
+        self.rules = None if config.task == "generate" else read_pooling_rules(source, config, args.pooler_config)
+
+    def tokenizer(self) -> Tokenizer:
+        args, source = self.args, self.source
+        if args.tokenizer or args.tokenizer_revision:
+            source = self._source(args.tokenizer or args.model, args.tokenizer_revision)
+        return Tokenizer(
+            source.folder,
+            source.name,
+            None if args.tokenizer else self.config.transformers,
+            trust_remote_code=args.trust_remote_code,
+            lower_case=bool(self.rules and self.rules.lower_case),
+        )
+
+    def worker(
+        self,
+        device: str,
+        platform: Platform,
+        ranks: Ranks | None = None,
+        tensors: Mapping[str, StoredTensor] | None = None,
+    ) -> Worker:
+        require_dtype(self.args, device, platform)
+        task, tasks = self.config.task, platform.capabilities().tasks
+        if task not in tasks:
+            raise DeviceError(f"the device {device!r} cannot {task}; it can {', '.join(tasks)}")
+        return Worker(platform, self.source, self.config, self.args, self.rules, ranks, tensors)
+
+    def wanted_context(self, positions: int, tokenizer: Tokenizer | None = None) -> int:
+        """Only a pooling model's context can depend on its tokenizer, which is then loaded unless it is given."""
+        if asked := self.args.max_model_len:
+            if asked > positions:
+                raise ConfigurationError(f"max_model_len={asked} exceeds the model's {positions} positions")
+            return asked
+        if not self.rules:
+            return positions
+        stated = self.rules.max_seq_length or (tokenizer or self.tokenizer()).transformers.model_max_length
+        return min(positions, int(stated))
+
+    def _source(self, name: str, revision: str | None) -> ModelSource:
+        return ModelSource(name, revision=revision, download_dir=self.args.download_dir, token=self.args.hf_token)

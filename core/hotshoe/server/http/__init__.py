@@ -1,0 +1,1 @@
+"""HTTP itself: sockets, connections, keys, bodies and responses. Nothing here knows of models."""

@@ -1,0 +1,77 @@
+"""Turns a body's bytes into its shape, or into an error that names the field."""
+
+import logging
+import reprlib
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from hotshoe._types.errors import InvalidRequestError
+from hotshoe._util.validation import did_you_mean, refuse_options
+from hotshoe.server import limits
+from hotshoe.server.routes.schemas import BodyT, Object
+
+_logger = logging.getLogger("hotshoe")
+_MOST_UNKNOWN_FIELDS_LOGGED = 64
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._unknown_fields: set[str] = set()
+
+    def read(self, raw: bytes | bytearray, shape: type[BodyT]) -> BodyT:
+        document = _parse(raw)
+        lacking = {name: document[name] for name in shape.lacking if name in document}
+        refuse_options(lacking, (), shape.lacking, InvalidRequestError)
+        try:
+            body = shape.model_validate(document)
+        except ValidationError as error:
+            raise _name_the_field(error, document) from None
+        # Clients send fields that are meant for other servers, so these cannot be refused.
+        for name in document.keys() - shape.model_fields.keys() - lacking.keys():
+            if len(self._unknown_fields) >= _MOST_UNKNOWN_FIELDS_LOGGED:
+                break
+            if (shown := name[:64]) not in self._unknown_fields:
+                self._unknown_fields.add(shown)
+                _logger.warning("dropping the unknown field %a%s", shown, did_you_mean(shown, shape.model_fields))
+        return body
+
+
+def _parse(raw: bytes | bytearray) -> Object:
+    if raw.count(b"[") + raw.count(b"{") > limits.CONTAINERS:
+        raise InvalidRequestError(f"the body has more than {limits.CONTAINERS} opening brackets")
+    try:
+        document = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        fault = "is nested too deeply" if "recursion limit" in str(error) else "is not valid JSON"
+        raise InvalidRequestError(f"the body {fault}: {error}") from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError(f"the body must be a JSON object, not {reprlib.repr(document)}")
+    return document
+
+
+def _name_the_field(error: ValidationError, document: Object) -> InvalidRequestError:
+    """A union fails once for each of its forms. The forms that got furthest into the value say the most."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    param = problems[0]["loc"][0]
+    found = [
+        (_path(document, each["loc"], missing=each["type"] == "missing"), not each["type"].endswith("_type"), each)
+        for each in problems
+        if each["loc"][0] == param
+    ]
+    path, specific, _ = max(found, key=lambda entry: (entry[1], len(entry[0])))
+    reasons = dict.fromkeys(each["msg"] for *place, each in found if place == [path, specific])
+    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
+    reason = " or ".join(reasons).replace(" or Input should be", " or").replace(" after validation", "")
+    return InvalidRequestError(f"{where}: {reason}", str(param))
+
+
+def _path(value: Any, location: tuple[int | str, ...], *, missing: bool) -> list[int | str]:
+    """Keep the steps that lead into the document, dropping pydantic's labels for a union's forms."""
+    path = []
+    for step in location:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            path.append(step)
+            value = value[step]  # type: ignore[index]
+    return [*path, location[-1]] if missing else path

@@ -1,0 +1,1 @@
+"""What each model has done, and its export to Prometheus."""

@@ -1,0 +1,139 @@
+"""Each op's kernel, in the interpreter, against the portable op in float32."""
+
+from typing import get_args
+
+import pytest
+import torch
+
+from hotshoe.plugin import ActivationKind, EightBitWeight, FourBitWeight, Precision
+from hotshoe.portable import PortableOps, dequantize
+from hotshoe_triton._ops import TritonOps
+from tests.platforms.gpu.chips import chip
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+HOST = torch.device("cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+portable = PortableOps(HOST, Precision(weights=None, activations=torch.float32, cache=torch.float32))
+
+
+def ops(dtype=torch.float32, name="sm80"):
+    return TritonOps(HOST, Precision(weights=dtype, activations=dtype, cache=dtype), chip(name))
+
+
+def columns(tokens, width, dtype=torch.float32):
+    """A slice of a wider tensor whose other columns are NaN."""
+    wide = torch.full((tokens, width + 5), torch.nan, dtype=dtype)
+    return wide[:, 2 : 2 + width].copy_(torch.randn(tokens, width) * 2 + 0.5)
+
+
+def assert_rounds_to(actual, expected, dtype):
+    assert actual.dtype == dtype
+    torch.testing.assert_close(actual.float(), expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (37, 70), (3, 2500)])
+@pytest.mark.parametrize(("name", "parameters"), [("rms_norm", 1), ("layer_norm", 2)])
+def test_norms(name, parameters, tokens, width, dtype):
+    x, residual = columns(tokens, width, dtype), torch.randn(tokens, width).to(dtype)
+    weights = [torch.randn(width).to(dtype) for _ in range(parameters)]
+
+    def expected(x):
+        return getattr(portable, name)(x.float(), *(weight.float() for weight in weights), 0.01)
+
+    normed, total = getattr(ops(dtype), f"add_{name}")(x, residual, *weights, 0.01)
+    assert torch.equal(total, x + residual)
+    assert_rounds_to(normed, expected(total), dtype)
+    assert_rounds_to(getattr(ops(dtype), name)(x, *weights, 0.01), expected(x), dtype)
+
+
+def test_a_norm_does_not_overflow_float16():
+    x, weight = torch.full((1, 64), 60000.0).half(), torch.ones(64).half()
+    assert torch.equal(ops(torch.float16).rms_norm(x, weight, 1e-5)[0], weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "size", "frequencies"), [(3, 12, 6), (1, 21, 4), (30, 80, 40)])
+def test_rotary(heads, size, frequencies, dtype):
+    x = columns(5, heads * size, dtype).unflatten(1, (heads, size))
+    angles = portable.rotary_angles(torch.tensor([0, 1, 7, 300, 9000]), torch.rand(frequencies), 1.2)
+    assert_rounds_to(ops(dtype).rotary(x, angles), portable.rotary(x.float(), angles), dtype)
+
+
+def test_features_that_are_not_side_by_side():
+    x, angles = torch.randn(4, 3, 16)[..., :8], torch.randn(4, 8)
+    assert_rounds_to(ops().rotary(x, angles), portable.rotary(x, angles), torch.float32)
+    x = torch.randn(6, 4).T
+    assert_rounds_to(ops().activation(x, "silu"), portable.activation(x, "silu"), torch.float32)
+
+
+@pytest.mark.parametrize("kind", get_args(ActivationKind))
+@pytest.mark.parametrize(("name", "width"), [("activation", 71), ("gated_activation", 2 * 2051)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_activations(kind, name, width, dtype):
+    x = columns(3, width, dtype)
+    x[0, :2] = torch.tensor([200, -200])
+    assert_rounds_to(getattr(ops(dtype), name)(x, kind), getattr(portable, name)(x.float(), kind), dtype)
+    assert getattr(ops(dtype), name)(torch.full((1, 2), torch.nan, dtype=dtype), kind).isnan().all()
+
+
+def assert_multiplies(matrix, weight, dtype):
+    dense = dequantize(weight)
+    for tokens, bias in ((1, None), (67, torch.randn(len(dense)).to(dtype))):
+        x = columns(tokens, dense.shape[1], dtype)
+        expected = x.double() @ dense.to(dtype).double().T + (0 if bias is None else bias.double())
+        assert_rounds_to(matrix.linear(x, bias), expected.float(), dtype)
+    ids = torch.tensor([3, 0], dtype=torch.int32)
+    assert torch.equal(matrix.rows(ids), dense[ids].to(dtype))
+
+
+@pytest.mark.parametrize("block", [(1, 150), (70, 150), (32, 128), (5, 24)])
+@pytest.mark.parametrize(
+    ("stored", "name", "dtype"),
+    [
+        (torch.int8, "sm80", torch.bfloat16),
+        (torch.int8, "sm80", torch.float32),
+        (torch.float8_e4m3fn, "sm75", torch.float16),
+        (torch.float8_e4m3fn, "sm90", torch.bfloat16),
+        (torch.float8_e4m3fn, "gfx942", torch.float16),
+    ],
+)
+def test_eight_bit(stored, name, dtype, block):
+    values = (torch.randn(70, 150) * 60).clamp(-128, 127).to(stored)
+    scales = (torch.rand(-(-70 // block[0]), -(-150 // block[1])) + 0.5) / 1000
+    weight = EightBitWeight(values=values, scales=scales, block=block)
+    assert_multiplies(ops(dtype, name).eight_bit(weight), weight, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("sm75", torch.float8_e4m3fn), ("sm90", torch.float8_e4m3fn), ("gfx942", torch.float8_e4m3fnuz)]
+)
+def test_every_fp8_byte_keeps_its_value(name, kept):
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
+    expected = values.float()[:, 0]
+    matrix = ops(name=name).eight_bit(EightBitWeight(values=values, scales=torch.ones(256, 1), block=(1, 1)))
+    assert matrix.weight.values.dtype == kept
+    torch.testing.assert_close(matrix.rows(torch.arange(256))[:, 0], expected, rtol=0, atol=0, equal_nan=True)
+    # The interpreter's imitation of the hardware conversions has no NaN.
+    known = slice(None) if name == "sm75" else ~expected.isnan()
+    product = matrix.linear(torch.ones(1, 1), None)[0]
+    torch.testing.assert_close(product[known], expected[known], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("inputs", "group_size"), [(256, 128), (150, 150), (150, 3), (96, 32)])
+@pytest.mark.parametrize(
+    ("table", "permuted", "dtype"),
+    [(False, False, torch.float32), (False, True, torch.float16), (True, False, torch.bfloat16)],
+)
+def test_four_bit(inputs, group_size, table, permuted, dtype):
+    groups = (37, inputs // group_size)
+    weight = FourBitWeight(
+        codes=torch.randint(256, (37, inputs // 2), dtype=torch.uint8),
+        scales=(torch.rand(groups) + 0.5) / 100,
+        group_size=group_size,
+        zeros=None if table else torch.randint(17, groups, dtype=torch.uint8),
+        table=torch.randn(16) if table else None,
+        permutation=torch.randperm(inputs).int() if permuted else None,
+    )
+    assert_multiplies(ops(dtype).four_bit(weight), weight, dtype)

@@ -1,0 +1,34 @@
+"""Images and drafts on a device that compiles every shape."""
+
+from hotshoe import LLM, SamplingParams
+from tests.support.minicpmv import Reference, about, picture, save_minicpmv
+from tests.support.reference import greedy, random_prompts, tokens
+
+OPTIONS = {"dtype": "float32", "block_size": 16, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 8}
+
+
+def compiled_so_far(bridge):
+    return len(bridge.simulator.shapes), bridge.calls["compilations"], bridge.calls["graph captures"]
+
+
+def test_images_of_any_shape_compile_nothing_new(mode, bridge, tmp_path):
+    reference, images = Reference.load(save_minicpmv(tmp_path)), [picture(100, 90), picture(400, 2), picture(9, 31)]
+    bridge.simulator.shapes.clear()
+    llm = LLM(tmp_path, device="hpu", **OPTIONS, max_num_seqs=1, max_model_len=60)
+    warm = compiled_so_far(bridge)
+    for result, image in zip(llm.generate([about(each) for each in images], greedy(3)), images, strict=True):
+        reference.check(result, [image])
+    assert compiled_so_far(bridge) == warm
+
+
+def test_drafts_compile_nothing_new(bridge, tiny_llama, llm):
+    bridge.Machine.lazy = True
+    bridge.simulator.shapes.clear()
+    drafts = {"num_speculative_tokens": 3}
+    engine = LLM(tiny_llama, device="hpu", **OPTIONS, max_num_seqs=4, max_model_len=60, speculative_config=drafts)
+    warm, prompts = compiled_so_far(bridge), random_prompts(20, 9, vocabulary=(7, 8))
+    params = SamplingParams(max_tokens=30, seed=0, logit_bias={7: 14, 8: 12}, logprobs=2, frequency_penalty=0.01)
+    assert tokens(engine.generate(prompts, params)) == tokens(llm.generate(prompts, params))
+    flow = engine._calls.runtime.engine.handler
+    assert 0 < flow.accepted < flow.drafted
+    assert compiled_so_far(bridge) == warm
