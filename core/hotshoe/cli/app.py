@@ -11,13 +11,15 @@ import typer
 import hotshoe
 from hotshoe._types.errors import HotshoeError, one_line
 from hotshoe.cli.bench import bench
+from hotshoe.cli.chat import chat
+from hotshoe.cli.conformance import conformance
 from hotshoe.cli.devices import devices
 from hotshoe.cli.embed import embed
-from hotshoe.cli.generate import chat, generate
+from hotshoe.cli.generate import generate
 from hotshoe.cli.new_plugin import new_plugin
 from hotshoe.cli.plan import plan
-from hotshoe.cli.proving import conformance, verify
 from hotshoe.cli.serve import ServeCommand, serve
+from hotshoe.cli.verify import verify
 
 _logger = logging.getLogger("hotshoe")
 
