@@ -144,7 +144,7 @@ def test_an_engine_for_vicuna_on_a_simulated_device(on_platform, vicuna, tiny_ll
 
     def stop_before_loading(self, plan):
         assert plan.weights == VICUNA_BYTES
-        assert 512 <= plan.size.context <= plan.blocks * plan.block_size
+        assert 512 <= plan.max_model_len <= plan.blocks * plan.block_size
         assert plan.total <= 0.92 * gibibytes * GIB
         raise PlannedError
 
@@ -174,7 +174,7 @@ def test_the_405b_is_estimated_from_its_config_alone(hotshoe, tmp_path):
 def test_it_says_what_the_engine_then_does(hotshoe, as_test_device, request, model):
     folder, device = request.getfixturevalue(model), as_test_device(HostPlatform)
     found, plan = report(hotshoe, folder, "--device", device), LLM(folder, device=device)._calls.runtime.plan
-    assert (found["estimate"], found["context"], found["step_tokens"]) == (False, plan.size.context, plan.step_tokens)
+    assert (found["estimate"], found["context"], found["step_tokens"]) == (False, plan.max_model_len, plan.step_tokens)
     assert found["bytes"] == {name: getattr(plan, name) for name in found["bytes"]}
 
 

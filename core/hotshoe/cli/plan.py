@@ -55,10 +55,10 @@ def plan(
     forecast.require_even_split(ranks)
     memory = DeviceMemory(total=device_memory, available=device_memory) if device_memory else platform.memory()
     found, problem = _try(forecast, ranks, memory)
-    wanted = forecast.wanted_context(ranks)
+    requested_max_model_len = forecast.requested_max_model_len(ranks)
 
     # More ranks bring no more memory if they all live on the host's.
-    more_would_help = (problem or not found or found.size.context < wanted) and (
+    more_would_help = (problem or not found or found.max_model_len < requested_max_model_len) and (
         device_memory or platform.device.type != "cpu"
     )
     report = {
@@ -69,7 +69,7 @@ def plan(
         "estimate": forecast.is_estimate,
         "fits": problem is None,
         "problem": problem,
-        "wanted_context": wanted,
+        "wanted_context": requested_max_model_len,
         **_capacity(None if problem else found),
         "bytes": found and {name: getattr(found, name) for name in _SIZES},
         "tensor_parallel_size_for_wanted_context": _enough_ranks(forecast, ranks, memory) if more_would_help else None,
@@ -89,7 +89,7 @@ def _try(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> tuple[M
 def _enough_ranks(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> int | None:
     for more in forecast.even_splits(ranks + 1):
         found, problem = _try(forecast, more, memory)
-        if found and not problem and found.size.context == forecast.wanted_context(more):
+        if found and not problem and found.max_model_len == forecast.requested_max_model_len(more):
             return more
     return None
 

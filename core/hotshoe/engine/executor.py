@@ -34,8 +34,8 @@ class Executor(Protocol):
 
     def report(self) -> WorkerReport: ...
 
-    def plan(self, context: int) -> MemoryPlan:
-        """Plan for sequences of `context` tokens, allocating nothing."""
+    def plan(self, requested_max_model_len: int) -> MemoryPlan:
+        """Plan for sequences of up to that many tokens, allocating nothing."""
         ...
 
     def load(self, plan: MemoryPlan) -> MemoryPlan:

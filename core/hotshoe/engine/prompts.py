@@ -32,23 +32,27 @@ class Tokenization:
             raise InvalidRequestError("tokenization_kwargs must be a dict of options", "tokenization_kwargs")
         return cls(**(options or {}))
 
-    def cut_at(self, context: int, *, by_default: bool) -> int | None:
+    def cut_at(self, max_length: int, *, by_default: bool) -> int | None:
         """Return the length to cut to, or None if overlong input is to be refused."""
         asked = self.truncate_prompt_tokens or self.max_length
         cuts = (by_default or asked is not None) if self.truncation is None else self.truncation
-        return min(context, asked if asked and asked > 0 else context) if cuts else None
+        return min(max_length, asked if asked and asked > 0 else max_length) if cuts else None
 
 
 @dataclass(frozen=True)
-class Context:
-    """The longest sequence: `wanted` by the model or the user, and `planned` once memory has had its say."""
+class LengthLimits:
+    """How many tokens a sequence may have."""
 
-    wanted: int
-    planned: int
+    requested_max_model_len: int
+    """What the user asked for, or else the model's own."""
+    max_model_len: int
+    """What the engine runs with, which is less if memory is short."""
 
     def refuse(self, what: str, param: str = "prompt") -> InvalidRequestError:
-        shrunk = f" (shrunk from {self.wanted} to fit in memory)" if self.planned < self.wanted else ""
-        return InvalidRequestError(f"{what}, but the context is {self.planned} tokens{shrunk}", param)
+        reason = f"{what}, but the context is {self.max_model_len} tokens"
+        if self.max_model_len < self.requested_max_model_len:
+            reason += f" (shrunk from {self.requested_max_model_len} to fit in memory)"
+        return InvalidRequestError(reason, param)
 
 
 def split_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:

@@ -133,11 +133,15 @@ class Worker:
             chunks_prompts=cache is not None and self.limits.chunked_prefill and self._args.enable_chunked_prefill,
         )
 
-    def plan(self, context: int) -> MemoryPlan:
+    def plan(self, requested_max_model_len: int) -> MemoryPlan:
         # The one reading of memory, which a corrected plan uses too.
         memory, capabilities = self._platform.memory(), self._platform.capabilities()
         self._plan_for = partial(
-            plan_memory, memory=memory, capabilities=capabilities, args=self._args, context=context
+            plan_memory,
+            memory=memory,
+            capabilities=capabilities,
+            args=self._args,
+            requested_max_model_len=requested_max_model_len,
         )
         return self._plan_for(self.footprint())
 

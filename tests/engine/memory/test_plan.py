@@ -40,13 +40,13 @@ def plan(mebibytes, context=4096, **options):
 )
 def test_the_step_budget_shrinks_before_the_context(mebibytes, step_tokens, context, blocks, said):
     result = plan(mebibytes)
-    assert (result.step_tokens, result.size.context, result.blocks) == (step_tokens, context, blocks)
+    assert (result.step_tokens, result.max_model_len, result.blocks) == (step_tokens, context, blocks)
     assert said in result.concession if said else result.concession is None
 
 
 def test_a_step_budget_that_was_asked_for_is_kept():
     result = plan(1066 + 512 + 1600, max_num_batched_tokens=512)
-    assert (result.step_tokens, result.size.context) == (512, 1600)
+    assert (result.step_tokens, result.max_model_len) == (512, 1600)
 
 
 def test_what_cannot_fit_is_refused_with_the_sums_and_a_cure_that_works():
@@ -65,7 +65,7 @@ def test_what_cannot_fit_is_refused_with_the_sums_and_a_cure_that_works():
 def test_a_low_utilisation_is_pointed_out():
     with pytest.raises(InsufficientMemoryError, match=r"raise gpu_memory_utilization to 0\.62"):
         plan(2000, gpu_memory_utilization=0.4)
-    assert plan(2000, gpu_memory_utilization=0.62).size.context == 128
+    assert plan(2000, gpu_memory_utilization=0.62).max_model_len == 128
 
 
 @pytest.mark.parametrize(
@@ -102,16 +102,16 @@ def test_a_plan_fits_and_holds_a_whole_context_or_there_is_no_plan(mebibytes, op
     except InsufficientMemoryError:
         assert mebibytes < 1226 or options
         return
-    assert 1 <= result.size.context <= result.blocks * 16
+    assert 1 <= result.max_model_len <= result.blocks * 16
     assert 1066 + result.size.tokens + result.blocks * 16 <= mebibytes
-    assert result.size.context == options.get("max_model_len", result.size.context)
+    assert result.max_model_len == options.get("max_model_len", result.max_model_len)
     assert result.step_tokens == options.get("max_num_batched_tokens", result.step_tokens)
 
 
 @given(st.lists(st.integers(1226, 9000), min_size=1, max_size=4))
 def test_the_plan_that_ranks_agree_on_fits_on_each_and_holds_a_whole_context(sizes):
     agreed = agree([plan(mebibytes) for mebibytes in sizes])
-    assert agreed.size.context == plan(min(sizes)).size.context <= agreed.blocks * 16
+    assert agreed.max_model_len == plan(min(sizes)).max_model_len <= agreed.blocks * 16
     assert 1066 + agreed.size.tokens + agreed.blocks * 16 <= min(sizes)
 
 

@@ -60,7 +60,7 @@ def test_only_a_context_that_was_left_unset_shrinks(share, long_llama):
     (alone,) = share(1 << 30, (long_llama, {"num_gpu_blocks_override": 4096}))
     size = int((2 * alone.total - alone.cache / 2) / 0.92)
     shrunk, kept = share(size, (long_llama, {}), (long_llama, {"max_model_len": 1 << 16}))
-    assert (shrunk.size.context, kept.size.context) == (pytest.approx(1 << 15, rel=0.01), 1 << 16)
+    assert (shrunk.max_model_len, kept.max_model_len) == (pytest.approx(1 << 15, rel=0.01), 1 << 16)
 
 
 def test_one_that_cannot_load_costs_the_others_nothing(share, tiny_llama, tmp_path):

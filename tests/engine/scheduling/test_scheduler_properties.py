@@ -128,7 +128,7 @@ class Simulation:
             if chunk.sample is not None and sequence in self.live:
                 self.scheduler.confirm(chunk)
                 assert samples[chunk.sample] == next_token(sequence.tokens)
-                if len(sequence.tokens) < sequence.limit:
+                if len(sequence.tokens) < sequence.max_length:
                     sequence.tokens.append(samples[chunk.sample])
                 for line, drafted in enumerate(chunk.draft, chunk.sample + 1):
                     if drafted != sequence.tokens[-1]:
@@ -138,8 +138,8 @@ class Simulation:
                     sequence.tokens.append(samples[line])
                 if self.drafts:
                     sequence.draft = self.rng.choices([0, 1], k=self.rng.choice([0, 0, 1, 6]))
-                assert len(sequence.tokens) <= sequence.limit
-                if len(sequence.tokens) == sequence.limit:
+                assert len(sequence.tokens) <= sequence.max_length
+                if len(sequence.tokens) == sequence.max_length:
                     self.end(sequence)
 
     def check_limits(self, chunks):

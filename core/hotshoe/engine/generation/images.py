@@ -11,7 +11,7 @@ import numpy as np
 
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._util.validation import is_integer
-from hotshoe.engine.prompts import Context
+from hotshoe.engine.prompts import LengthLimits
 from hotshoe.engine.scheduling.sequence import PlacedImage
 from hotshoe.text.images import read_image
 from hotshoe.text.tokenizer import Tokenizer
@@ -45,11 +45,11 @@ def most_images(limits: Mapping[str, Any] | None) -> int | None:
 
 
 class ImageInputProcessor:
-    def __init__(self, processor: ImageProcessor, tokenizer: Tokenizer, context: Context, most: int | None) -> None:
+    def __init__(self, processor: ImageProcessor, tokenizer: Tokenizer, limits: LengthLimits, most: int | None) -> None:
         self.marker = processor.marker
         self._processor = processor
         self._tokenizer = tokenizer
-        self._context = context
+        self._limits = limits
         self._most = most
 
     def encode(
@@ -70,8 +70,8 @@ class ImageInputProcessor:
 
         token_ids, placed = self._tokens(first, add_special_tokens), []
         for index, (image, following) in enumerate(zip(images, others, strict=True)):
-            if len(token_ids) > self._context.planned:  # so that the context bounds the work, too
-                raise self._context.refuse(f"the prompt has {len(token_ids)} tokens even before image {index}")
+            if len(token_ids) > self._limits.max_model_len:  # so that the context bounds the work, too
+                raise self._limits.refuse(f"the prompt has {len(token_ids)} tokens even before image {index}")
             try:
                 parts = self._processor.expand(read_image(image), index)
             except ValueError as error:

@@ -14,7 +14,7 @@ from hotshoe._types.prompts import TextPrompt
 from hotshoe.engine.generation.grammar_filter import GrammarFilters
 from hotshoe.engine.generation.images import FIELD, ImageInputProcessor, most_images, split_images
 from hotshoe.engine.generation.request import GenerationRequest
-from hotshoe.engine.prompts import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt
 from hotshoe.engine.scheduling.sequence import PlacedImage
 from hotshoe.text.chat import plain_messages, read_template
 from hotshoe.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class GenerationInputProcessor:
         self,
         args: EngineArgs,
         tokenizer: Tokenizer,
-        context: Context,
+        limits: LengthLimits,
         vocab_size: int,
         eos_token_ids: Collection[int],
         sampling_defaults: Mapping[str, Any],
@@ -36,7 +36,7 @@ class GenerationInputProcessor:
     ) -> None:
         self.recommended = sampling_defaults if args.generation_config == "auto" else {}
         self._tokenizer = tokenizer
-        self._context = context
+        self._limits = limits
         self._vocab_size = vocab_size
         self._eos_token_ids = frozenset(each for each in eos_token_ids if 0 <= each < vocab_size)
         self._most_logprobs = vocab_size if args.max_logprobs == -1 else args.max_logprobs
@@ -46,7 +46,7 @@ class GenerationInputProcessor:
             raise ConfigurationError(error.reason) from None
         self._filters = GrammarFilters(tokenizer, vocab_size, self._eos_token_ids)
         most = most_images(args.limit_mm_per_prompt)
-        self._images = ImageInputProcessor(images, tokenizer, context, most) if images else None
+        self._images = ImageInputProcessor(images, tokenizer, limits, most) if images else None
         self._seeds = random.Random(args.seed)
 
     @property
@@ -88,41 +88,41 @@ class GenerationInputProcessor:
         checked = self._checked_params(self.default_params() if params is None else params)
         text, token_ids, images = self.tokenize(prompt, tokenization)
         # The end of a prompt is what the model continues, so that is the part to keep.
-        cut = tokenization.cut_at(self._context.wanted - (checked.max_tokens != 0), by_default=False)
+        cut = tokenization.cut_at(self._limits.requested_max_model_len - (checked.max_tokens != 0), by_default=False)
         if cut and cut < len(token_ids):
             if images:
                 reason = f"the prompt has {len(token_ids)} tokens, and cannot be cut to {cut} because it has images"
                 raise InvalidRequestError(reason, "truncate_prompt_tokens")
             token_ids = token_ids[-cut:]
-        limit = self._limit(len(token_ids), checked)
+        max_length = self._max_length(len(token_ids), checked)
         return GenerationRequest(
             request_id,
             text,
             in_vocabulary(token_ids, self._vocab_size, "prompt"),
             checked,
             seed=self._seeds.getrandbits(64) if checked.seed is None else checked.seed,
-            limit=limit,
+            max_length=max_length,
             eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
             grammar_filter=self._filters.start(checked),
             images=images,
         )
 
-    def _limit(self, length: int, params: SamplingParams) -> int:
+    def _max_length(self, length: int, params: SamplingParams) -> int:
         """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""
-        context = self._context
+        limits = self._limits
         if length == 0:
             raise InvalidRequestError("the prompt is empty", "prompt")
-        if length > context.planned:
-            raise context.refuse(f"the prompt has {length} tokens")
-        if params.max_tokens != 0 and length + max(1, params.min_tokens) > context.planned:
-            raise context.refuse(f"the prompt has {length} tokens and needs room for {max(1, params.min_tokens)} more")
+        if length > limits.max_model_len:
+            raise limits.refuse(f"the prompt has {length} tokens")
+        if params.max_tokens != 0 and length + max(1, params.min_tokens) > limits.max_model_len:
+            raise limits.refuse(f"the prompt has {length} tokens and needs room for {max(1, params.min_tokens)} more")
         if params.max_tokens is None:
-            return context.planned
-        limit = min(length + params.max_tokens, context.wanted)
-        if limit > context.planned:
-            raise context.refuse(f"the prompt has {length} tokens and max_tokens is {params.max_tokens}", "max_tokens")
-        return limit
+            return limits.max_model_len
+        max_length = min(length + params.max_tokens, limits.requested_max_model_len)
+        if max_length > limits.max_model_len:
+            raise limits.refuse(f"the prompt has {length} tokens and max_tokens is {params.max_tokens}", "max_tokens")
+        return max_length
 
     def _checked_params(self, params: object) -> SamplingParams:
         if not isinstance(params, SamplingParams):

@@ -29,7 +29,7 @@ class GenerationRequest:
         params: SamplingParams,
         *,
         seed: int,
-        limit: int,
+        max_length: int,
         eos_token_ids: frozenset[int],
         tokenizer: Tokenizer,
         grammar_filter: GrammarFilter | None = None,
@@ -48,7 +48,7 @@ class GenerationRequest:
         )
         self.error: str | None = None
         self.unfinished = params.n
-        self.samples = [GenerationSequence(self, index, seed, limit, grammar_filter) for index in range(params.n)]
+        self.samples = [GenerationSequence(self, index, seed, max_length, grammar_filter) for index in range(params.n)]
         for sample in self.samples:
             sample.images = images
         self._prompt_reported = False
@@ -108,7 +108,7 @@ class GenerationSequence(TokenSequence):
     )
 
     def __init__(
-        self, request: GenerationRequest, index: int, seed: int, limit: int, grammar_filter: GrammarFilter | None
+        self, request: GenerationRequest, index: int, seed: int, max_length: int, grammar_filter: GrammarFilter | None
     ) -> None:
         params = request.params
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
@@ -116,7 +116,9 @@ class GenerationSequence(TokenSequence):
         self.filter = grammar_filter and grammar_filter.fork()
         # Cached blocks have no logits to score, and penalties and grammars must know the latest token.
         runs_ahead = not (self.has_penalties or self.filter)
-        super().__init__(request.prompt_token_ids, limit, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead)
+        super().__init__(
+            request.prompt_token_ids, max_length, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead
+        )
         self.has_rules = not runs_ahead or bool(params.logit_bias or params.min_tokens or params.allowed_token_ids)
         """Whether anything changes its logits."""
         self.drafter: NgramDrafter | None = None
@@ -145,7 +147,7 @@ class GenerationSequence(TokenSequence):
     def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
         """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
         tokens, stops = self.tokens, self._stops
-        room = self.limit - len(tokens)
+        room = self.max_length - len(tokens)
         if not room:  # only the prompt's logprobs were wanted
             self.finish("length")
             return

@@ -58,8 +58,8 @@ class MemoryEstimator:
         """Whether the weights had to be sized from the config alone."""
         self._workers: dict[int, Worker] = {}
 
-    def wanted_context(self, ranks: int) -> int:
-        return self._checkpoint.wanted_context(self._worker(ranks).model.max_positions)
+    def requested_max_model_len(self, ranks: int) -> int:
+        return self._checkpoint.requested_max_model_len(self._worker(ranks).model.max_positions)
 
     def footprint(self, ranks: int) -> Footprint:
         worker, checkpoint = self._worker(ranks), self._checkpoint
@@ -73,7 +73,7 @@ class MemoryEstimator:
     def plan(self, ranks: int, memory: DeviceMemory) -> MemoryPlan:
         args = replace(self._checkpoint.args, tensor_parallel_size=ranks)
         footprint, capabilities = self.footprint(ranks), self._platform.capabilities()
-        return plan_memory(footprint, memory, capabilities, args, self.wanted_context(ranks))
+        return plan_memory(footprint, memory, capabilities, args, self.requested_max_model_len(ranks))
 
     def require_even_split(self, ranks: int) -> None:
         try:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import InsufficientMemoryError
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe._util.units import format_bytes
 from hotshoe.plugin import Capabilities, DeviceMemory, StepSize
 
 DEFAULT_UTILIZATION = 0.92
+LEAST_MAX_MODEL_LEN = 128
+"""The shortest that `max_model_len` is shrunk to."""
 
 _LEAST_STEP_TOKENS = 32
-_LEAST_CONTEXT = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,10 @@ class MemoryPlan:
     budget_sum: str
     """Where the budget comes from, in words."""
     shrunk: tuple[str, ...] = ()
+
+    @property
+    def max_model_len(self) -> int:
+        return self.size.context
 
     @property
     def cache(self) -> int:
@@ -94,15 +100,19 @@ class DoesNotFitError(InsufficientMemoryError):
 
 
 def plan_memory(
-    footprint: Footprint, memory: DeviceMemory, capabilities: Capabilities, args: EngineArgs, context: int
+    footprint: Footprint,
+    memory: DeviceMemory,
+    capabilities: Capabilities,
+    args: EngineArgs,
+    requested_max_model_len: int,
 ) -> MemoryPlan:
-    """Plan for `context` tokens. Only what the user left unset may shrink: first the step, then the context."""
-    return _Planner(footprint, memory, capabilities, args).plan(context)
+    """Plan a device's memory. Only what the user left unset may shrink: first the step, then `max_model_len`."""
+    return _Planner(footprint, memory, capabilities, args).plan(requested_max_model_len)
 
 
 def agree(plans: Sequence[MemoryPlan]) -> MemoryPlan:
     """Return the one plan that every rank can follow, given the best that each could do alone."""
-    tightest = min(plans, key=lambda plan: (plan.size.context, plan.step_tokens, plan.blocks))
+    tightest = min(plans, key=lambda plan: (plan.max_model_len, plan.step_tokens, plan.blocks))
     return replace(tightest, blocks=min(plan.blocks for plan in plans))
 
 
@@ -119,24 +129,28 @@ class _Planner:
         self._budget = int(min(memory.total * self._utilization, memory.available * free_share))
         self._fixed_blocks = self._blocks_asked_for()
 
-    def plan(self, wanted_context: int) -> MemoryPlan:
-        args, footprint, tokens, context = self._args, self._footprint, self._step_tokens, wanted_context
+    def plan(self, requested_max_model_len: int) -> MemoryPlan:
+        args, footprint, tokens, max_model_len = self._args, self._footprint, self._step_tokens, requested_max_model_len
         if self._fixed_blocks is not None:
-            context = min(context, self._fixed_blocks * footprint.block_size)
-            if context < 1 or (args.max_model_len and context < wanted_context):
-                raise InsufficientMemoryError(self._cache_too_small(wanted_context))
-        while not args.max_num_batched_tokens and tokens > _LEAST_STEP_TOKENS and self._spare(tokens, context) < 0:
+            max_model_len = min(max_model_len, self._fixed_blocks * footprint.block_size)
+            if max_model_len < 1 or (args.max_model_len and max_model_len < requested_max_model_len):
+                raise InsufficientMemoryError(self._cache_too_small(requested_max_model_len))
+        while (
+            not args.max_num_batched_tokens and tokens > _LEAST_STEP_TOKENS and self._spare(tokens, max_model_len) < 0
+        ):
             tokens = max(_LEAST_STEP_TOKENS, tokens // 2)
-        if self._spare(tokens, context) < 0:
-            least = context if args.max_model_len else min(context, _LEAST_CONTEXT)
+        if self._spare(tokens, max_model_len) < 0:
+            least = max_model_len if args.max_model_len else min(max_model_len, LEAST_MAX_MODEL_LEN)
             if self._spare(tokens, least) < 0:
                 raise self._does_not_fit(tokens, least)
-            context = self._longest_context(tokens, context)
+            max_model_len = self._longest_that_fits(tokens, max_model_len)
 
-        blocks = self._blocks(tokens, context)
+        blocks = self._blocks(tokens, max_model_len)
         changes = [f"the step budget from {self._step_tokens} to {tokens} tokens"] * (tokens < self._step_tokens)
-        changes += [f"the context from {wanted_context} to {context} tokens"] * (context < wanted_context)
-        return replace(self._least(tokens, context), blocks=blocks, shrunk=tuple(changes))
+        changes += [f"the context from {requested_max_model_len} to {max_model_len} tokens"] * (
+            max_model_len < requested_max_model_len
+        )
+        return replace(self._least(tokens, max_model_len), blocks=blocks, shrunk=tuple(changes))
 
     def _blocks_asked_for(self) -> int | None:
         args, footprint = self._args, self._footprint
@@ -146,20 +160,20 @@ class _Planner:
             return args.num_gpu_blocks_override
         return max(0, args.kv_cache_memory_bytes // footprint.block_bytes - footprint.spare_blocks)
 
-    def _size(self, tokens: int, context: int) -> StepSize:
-        most_tokens = tokens if self._footprint.chunks_prompts else max(tokens, context)
-        return StepSize(tokens=most_tokens, sequences=min(self._sequences, tokens), context=context)
+    def _size(self, tokens: int, max_model_len: int) -> StepSize:
+        most_tokens = tokens if self._footprint.chunks_prompts else max(tokens, max_model_len)
+        return StepSize(tokens=most_tokens, sequences=min(self._sequences, tokens), context=max_model_len)
 
-    def _blocks_for(self, context: int) -> int:
-        return -(-context // self._footprint.block_size) if self._footprint.block_bytes else 0
+    def _blocks_for(self, max_model_len: int) -> int:
+        return ceil_div(max_model_len, self._footprint.block_size) if self._footprint.block_bytes else 0
 
-    def _least(self, tokens: int, context: int) -> MemoryPlan:
+    def _least(self, tokens: int, max_model_len: int) -> MemoryPlan:
         """Plan with the smallest cache that will do, whether that fits or not."""
-        footprint, size = self._footprint, self._size(tokens, context)
+        footprint, size = self._footprint, self._size(tokens, max_model_len)
         return MemoryPlan(
             size=size,
             step_tokens=tokens,
-            blocks=self._fixed_blocks or self._blocks_for(context),
+            blocks=self._fixed_blocks or self._blocks_for(max_model_len),
             block_size=footprint.block_size,
             block_bytes=footprint.block_bytes,
             spare_blocks=footprint.spare_blocks,
@@ -171,21 +185,21 @@ class _Planner:
             budget_sum=self._budget_sum(),
         )
 
-    def _spare(self, tokens: int, context: int) -> int:
-        return self._budget - self._least(tokens, context).total
+    def _spare(self, tokens: int, max_model_len: int) -> int:
+        return self._budget - self._least(tokens, max_model_len).total
 
-    def _longest_context(self, tokens: int, too_long: int) -> int:
+    def _longest_that_fits(self, tokens: int, too_long: int) -> int:
         fits = 0
         while too_long - fits > 1:
             middle = (fits + too_long) // 2
             fits, too_long = (middle, too_long) if self._spare(tokens, middle) >= 0 else (fits, middle)
         return fits
 
-    def _blocks(self, tokens: int, context: int) -> int:
-        block_bytes, least = self._footprint.block_bytes, self._blocks_for(context)
+    def _blocks(self, tokens: int, max_model_len: int) -> int:
+        block_bytes, least = self._footprint.block_bytes, self._blocks_for(max_model_len)
         if self._fixed_blocks or not block_bytes:
             return self._fixed_blocks or 0
-        blocks = least + self._spare(tokens, context) // block_bytes
+        blocks = least + self._spare(tokens, max_model_len) // block_bytes
         if self._memory.default_cache_limit and not self._args.gpu_memory_utilization:
             blocks = min(blocks, self._memory.default_cache_limit // block_bytes)
         most_slots = 2**31 - 1  # slots travel as int32
@@ -198,22 +212,23 @@ class _Planner:
             f"{format_bytes(memory.available)} free of {format_bytes(memory.total)} {memory.source}"
         )
 
-    def _cache_too_small(self, context: int) -> str:
+    def _cache_too_small(self, max_model_len: int) -> str:
         footprint, blocks = self._footprint, self._fixed_blocks or 0
         option = "num_gpu_blocks_override" if self._args.num_gpu_blocks_override else "kv_cache_memory_bytes"
-        needed = self._blocks_for(context)
+        needed = self._blocks_for(max_model_len)
         shorter = f", or set max_model_len to {blocks * footprint.block_size} or less" if blocks else ""
         return (
             f"{option}={getattr(self._args, option)} gives {blocks} blocks of {footprint.block_size} tokens and "
-            f"{format_bytes(footprint.block_bytes)} each, but a context of {context} tokens needs {needed} blocks "
-            f"({(needed + footprint.spare_blocks) * footprint.block_bytes} bytes). Raise {option}{shorter}."
+            f"{format_bytes(footprint.block_bytes)} each, but a context of {max_model_len} tokens needs "
+            f"{needed} blocks ({(needed + footprint.spare_blocks) * footprint.block_bytes} bytes). "
+            f"Raise {option}{shorter}."
         )
 
-    def _does_not_fit(self, tokens: int, context: int) -> DoesNotFitError:
-        args, least = self._args, self._least(tokens, context)
+    def _does_not_fit(self, tokens: int, max_model_len: int) -> DoesNotFitError:
+        args, least = self._args, self._least(tokens, max_model_len)
         needed = least.total
         options = []
-        if args.max_model_len and (longest := self._longest_context(tokens, context)):
+        if args.max_model_len and (longest := self._longest_that_fits(tokens, max_model_len)):
             options.append(f"set max_model_len to {longest} or less")
         if self._footprint.weights < self._budget:
             settable = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_batched_tokens", "swap_space")
@@ -228,7 +243,7 @@ class _Planner:
         options.append("use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size")
         where = f" on each of {args.tensor_parallel_size} ranks" * (args.tensor_parallel_size > 1)
         error = DoesNotFitError(
-            f"{args.model} does not fit{where} with a context of {context} tokens and steps of {tokens}:\n"
+            f"{args.model} does not fit{where} with a context of {max_model_len} tokens and steps of {tokens}:\n"
             f"{least.table}\nThe budget is {least.budget_sum}. You can: {'; '.join(options)}."
         )
         error.least = least

@@ -12,14 +12,13 @@ from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import HotshoeError, InsufficientMemoryError, one_line
 from hotshoe._util.units import format_bytes
-from hotshoe.engine.memory.plan import DEFAULT_UTILIZATION, MemoryPlan
+from hotshoe.engine.memory.plan import DEFAULT_UTILIZATION, LEAST_MAX_MODEL_LEN, MemoryPlan
 from hotshoe.plugin import DeviceMemory, Platform
 
 if TYPE_CHECKING:
     from hotshoe.engine.memory.estimate import MemoryEstimator
 
 _logger = logging.getLogger("hotshoe")
-_LEAST_CONTEXT = 128
 _UNBOUNDED = DeviceMemory(total=1 << 60, available=1 << 60)
 
 Outcome = EngineArgs | HotshoeError
@@ -111,7 +110,7 @@ def divide(budget: int, models: Sequence[tuple[EngineArgs, MemoryPlan]]) -> list
     def least(args: EngineArgs, plan: MemoryPlan) -> int:
         if args.num_gpu_blocks_override or args.kv_cache_memory_bytes:
             return plan.blocks
-        return blocks_for(plan, args.max_model_len or min(plan.size.context, _LEAST_CONTEXT))
+        return blocks_for(plan, args.max_model_len or min(plan.max_model_len, LEAST_MAX_MODEL_LEN))
 
     plans, blocks = [plan for _, plan in models], [least(args, plan) for args, plan in models]
     needs = [replace(plan, blocks=count).total for plan, count in zip(plans, blocks, strict=True)]
@@ -124,7 +123,7 @@ def divide(budget: int, models: Sequence[tuple[EngineArgs, MemoryPlan]]) -> list
             f"it does not fit beside the models before it: they need at least {sums}, and the budget is "
             f"{format_bytes(budget)}. Give it another device, or lower max_model_len or the size of a cache"
         )
-    for goals in ([blocks_for(plan, plan.size.context) for plan in plans], [plan.blocks for plan in plans]):
+    for goals in ([blocks_for(plan, plan.max_model_len) for plan in plans], [plan.blocks for plan in plans]):
         wants = sorted(
             ((goal - blocks[i]) * plans[i].block_bytes, i) for i, goal in enumerate(goals) if goal > blocks[i]
         )
@@ -150,7 +149,7 @@ def _by_proportion(group: Mapping[int, EngineArgs], plugins: Plugins) -> dict[in
             continue
         is_sized = args.num_gpu_blocks_override or args.kv_cache_memory_bytes
         plans[place] = (
-            plan if is_sized else replace(plan, blocks=min(plan.blocks, plan.size.context // plan.block_size))
+            plan if is_sized else replace(plan, blocks=min(plan.blocks, plan.max_model_len // plan.block_size))
         )
     growing = [
         place

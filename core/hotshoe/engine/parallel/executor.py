@@ -62,8 +62,8 @@ class RankExecutor:
                     raise DeviceError(f"ranks 0 and {rank} differ in their {name.replace('_', ' ')}: {first}; {value}")
         return reports[0]
 
-    def plan(self, context: int) -> MemoryPlan:
-        return agree(self._workers.call("plan", context))
+    def plan(self, requested_max_model_len: int) -> MemoryPlan:
+        return agree(self._workers.call("plan", requested_max_model_len))
 
     def load(self, plan: MemoryPlan) -> MemoryPlan:
         return agree(self._workers.call("load", plan))
@@ -128,7 +128,7 @@ class RankExecutor:
             if self._closed:
                 raise EngineDeadError(self._closed)
             self.report()
-            self.plan(self._plan.size.context)
+            self.plan(self._plan.max_model_len)
             self.load(self._plan)
             self.start(self._plan)
         except (HotshoeError, OSError) as error:

@@ -96,8 +96,8 @@ class Rank:
         self.recover()
         return self._worker.report()
 
-    def plan(self, context: int) -> MemoryPlan:
-        return self._worker.plan(context)
+    def plan(self, requested_max_model_len: int) -> MemoryPlan:
+        return self._worker.plan(requested_max_model_len)
 
     def load(self, plan: MemoryPlan) -> MemoryPlan:
         return self._worker.load(plan)

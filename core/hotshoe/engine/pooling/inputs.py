@@ -11,7 +11,7 @@ from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._types.params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.pooling.task import PoolingRequest, Vector, normalised
-from hotshoe.engine.prompts import Context, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt
 from hotshoe.text.tokenizer import Encoded, Tokenizer
 
 
@@ -20,7 +20,7 @@ class PoolingInputProcessor:
         self,
         rules: PoolingRules,
         tokenizer: Tokenizer,
-        context: Context,
+        limits: LengthLimits,
         *,
         vocab_size: int,
         output_size: int,
@@ -33,7 +33,7 @@ class PoolingInputProcessor:
         self._rules = rules
         self._tokenizer = tokenizer
         tokenizer.append_declared_eos()
-        self._context = context
+        self._limits = limits
         self._vocab_size = vocab_size
         self._classifies = classifies
         self._matryoshka_sizes = config.get("matryoshka_dimensions") or (
@@ -57,8 +57,8 @@ class PoolingInputProcessor:
         length = len(encoded.token_ids)
         if length <= skipped:
             raise InvalidRequestError("the input has no tokens to pool", "prompt")
-        if length > self._context.planned:
-            raise self._context.refuse(f"the input has {length} tokens")
+        if length > self._limits.max_model_len:
+            raise self._limits.refuse(f"the input has {length} tokens")
         return PoolingRequest(
             request_id=request_id,
             token_ids=in_vocabulary(encoded.token_ids, self._vocab_size, "prompt"),
@@ -77,14 +77,16 @@ class PoolingInputProcessor:
             if prompt_name is not None:
                 raise InvalidRequestError("prompt_name cannot be applied to token ids", "prompt_name")
             # Cutting would drop the closing special token, so it happens only on request.
-            return Encoded(token_ids[: tokenization.cut_at(self._context.wanted, by_default=False)], None), 0
+            return Encoded(
+                token_ids[: tokenization.cut_at(self._limits.requested_max_model_len, by_default=False)], None
+            ), 0
 
         rules, name = self._rules, prompt_name or self._rules.default_prompt_name
         if name is not None and name not in rules.prompts:
             known = ", ".join(rules.prompts) or "none"
             raise InvalidRequestError(f"this model has no prompt named {name!r}; it has: {known}", "prompt_name")
         instruction = rules.prompts[name] if name else ""
-        cut = tokenization.cut_at(self._context.wanted, by_default=True)
+        cut = tokenization.cut_at(self._limits.requested_max_model_len, by_default=True)
         if rules.message_format:
             return self._encode_as_chat(instruction, [text or ""] if pair is None else [text or "", pair], cut), 0
         special = tokenization.add_special_tokens is not False

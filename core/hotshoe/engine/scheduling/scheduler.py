@@ -24,7 +24,7 @@ class SchedulerConfig:
 
 class Scheduler(Generic[SequenceT]):
     """First come, first served: every running sequence is older than every waiting one, and the youngest is
-    preempted first. A sequence's `limit` must fit in the whole cache, so the oldest can always advance.
+    preempted first. A sequence's `max_length` must fit in the whole cache, so the oldest can always advance.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -114,7 +114,7 @@ class Scheduler(Generic[SequenceT]):
         for sequence in running[step.add_decodes(running, self.pool) :]:
             if sequence not in self._running:
                 break
-            if sequence.awaited and (sequence.length >= sequence.limit or sequence.suspect):
+            if sequence.awaited and (sequence.length >= sequence.max_length or sequence.suspect):
                 continue
             if count := step.offer(sequence):
                 if not self._make_room(sequence, in_flight):

@@ -26,7 +26,7 @@ class TokenSequence:
         "host_blocks",
         "images",
         "last_sample",
-        "limit",
+        "max_length",
         "prefixes",
         "prompt_length",
         "published",
@@ -36,10 +36,12 @@ class TokenSequence:
         "tokens",
     )
 
-    def __init__(self, prompt: list[int], limit: int, *, reuses_cache: bool = True, runs_ahead: bool = True) -> None:
+    def __init__(
+        self, prompt: list[int], max_length: int, *, reuses_cache: bool = True, runs_ahead: bool = True
+    ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.limit = limit
+        self.max_length = max_length
         """The length at which it ends at the latest."""
         self.reuses_cache = reuses_cache
         self.runs_ahead = runs_ahead

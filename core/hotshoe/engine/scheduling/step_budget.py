@@ -34,7 +34,7 @@ class StepBudget(Generic[SequenceT]):
             start, end = sequence.computed, len(sequence.tokens) + sequence.awaited
             if end - start != 1 or start < sequence.prompt_length or sequence.suspect:
                 break
-            if end >= sequence.limit:
+            if end >= sequence.max_length:
                 passed += 1  # its last token is on its way
                 continue
             if end > len(sequence.blocks) * block_size:
@@ -96,7 +96,7 @@ class StepBudget(Generic[SequenceT]):
             chunk.sample = sequence.last_sample = index + added
             if not sequence.draft or chunk.end > len(sequence.tokens):
                 continue
-            reach = min(sequence.limit - 1, (len(sequence.blocks) + pool.available) * block_size)
+            reach = min(sequence.max_length - 1, (len(sequence.blocks) + pool.available) * block_size)
             count = min(len(sequence.draft), room - added, reach - chunk.end)
             blocks = -(-(chunk.end + count) // block_size)
             if limits.decode_blocks:

@@ -16,7 +16,7 @@ from hotshoe.engine.loop import Engine, TaskHandler
 from hotshoe.engine.memory.plan import MemoryPlan
 from hotshoe.engine.pooling.inputs import PoolingInputProcessor
 from hotshoe.engine.pooling.task import PoolingHandler
-from hotshoe.engine.prompts import Context
+from hotshoe.engine.prompts import LengthLimits
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
 from hotshoe.engine.startup.model_files import ModelFiles, require_dtype
 from hotshoe.plugin import Platform, Task
@@ -27,7 +27,7 @@ _logger = logging.getLogger("hotshoe")
 
 @dataclass(frozen=True)
 class Runtime:
-    """A loaded model: the input_processor that makes its requests and the engine that runs them."""
+    """A loaded model: the input processor that makes its requests and the engine that runs them."""
 
     name: str
     task: Task
@@ -64,20 +64,21 @@ def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -
 
 def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer: Tokenizer) -> Runtime:
     args, config, rules, report = checkpoint.args, checkpoint.config, checkpoint.rules, executor.report()
-    wanted = checkpoint.wanted_context(report.max_positions, tokenizer)
-    plan = executor.load(executor.plan(wanted))
+    requested_max_model_len = checkpoint.requested_max_model_len(report.max_positions, tokenizer)
+    plan = executor.load(executor.plan(requested_max_model_len))
     _logger.info("%s on %s: %s", args.model, device, plan.summary)
     if plan.concession:
         _logger.warning("%s", plan.concession)
 
-    context, vocab_size = Context(wanted, plan.size.context), report.vocab_size
+    limits = LengthLimits(requested_max_model_len, plan.max_model_len)
+    vocab_size = report.vocab_size
     input_processor: GenerationInputProcessor | PoolingInputProcessor
     handler: TaskHandler
     if rules:
         input_processor = PoolingInputProcessor(
             rules,
             tokenizer,
-            context,
+            limits,
             vocab_size=vocab_size,
             output_size=report.output_size,
             classifies=config.task == "classify",
@@ -88,7 +89,7 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
         defaults = config.sampling_defaults()
         input_processor = GenerationInputProcessor(
-            args, tokenizer, context, vocab_size, eos_token_ids, defaults, report.images
+            args, tokenizer, limits, vocab_size, eos_token_ids, defaults, report.images
         )
         scheduling = SchedulerConfig(
             step_tokens=plan.step_tokens,

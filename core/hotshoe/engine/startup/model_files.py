@@ -57,8 +57,11 @@ class ModelFiles:
             raise DeviceError(f"the device {device!r} cannot {task}; it can {', '.join(tasks)}")
         return Worker(platform, self.source, self.config, self.args, self.rules, ranks, tensors)
 
-    def wanted_context(self, positions: int, tokenizer: Tokenizer | None = None) -> int:
-        """Only a pooling model's context can depend on its tokenizer, which is then loaded unless it is given."""
+    def requested_max_model_len(self, positions: int, tokenizer: Tokenizer | None = None) -> int:
+        """Return the user's `max_model_len`, or else the model's own, whether it fits in memory or not.
+
+        Only a pooling model's can depend on its tokenizer, which is then loaded unless it is given.
+        """
         if asked := self.args.max_model_len:
             if asked > positions:
                 raise ConfigurationError(f"max_model_len={asked} exceeds the model's {positions} positions")

@@ -240,6 +240,6 @@ class _Follower:
             statistics.request_decode_time_seconds.observe(decoding)
             statistics.request_generation_tokens.observe(self._generated)
             statistics.request_params_n.observe(self.sequences)
-            statistics.request_params_max_tokens.observe(self._samples[0].limit - self.prompt_tokens)
+            statistics.request_params_max_tokens.observe(self._samples[0].max_length - self.prompt_tokens)
             if (later_tokens := longest - self.prompt_tokens - 1) > 0:
                 statistics.request_time_per_output_token_seconds.observe(decoding / later_tokens)
