@@ -40,7 +40,15 @@ class EngineError(HotshoeError, RuntimeError):
 
 
 class EngineDeadError(EngineError):
-    """A worker has died or hung, or the device is lost. Unlike a step that throws, this ends the engine."""
+    """The engine has ended: it was closed, a worker has died or hung, or the device is lost."""
+
+
+class GrammarDeadEndError(EngineError):
+    """A request's grammar could not be followed to its end. The fault is the request's own, so a retry cannot help."""
+
+
+class SlowReaderError(EngineError):
+    """A stream was ended because its reader had left too many tokens unread."""
 
 
 def one_line(error: BaseException) -> str:

@@ -16,7 +16,7 @@ def finish(calls: RequestFactory, requests: Sequence[Request]) -> None:
     for _ in calls.runtime.engine.run(requests):
         pass
     for request in requests:
-        require(request.error is None, f"a request failed in the runner: {request.error}")
+        require(request.failure is None, f"a request failed in the runner: {request.failure}")
 
 
 def generate(calls: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:

@@ -9,18 +9,19 @@ import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hotshoe._types.errors import EngineError, one_line
+from hotshoe._types.errors import EngineDeadError, EngineError, one_line
 from hotshoe.engine.loop import Engine, Request
 
 _logger = logging.getLogger("hotshoe")
 _IDLE_CHECK_SECONDS = 1
 
-Listener = Callable[[EngineError | None], None]
+Listener = Callable[[EngineDeadError | None], None]
 
 
 class BackgroundEngine:
-    """A request's listener is called with None when it has news, on the engine's thread, or once with an error.
+    """An engine on its own thread, which other threads give requests and aborts through a queue.
 
+    A request's listener is called with None when it has advanced, on the engine's thread, or once with an error.
     `after_step` is called on that thread too, once a step's listeners have been.
     """
 
@@ -46,7 +47,7 @@ class BackgroundEngine:
         listeners = dict(entries)
         with self._ending:
             if self.ended:
-                raise EngineError(self.ended)
+                raise EngineDeadError(self.ended)
             self._listeners.update(listeners)
         self._commands.put(partial(self._add, listeners))
 
@@ -65,10 +66,11 @@ class BackgroundEngine:
         """Give every request an error now, without waiting for the current step. Any thread may call it."""
         with self._ending:
             self.ended = self.ended or reason
-            listeners, self._listeners = self._listeners, {}
+            listeners = self._listeners
+            self._listeners = {}
         self._commands.put(None)
         for listener in listeners.copy().values():
-            listener(EngineError(self.ended))
+            listener(EngineDeadError(self.ended))
 
     def stop(self, timeout: float | None = None) -> bool:
         """End the thread after its current step, and say whether it has ended. Running requests get an error."""
@@ -81,11 +83,12 @@ class BackgroundEngine:
         reason = "the engine is closed"
         try:
             while self._run_commands(engine):
-                self.step_started, self._stepping = time.monotonic(), True
+                self.step_started = time.monotonic()
+                self._stepping = True
                 changed = engine.step()
                 self._stepping = False
                 for request in changed:
-                    self._tell(request)
+                    self._notify(request)
                 self._after_step()
         except BaseException as error:
             reason = f"the engine has stopped: {one_line(error)}"
@@ -117,9 +120,9 @@ class BackgroundEngine:
     def _abort(self, request: Request, engine: Engine) -> None:
         if request in self._listeners:
             engine.handler.abort(request)
-            self._tell(request)
+            self._notify(request)
 
-    def _tell(self, request: Request) -> None:
+    def _notify(self, request: Request) -> None:
         listener = self._listeners.pop(request, None) if request.finished else self._listeners.get(request)
         if listener:
             listener(None)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hotshoe._types.errors import EngineDeadError, one_line
+from hotshoe._types.errors import EngineDeadError, EngineError, one_line
 from hotshoe.engine.executor import Executor
 from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import Step, StepHandle
@@ -14,10 +14,14 @@ _logger = logging.getLogger("hotshoe")
 
 
 class Request(Protocol):
-    error: str | None
+    failure: EngineError | None
 
     @property
     def finished(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None:
+        """The message of `failure`."""
 
 
 class Work(NamedTuple):

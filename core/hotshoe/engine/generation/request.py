@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hotshoe._types.errors import EngineError
 from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe._types.params import SamplingParams
 from hotshoe.engine.generation.grammar_filter import GrammarFilter
@@ -46,7 +47,7 @@ class GenerationRequest:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
             None if params.prompt_logprobs is None else [None]
         )
-        self.error: str | None = None
+        self.failure: EngineError | None = None
         self.unfinished = params.n
         self.samples = [GenerationSequence(self, index, seed, max_length, grammar_filter) for index in range(params.n)]
         for sample in self.samples:
@@ -56,6 +57,10 @@ class GenerationRequest:
     @property
     def finished(self) -> bool:
         return self.unfinished == 0
+
+    @property
+    def error(self) -> str | None:
+        return str(self.failure) if self.failure else None
 
     def logprob_row(self, logprobs: TokenLogprobs, line: int, likeliest: int) -> dict[int, Logprob]:
         """Describe one position: the actual token first, then the `likeliest`."""

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from hotshoe._types.errors import EngineError, GrammarDeadEndError
 from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter, least_odds
 from hotshoe.engine.generation.request import GenerationRequest, GenerationSequence
@@ -58,7 +59,7 @@ class GenerationHandler:
                 continue
             changed[sample.request] = None
             if not finite[line]:
-                self._end(sample.request, "error", _NOT_FINITE)
+                self._end(sample.request, "error", EngineError(_NOT_FINITE))
                 continue
             scheduler.confirm(chunk)
             try:
@@ -68,7 +69,9 @@ class GenerationHandler:
                 if self._speculation and not sample.finish_reason:
                     self._speculate(sample, self._speculation)
             except GrammarError as error:
-                self._end(sample.request, "error", f"structured_outputs could not be followed: {error}")
+                self._end(
+                    sample.request, "error", GrammarDeadEndError(f"structured_outputs could not be followed: {error}")
+                )
             if sample.finish_reason:
                 scheduler.remove(sample)
         return list(changed)
@@ -77,7 +80,7 @@ class GenerationHandler:
         self.scheduler.restart()
         samples: list[GenerationSequence] = [chunk.sequence for chunk in work.members]
         if len(samples) == 1 and not samples[0].finish_reason:
-            self._end(samples[0].request, "error", reason)
+            self._end(samples[0].request, "error", EngineError(reason))
             return [samples[0].request]
         for sample in samples:
             sample.suspect = True
@@ -123,7 +126,7 @@ class GenerationHandler:
             if not positions or chunk.sequence.finish_reason:
                 continue
             if not np.isfinite(logprobs.logprobs[lines.start : lines.stop, 0]).all():
-                self._end(request, "error", _NOT_FINITE)
+                self._end(request, "error", EngineError(_NOT_FINITE))
                 failed.append(request)
                 continue
             known = len(request.prompt_logprobs) - 1  # more than the chunk's start only when it is being recomputed
@@ -133,11 +136,11 @@ class GenerationHandler:
             ]
         return failed
 
-    def _end(self, request: GenerationRequest, reason: str, error: str | None = None) -> None:
+    def _end(self, request: GenerationRequest, reason: str, failure: EngineError | None = None) -> None:
         if request.finished:
             return
-        request.error = error
+        request.failure = failure
         for sample in request.samples:
-            self.scheduler.remove(sample, failed=error is not None)
+            self.scheduler.remove(sample, failed=failure is not None)
             if not sample.finish_reason:
                 sample.finish(reason)

@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from hotshoe._types.errors import EngineError
 from hotshoe.engine.loop import Work
 from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
 
@@ -27,12 +28,16 @@ class PoolingRequest:
     vector: Vector
     """All NaN until it has succeeded."""
     finish_reason: str | None = None
-    error: str | None = None
+    failure: EngineError | None = None
     suspect: bool = False
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def error(self) -> str | None:
+        return str(self.failure) if self.failure else None
 
 
 class PoolingHandler:
@@ -82,7 +87,7 @@ class PoolingHandler:
                 request.vector = request.finalise(vector)
                 self._end(request, "stop")
             else:
-                self._end(request, "error", _NOT_FINITE)
+                self._end(request, "error", EngineError(_NOT_FINITE))
         return changed
 
     def recover(self, work: Work, reason: str) -> list[PoolingRequest]:
@@ -91,7 +96,7 @@ class PoolingHandler:
             self._waiting[request] = None
             self._waiting.move_to_end(request, last=False)
         if len(work.members) == 1 and not work.members[0].finished:
-            self._end(work.members[0], "error", reason)
+            self._end(work.members[0], "error", EngineError(reason))
             return list(work.members)
         for request in work.members:
             request.suspect = True
@@ -100,10 +105,11 @@ class PoolingHandler:
     def reset(self) -> None:
         self._waiting, self._submitted = OrderedDict(), {}
 
-    def _end(self, request: PoolingRequest, reason: str, error: str | None = None) -> None:
+    def _end(self, request: PoolingRequest, reason: str, failure: EngineError | None = None) -> None:
         self._waiting.pop(request, None)
         self._submitted.pop(request, None)
-        request.finish_reason, request.error = reason, error
+        request.finish_reason = reason
+        request.failure = failure
 
 
 def normalised(vector: Vector) -> Vector:
