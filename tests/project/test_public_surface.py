@@ -1,90 +1,111 @@
-"""Programs and plugins written against a release must keep working, so the public names are pinned.
+"""Programs and plugins written against a release must keep working, so the public surface is pinned.
 
-To add to them, run `python -m tests.project.test_public_surface`. A line that it would remove or change is a break.
+To add to it, run `python -m tests.project.test_public_surface`. That only adds lines, and lists any break.
 """
 
-import dataclasses
-import enum
-import importlib
-import inspect
+import abc
+import sys
+import tempfile
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-import typer
+import pytest
 
-from hotshoe.cli.app import app
-from hotshoe.server.app import build_app
-from hotshoe.server.settings import ServerSettings
+from tests.project.http_surface import describe_metrics, describe_requests, http_surface, reply_fields
+from tests.project.python_surface import describe, python_surface
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ["", ".sampling_params", ".entrypoints.llm", ".plugin", ".portable", ".layers", ".conformance"]
+HTTP_METHODS = ("GET ", "POST ", "PUT ", "PATCH ", "DELETE ")
 
 
-def describe_function(path, function):
-    yield f"{path}(){' async' * inspect.iscoroutinefunction(function)}"
-    if getattr(function, "__isabstractmethod__", False):
-        yield f"{path} must be implemented"
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-    for position, each in enumerate(parameters):
-        place = {each.KEYWORD_ONLY: "", each.VAR_KEYWORD: "**"}.get(each.kind, f"{position}:")
-        default = "<function>" if inspect.isfunction(each.default) else repr(each.default)
-        yield f"{path}({place}{each.name}{'' if each.default is each.empty else f'={default}'})"
+def require_as_pinned(lines, *, http):
+    pinned = {line for line in PINNED.read_text().splitlines() if line.startswith(HTTP_METHODS) == http}
+    present = set(lines)
+    assert not sorted(pinned - present), "these no longer hold, which breaks programs that rely on them"
+    assert not sorted(present - pinned), "these become public for good; pin them if that is meant"
 
 
-def describe_class(path, cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("hotshoe")]
-    for base in cls.__mro__[1:]:
-        if (base in ours or issubclass(base, Exception)) and not base.__name__.startswith("_"):
-            yield f"{path} is a {base.__name__}"
-    if issubclass(cls, enum.Enum):
-        yield from (f"{path}.{member.name}" for member in cls)
-        return
-    if hasattr(cls, "_fields"):
-        yield from describe_function(path, cls)
-        return
-    if dataclasses.is_dataclass(cls) and any(field.name.startswith("_") for field in dataclasses.fields(cls)):
-        yield from (f"{path}.{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
-    elif "__init__" in vars(cls) and not getattr(cls, "_is_protocol", False):
-        yield from describe_function(path, cls.__init__)
-    for name, member in vars(cls).items():
-        if name.startswith("_") and name not in ("__call__", "__enter__", "__aenter__"):
-            continue
-        if inspect.isfunction(member) or isinstance(member, classmethod):
-            yield from describe_function(f"{path}.{name}", getattr(cls, name))
-        elif name not in getattr(cls, "__dataclass_fields__", ()):
-            yield f"{path}.{name}{' must be implemented' * getattr(member, '__isabstractmethod__', False)}"
+def test_the_python_names_and_flags_are_as_pinned():
+    require_as_pinned(python_surface(), http=False)
 
 
-def describe_routes():
-    api = build_app(ServerSettings(), None, None).openapi()
-    for path, methods in api["paths"].items():
-        for method, operation in methods.items():
-            yield f"{method.upper()} {path}"
-            if body := operation.get("requestBody"):
-                shape = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
-                fields = api["components"]["schemas"][shape]["properties"]
-                yield from (f"{method.upper()} {path} {field}" for field in fields)
+def test_the_routes_replies_and_metrics_are_as_pinned(tmp_path):
+    require_as_pinned(http_surface(tmp_path), http=True)
 
 
-def surface():
-    yield from describe_routes()
-    described = set()
-    for module in (importlib.import_module(f"hotshoe{suffix}") for suffix in MODULES):
-        for name in sorted(module.__all__, key=lambda name: getattr(getattr(module, name), "__name__", name) != name):
-            path, member = f"{module.__name__}.{name}", getattr(module, name)
-            yield path
-            if inspect.isclass(member) and member not in described:
-                described.add(member)
-                yield from describe_class(path, member)
-    for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            yield from (f"$ hotshoe {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+def run(x, kind: Literal["a", "b"] = "a"): ...
+def with_an_option(x, kind: Literal["a", "b"] = "a", y=0): ...
+def with_a_value(x, kind: 'Literal["a", "b", "c"]' = "a"): ...
+def without_a_value(x, kind: Literal["a"] = "a"): ...
+def without_an_option(x): ...
+def with_the_option_required(x, kind: Literal["a", "b"]): ...
+def with_a_required_argument(x, kind: Literal["a", "b"] = "a", *, y): ...
 
 
-def test_the_public_surface_is_as_pinned():
-    pinned, present = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - present, "these would break programs that use them"
-    assert not present - pinned, "these become public for good; pin them if that is meant"
+def part(**members):
+    def set_up(self):
+        self.size = 1
+
+    return abc.ABCMeta("Part", (), {"__init__": set_up, **members})
+
+
+def request(*fields, required=()):
+    schema = {"properties": {name: {} for name in fields}, "required": required}
+    operation = {"requestBody": {"content": {"application/json": {"schema": schema}}}}
+    return describe_requests({"paths": {"/a": {"post": operation}}, "components": {"schemas": {}}})
+
+
+def abstract():
+    @abc.abstractmethod
+    def method(self): ...
+
+    return method
+
+
+def do_nothing(self): ...
+
+
+class Pair(NamedTuple):
+    x: int
+
+
+class LongerPair(NamedTuple):
+    x: int
+    y: int = 0
+
+
+CHANGES = {
+    "an optional argument": (describe("f", run), describe("f", with_an_option), True),
+    "a Literal value": (describe("f", run), describe("f", with_a_value), True),
+    "a method with a default": (describe("C", part()), describe("C", part(new=do_nothing)), True),
+    "an optional request field": (request("a"), request("a", "b"), True),
+    "a reply field": (reply_fields("", {"a": [{"b": 1}]}), reply_fields("", {"a": [{"b": 1, "c": 2}]}), True),
+    "a metric": (describe_metrics("a 1\n"), describe_metrics("a 1\nb 1\n"), True),
+    "a lost Literal value": (describe("f", run), describe("f", without_a_value), False),
+    "a lost argument": (describe("f", run), describe("f", without_an_option), False),
+    "a lost default": (describe("f", run), describe("f", with_the_option_required), False),
+    "a required argument": (describe("f", run), describe("f", with_a_required_argument), False),
+    "an abstract method": (describe("C", part()), describe("C", part(new=abstract())), False),
+    "a lost attribute": (describe("C", part()), describe("C", part(__init__=do_nothing)), False),
+    "a longer tuple": (describe("T", Pair), describe("T", LongerPair), False),
+    "a required request field": (request("a"), request("a", required=["a"]), False),
+    "a lost reply field": (reply_fields("", {"a": [{"b": 1}]}), reply_fields("", {"a": [{}]}), False),
+    "a lost label": (describe_metrics('a{b="c"} 1\n'), describe_metrics("a 1\n"), False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_compatible_change_only_adds_lines_and_a_break_loses_one(change):
+    before, after, is_compatible = CHANGES[change]
+    before, after = set(before), set(after)
+    assert before != after
+    assert (before < after) == is_compatible
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))
+    with tempfile.TemporaryDirectory() as folder:
+        present = {*python_surface(), *http_surface(Path(folder))}
+    pinned = set(PINNED.read_text().splitlines())
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned | present)))
+    if broken := sorted(pinned - present):
+        sys.exit("\n".join(["These lines no longer hold:", *broken]))
