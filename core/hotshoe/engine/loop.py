@@ -14,6 +14,8 @@ _logger = logging.getLogger("hotshoe")
 
 
 class Request(Protocol):
+    """What the loop needs of a request, whatever its task."""
+
     failure: EngineError | None
 
     @property
@@ -56,7 +58,10 @@ class TaskHandler(Protocol):
 
 
 class Engine:
-    """Not thread-safe: one thread at a time drives it. Only `failure` and `close` are for any thread."""
+    """Runs the steps that a task handler schedules on an executor.
+
+    It is not thread-safe: one thread at a time drives it. Only `failure` and `close` are for any thread.
+    """
 
     def __init__(self, handler: TaskHandler, executor: Executor, *, overlaps_steps: bool) -> None:
         self.handler = handler

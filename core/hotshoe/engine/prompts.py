@@ -35,8 +35,14 @@ class Tokenization:
     def cut_at(self, max_length: int, *, by_default: bool) -> int | None:
         """Return the length to cut to, or None if overlong input is to be refused."""
         asked = self.truncate_prompt_tokens or self.max_length
-        cuts = (by_default or asked is not None) if self.truncation is None else self.truncation
-        return min(max_length, asked if asked and asked > 0 else max_length) if cuts else None
+        truncates = self.truncation
+        if truncates is None:
+            truncates = by_default or asked is not None
+        if not truncates:
+            return None
+        if asked and asked > 0:
+            return min(max_length, asked)
+        return max_length
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,11 @@ def split_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:
     if isinstance(prompt, str):
         return prompt, None
     if isinstance(prompt, Mapping):
-        if extra := [key for key in prompt if key not in ("prompt", "prompt_token_ids") and prompt[key] is not None]:
+        extra = [key for key in prompt if key not in ("prompt", "prompt_token_ids") and prompt[key] is not None]
+        if extra:
             raise InvalidRequestError(f"a prompt's {extra[0]!r} is not supported", str(extra[0]))
-        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        text = prompt.get("prompt")
+        ids = prompt.get("prompt_token_ids")
         if isinstance(text, str) and ids is None:
             return text, None
         if isinstance(text, str | None) and isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping):
@@ -72,6 +80,7 @@ def split_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:
 
 
 def in_vocabulary(token_ids: Iterable[Any], vocab_size: int, param: str) -> list[int]:
+    """Return the token ids as plain integers, or refuse the first that the model does not have."""
     checked = []
     for each in token_ids:
         if not (type(each) is int or is_integer(each)) or not 0 <= each < vocab_size:

@@ -1,4 +1,4 @@
-"""Where a request's grammar meets its other rules: which tokens a sample may take next, and when it is complete."""
+"""Structured output: which tokens a sequence may take next, and when its text is complete."""
 
 import copy
 import functools
@@ -18,6 +18,8 @@ _REMEMBERED_FILTERS = 16
 
 
 class _Rules(NamedTuple):
+    """The sampling parameters that bear on a grammar."""
+
     endings: tuple[int, ...]
     """The tokens that end a text without being part of it."""
     ignored: tuple[int, ...]
@@ -27,7 +29,10 @@ class _Rules(NamedTuple):
 
 
 class GrammarFilter:
-    """The grammar comes first: `min_tokens` and `ignore_eos` keep a text going only while it can go on."""
+    """Follows one sequence through a grammar, and masks the tokens that may not come next.
+
+    The grammar comes first: `min_tokens` and `ignore_eos` keep a text going only while it can go on.
+    """
 
     def __init__(self, matcher: Matcher, rules: _Rules) -> None:
         self._matcher = matcher
@@ -39,31 +44,37 @@ class GrammarFilter:
         """For the next token, and then for the one after each drafted token. Empty once the text is complete."""
 
     def fork(self) -> "GrammarFilter":
-        """Return a filter for one sample. It copies the matcher only when it first needs to change it."""
+        """Return a filter for one sequence. It copies the matcher only when it first needs to change it."""
         return copy.copy(self)
 
     def advance(self, token_id: int) -> bool:
         """Take a token, and say whether the text can go on."""
         if not self._owns_matcher:
-            self._matcher, self._owns_matcher = self._matcher.copy(), True
+            self._matcher = self._matcher.copy()
+            self._owns_matcher = True
         self._matcher.advance(token_id)
         self._length += 1
         if self._draft[:1] == [token_id]:
-            self.masks, self._draft = self.masks[1:], self._draft[1:]
+            self.masks = self.masks[1:]
+            self._draft = self._draft[1:]
         else:
-            self.masks, self._draft = self._next_masks(self._matcher, self._length), []
+            self.masks = self._next_masks(self._matcher, self._length)
+            self._draft = []
         return bool(self.masks)
 
     def admit(self, draft: Sequence[int]) -> list[int]:
         """Return as much of a draft as the grammar allows and leaves room to follow."""
         # On a copy, since not every grammar can be rewound, and a wrong guess must not be able to fail the text.
-        scout, self.masks, self._draft = self._matcher.copy(), self.masks[:1], []
+        scout = self._matcher.copy()
+        self.masks = self.masks[:1]
+        self._draft = []
         with suppress(GrammarError):
             for token_id in draft:
                 if not self.masks[-1][token_id] or token_id in self._rules.endings:
                     break
                 scout.advance(token_id)
-                if not (masks := self._next_masks(scout, self._length + len(self.masks))):
+                masks = self._next_masks(scout, self._length + len(self.masks))
+                if not masks:
                     break
                 self.masks += masks
                 self._draft.append(token_id)
@@ -71,8 +82,10 @@ class GrammarFilter:
 
     def _next_masks(self, matcher: Matcher, length: int) -> list[NDArray[np.bool_]]:
         """Return the mask for where the matcher stands, or none if the text has to end there."""
-        rules, (mask, may_end) = self._rules, matcher.choices()
-        endings, too_short = list(rules.endings), length < rules.min_tokens
+        rules = self._rules
+        mask, may_end = matcher.choices()
+        endings = list(rules.endings)
+        too_short = length < rules.min_tokens
         if rules.allowed:
             allowed = np.zeros_like(mask)
             allowed[list(rules.allowed)] = True

@@ -29,14 +29,17 @@ def split_images(prompt: object) -> tuple[object, list[object]]:
     data = prompt[FIELD]
     if not isinstance(data, Mapping):
         raise InvalidRequestError(f"{FIELD} must be {{'image': ...}}, not {reprlib.repr(data)}", FIELD)
-    if others := [kind for kind in data if kind != "image"]:
+    others = [kind for kind in data if kind != "image"]
+    if others:
         raise InvalidRequestError(f"{FIELD} of the kind {others[0]!r} is not supported; only 'image' is", FIELD)
     images = data.get("image", [])
-    return {**prompt, FIELD: None}, list(images) if isinstance(images, list | tuple) else [images]
+    if not isinstance(images, list | tuple):
+        images = [images]
+    return {**prompt, FIELD: None}, list(images)
 
 
 def most_images(limits: Mapping[str, Any] | None) -> int | None:
-    """Read `limit_mm_per_prompt`."""
+    """Return how many images `limit_mm_per_prompt` allows, or None for any number."""
     for kind, limit in (limits or {}).items():
         if not is_integer(limit) or limit < 0 or (kind != "image" and limit):
             expected = "a whole number" if kind == "image" else "0, since only images are supported"
@@ -45,6 +48,8 @@ def most_images(limits: Mapping[str, Any] | None) -> int | None:
 
 
 class ImageInputProcessor:
+    """Tokenizes a prompt with images, putting placeholder tokens where their features will go."""
+
     def __init__(self, processor: ImageProcessor, tokenizer: Tokenizer, limits: LengthLimits, most: int | None) -> None:
         self.marker = processor.marker
         self._processor = processor
@@ -68,9 +73,10 @@ class ImageInputProcessor:
         if len(placeholder) != 1:
             raise InvalidRequestError(f"images need a tokenizer with the token {self._processor.placeholder}", FIELD)
 
-        token_ids, placed = self._tokens(first, add_special_tokens), []
+        token_ids = self._tokens(first, add_special_tokens)
+        placed = []
         for index, (image, following) in enumerate(zip(images, others, strict=True)):
-            if len(token_ids) > self._limits.max_model_len:  # so that the context bounds the work, too
+            if len(token_ids) > self._limits.max_model_len:  # so that max_model_len bounds the work, too
                 raise self._limits.refuse(f"the prompt has {len(token_ids)} tokens even before image {index}")
             try:
                 parts = self._processor.expand(read_image(image), index)
@@ -80,7 +86,8 @@ class ImageInputProcessor:
                 if isinstance(part, str):
                     token_ids += self._tokens(part)
                 else:
-                    pixels, start = np.ascontiguousarray(part.pixels), len(token_ids)
+                    pixels = np.ascontiguousarray(part.pixels)
+                    start = len(token_ids)
                     key = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
                     placed.append(PlacedImage(start, start + part.features, key, pixels))
                     token_ids += placeholder * part.features

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class GenerationInputProcessor:
+    """Turns a prompt and its sampling parameters into a checked `GenerationRequest`."""
+
     def __init__(
         self,
         args: EngineArgs,
@@ -73,7 +75,8 @@ class GenerationInputProcessor:
     def tokenize(self, prompt: object, tokenization: Tokenization) -> tuple[str | None, list[Any], list[PlacedImage]]:
         """Return a prompt's text if it has one, all its token ids, and the images among them."""
         prompt, images = split_images(prompt)
-        (text, token_ids), special = split_prompt(prompt), tokenization.add_special_tokens is not False
+        text, token_ids = split_prompt(prompt)
+        special = tokenization.add_special_tokens is not False
         if not images:
             if token_ids is None:
                 token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
@@ -82,17 +85,21 @@ class GenerationInputProcessor:
             raise InvalidRequestError("the prompt has an image, and this model takes only text", FIELD)
         if token_ids is not None:
             raise InvalidRequestError("images go with a prompt of text, not with prompt_token_ids", FIELD)
-        return text, *self._images.encode(text or "", images, add_special_tokens=special)
+        token_ids, placed = self._images.encode(text or "", images, add_special_tokens=special)
+        return text, token_ids, placed
 
     def request(self, request_id: str, prompt: object, params: object, tokenization: Tokenization) -> GenerationRequest:
         checked = self._checked_params(self.default_params() if params is None else params)
         text, token_ids, images = self.tokenize(prompt, tokenization)
-        # The end of a prompt is what the model continues, so that is the part to keep.
-        cut = tokenization.cut_at(self._limits.requested_max_model_len - (checked.max_tokens != 0), by_default=False)
+        longest_prompt = self._limits.requested_max_model_len
+        if checked.max_tokens != 0:
+            longest_prompt -= 1  # room for one new token
+        cut = tokenization.cut_at(longest_prompt, by_default=False)
         if cut and cut < len(token_ids):
             if images:
                 reason = f"the prompt has {len(token_ids)} tokens, and cannot be cut to {cut} because it has images"
                 raise InvalidRequestError(reason, "truncate_prompt_tokens")
+            # The end of a prompt is what the model continues, so that is the part to keep.
             token_ids = token_ids[-cut:]
         max_length = self._max_length(len(token_ids), checked)
         return GenerationRequest(
@@ -133,14 +140,18 @@ class GenerationInputProcessor:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             in_vocabulary(getattr(params, name) or (), self._vocab_size, name)
         for name in ("logprobs", "prompt_logprobs"):
-            if (asked := getattr(params, name)) is not None:
-                count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
-                if count > self._most_logprobs:
-                    reason = f"{name}={asked} is more than the engine's max_logprobs of {self._most_logprobs}"
-                    raise InvalidRequestError(reason, name)
-                setattr(params, name, count)
+            asked = getattr(params, name)
+            if asked is None:
+                continue
+            count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
+            if count > self._most_logprobs:
+                reason = f"{name}={asked} is more than the engine's max_logprobs of {self._most_logprobs}"
+                raise InvalidRequestError(reason, name)
+            setattr(params, name, count)
         if params.min_tokens:
             endings = self._eos_token_ids.union(params.stop_token_ids or ())
-            if endings.issuperset(params.allowed_token_ids or range(min(self._vocab_size, len(endings) + 1))):
+            # Of the whole vocabulary, one token more than there are endings is enough to look at.
+            allowed = params.allowed_token_ids or range(min(self._vocab_size, len(endings) + 1))
+            if endings.issuperset(allowed):
                 raise InvalidRequestError("every allowed token would end the text before min_tokens", "min_tokens")
         return params

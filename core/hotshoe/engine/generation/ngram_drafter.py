@@ -9,8 +9,10 @@ _LEARNING_RATE = 0.1
 
 
 class NgramDrafter:
-    """Follows one growing text. It searches only when its match has ended, and learns from every token how far
-    to trust a match, whether or not it drafted that token.
+    """Drafts tokens for one sequence by n-gram lookup in its own text.
+
+    It searches only when its match has ended, and learns from every token how far to trust a match, whether or not it
+    drafted that token.
     """
 
     def __init__(self, config: SpeculativeConfig) -> None:
@@ -26,9 +28,12 @@ class NgramDrafter:
         self._catch_up(tokens)
         if not self._matched:
             self._search()
+        if not self._matched:
+            return []
         draft: list[int] = []
-        odds, period = 1.0, len(tokens) - self._source
-        for ahead in range(self._config.num_speculative_tokens if self._matched else 0):
+        odds = 1.0
+        period = len(tokens) - self._source
+        for ahead in range(self._config.num_speculative_tokens):
             odds *= self._odds[_grade(self._matched + ahead)]
             if odds <= least_odds:
                 break
@@ -41,21 +46,27 @@ class NgramDrafter:
         for token in new:
             if not self._matched:
                 break
-            right, grade = token == tokens[self._source], _grade(self._matched)
+            right = token == tokens[self._source]
+            grade = _grade(self._matched)
             self._odds[grade] += (right - self._odds[grade]) * _LEARNING_RATE
             self._source += 1
             self._matched = self._matched + 1 if right else 0
 
     def _search(self) -> None:
         """Find the latest of the longest matches."""
-        text, end, matched = self._text, len(self._text) - 1, 0
+        text = self._text
+        end = len(self._text) - 1
+        matched = 0
         for length in range(self._config.prompt_lookup_min, self._config.prompt_lookup_max + 1):
-            if (start := text.rfind(text[-length:], 0, end)) < 0:
+            start = text.rfind(text[-length:], 0, end)
+            if start < 0:
                 break
-            end, matched = start + length, length
+            end = start + length
+            matched = length
         while 0 < matched < min(end, _LONG_MATCH) and text[end - matched - 1] == text[-matched - 1]:
             matched += 1
-        self._source, self._matched = end, matched
+        self._source = end
+        self._matched = matched
 
 
 def least_odds(sequences: int, cheap_tokens: int) -> float:

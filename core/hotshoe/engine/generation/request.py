@@ -1,4 +1,4 @@
-"""A generation request and its samples: when each one stops, and what the user gets to see."""
+"""A generation request and its sequences: when each one stops, and what the user gets to see."""
 
 import hashlib
 import itertools
@@ -20,7 +20,10 @@ _NO_TOKENS: frozenset[int] = frozenset()
 
 
 class GenerationRequest:
-    """`params` has been checked against the model, has no -1 left in it, and is never changed again."""
+    """One prompt, and the `n` sequences that are generated from it, which are in `samples`.
+
+    `params` has been checked against the model, has no -1 left in it, and is never changed again.
+    """
 
     def __init__(
         self,
@@ -41,17 +44,19 @@ class GenerationRequest:
         self.prompt_token_ids = prompt_token_ids
         self.params = params
         self.eos_token_ids = eos_token_ids
-        endings = _NO_TOKENS if params.ignore_eos else eos_token_ids
-        self.endings = endings.union(params.stop_token_ids) if params.stop_token_ids else endings
+        self.endings = _NO_TOKENS if params.ignore_eos else eos_token_ids
+        """The tokens that end a sequence."""
+        if params.stop_token_ids:
+            self.endings = self.endings.union(params.stop_token_ids)
         self.tokenizer = tokenizer
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
-            None if params.prompt_logprobs is None else [None]
-        )
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        if params.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]  # nothing predicts the first token
         self.failure: EngineError | None = None
         self.unfinished = params.n
         self.samples = [GenerationSequence(self, index, seed, max_length, grammar_filter) for index in range(params.n)]
-        for sample in self.samples:
-            sample.images = images
+        for sequence in self.samples:
+            sequence.images = images
         self._prompt_reported = False
 
     @property
@@ -62,11 +67,11 @@ class GenerationRequest:
     def error(self) -> str | None:
         return str(self.failure) if self.failure else None
 
-    def logprob_row(self, logprobs: TokenLogprobs, line: int, likeliest: int) -> dict[int, Logprob]:
+    def logprob_row(self, logprobs: TokenLogprobs, sample: int, likeliest: int) -> dict[int, Logprob]:
         """Describe one position: the actual token first, then the `likeliest`."""
-        token_ids = logprobs.token_ids[line, : 1 + likeliest].tolist()
-        values = logprobs.logprobs[line, : 1 + likeliest].tolist()
-        ranks = [logprobs.ranks.item(line), *range(1, len(token_ids))]
+        token_ids = logprobs.token_ids[sample, : 1 + likeliest].tolist()
+        values = logprobs.logprobs[sample, : 1 + likeliest].tolist()
+        ranks = [logprobs.ranks.item(sample), *range(1, len(token_ids))]
         texts = map(self.tokenizer.token_text, token_ids) if self.params.detokenize else itertools.repeat(None)
         return dict(zip(token_ids, map(Logprob, values, ranks, texts), strict=True))
 
@@ -80,7 +85,7 @@ class GenerationRequest:
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
             prompt_logprobs=self.prompt_logprobs if report_prompt else None,
-            outputs=[sample.take_delta() for sample in self.samples if sample.has_delta],
+            outputs=[sequence.take_delta() for sequence in self.samples if sequence.has_delta],
             finished=self.finished,
             num_cached_tokens=self.samples[0].cached_tokens or 0,
             error=self.error,
@@ -88,7 +93,10 @@ class GenerationRequest:
 
 
 class GenerationSequence(TokenSequence):
-    """With many running, a step is as fast as these fit the processor's cache. So `append` reads little else."""
+    """One completion of a request: its tokens, its text and its stop conditions.
+
+    With many running, a step is as fast as these objects fit the processor's cache, so `append` reads little else.
+    """
 
     __slots__ = (
         "_cumulative_logprob",
@@ -130,12 +138,15 @@ class GenerationSequence(TokenSequence):
         self.request = request
         self.params = params
         self.index = index
-        self.random_key = int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest(), "little")
+        digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()
+        self.random_key = int.from_bytes(digest, "little")
         self.finish_reason: str | None = None
         self.has_delta = False
         self._stop_reason: int | str | None = None
         self._endings = request.endings
-        self._stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
+        self._stops = None
+        if params.stop:
+            self._stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output)
         self._detokenizer = None
         if params.detokenize:
             self._detokenizer = Detokenizer(
@@ -149,9 +160,10 @@ class GenerationSequence(TokenSequence):
         self._new_text: list[str] = []
         self._new_logprobs: list[dict[int, Logprob]] = []
 
-    def append(self, token_id: int, logprobs: TokenLogprobs | None, line: int) -> None:
+    def append(self, token_id: int, logprobs: TokenLogprobs | None, sample: int) -> None:
         """Take a sampled token, and finish if a rule says so. Raises `GrammarError` if its grammar fails."""
-        tokens, stops = self.tokens, self._stops
+        tokens = self.tokens
+        stops = self._stops
         room = self.max_length - len(tokens)
         if not room:  # only the prompt's logprobs were wanted
             self.finish("length")
@@ -159,14 +171,16 @@ class GenerationSequence(TokenSequence):
         tokens.append(token_id)
         self.has_delta = True
         if logprobs and self._cumulative_logprob is not None:
-            row = self.request.logprob_row(logprobs, line, self.params.logprobs or 0)
+            row = self.request.logprob_row(logprobs, sample, self.params.logprobs or 0)
             self._new_logprobs.append(row)
             self._cumulative_logprob += row[token_id].logprob
 
         ends = token_id in self._endings
         if self._detokenizer and (not ends or self.params.include_stop_str_in_output):
             text = self._detokenizer.push(token_id)
-            self._new_text.append(self._before(stops, text) if stops else text)
+            if stops:
+                text = self._cut_at_stop(stops, text)
+            self._new_text.append(text)
         if ends or (stops and stops.matched):
             is_eos = token_id in self.request.eos_token_ids and not self.params.ignore_eos
             self.finish("stop", None if is_eos else token_id)
@@ -179,7 +193,9 @@ class GenerationSequence(TokenSequence):
         stops = self._stops
         if self._detokenizer and not (stops and stops.matched):
             rest = self._detokenizer.flush()
-            self._new_text.append(self._before(stops, rest) + stops.flush() if stops else rest)
+            if stops:
+                rest = self._cut_at_stop(stops, rest) + stops.flush()
+            self._new_text.append(rest)
         matched = stops.matched if stops else None
         self.finish_reason = "stop" if matched and reason == "length" else reason
         self._stop_reason = matched or stop_reason
@@ -190,7 +206,7 @@ class GenerationSequence(TokenSequence):
         self.request.unfinished -= 1
 
     def take_delta(self) -> CompletionOutput:
-        news = CompletionOutput(
+        delta = CompletionOutput(
             index=self.index,
             text="".join(self._new_text),
             token_ids=self.tokens[self._reported :],
@@ -199,28 +215,34 @@ class GenerationSequence(TokenSequence):
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
-        self._reported, self._new_text, self._new_logprobs, self.has_delta = len(self.tokens), [], [], False
-        return news
+        self._reported = len(self.tokens)
+        self._new_text = []
+        self._new_logprobs = []
+        self.has_delta = False
+        return delta
 
-    def _before(self, stops: StopStrings, text: str) -> str:
+    def _cut_at_stop(self, stops: StopStrings, text: str) -> str:
         may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
         return stops.push(text, may_stop=may_stop)
 
 
 def merge_deltas(updates: Sequence[RequestOutput]) -> RequestOutput:
     """Merge consecutive results of `take_delta` into one, changing none of them."""
-    samples: dict[int, CompletionOutput] = {}
-    for news in (news for update in updates for news in update.outputs):
-        before = samples.get(news.index) or CompletionOutput(index=news.index, text="", token_ids=[])
-        samples[news.index] = CompletionOutput(
-            index=news.index,
-            text=before.text + news.text,
-            token_ids=before.token_ids + news.token_ids,
-            cumulative_logprob=news.cumulative_logprob,
-            logprobs=None if news.logprobs is None else (before.logprobs or []) + news.logprobs,
-            finish_reason=news.finish_reason,
-            stop_reason=news.stop_reason,
+    merged: dict[int, CompletionOutput] = {}
+    for delta in itertools.chain.from_iterable(update.outputs for update in updates):
+        before = merged.get(delta.index) or CompletionOutput(index=delta.index, text="", token_ids=[])
+        logprobs = None
+        if delta.logprobs is not None:
+            logprobs = (before.logprobs or []) + delta.logprobs
+        merged[delta.index] = CompletionOutput(
+            index=delta.index,
+            text=before.text + delta.text,
+            token_ids=before.token_ids + delta.token_ids,
+            cumulative_logprob=delta.cumulative_logprob,
+            logprobs=logprobs,
+            finish_reason=delta.finish_reason,
+            stop_reason=delta.stop_reason,
         )
     prompt_logprobs = next((update.prompt_logprobs for update in updates if update.prompt_logprobs), None)
-    outputs = [samples[index] for index in sorted(samples)]
+    outputs = [merged[index] for index in sorted(merged)]
     return replace(updates[-1], outputs=outputs, prompt_logprobs=prompt_logprobs)

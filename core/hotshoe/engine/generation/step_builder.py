@@ -13,6 +13,8 @@ from hotshoe.plugin import CarriedTokens, GenerationStep, PromptScoring, StepIma
 
 
 class StepBuilder:
+    """Builds the `GenerationStep` for each scheduled batch of chunks."""
+
     def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
         self._block_size = config.block_size
         self._splits_drafts = config.limits.splits_drafts
@@ -24,7 +26,8 @@ class StepBuilder:
         if step.carried_rows:
             carried = CarriedTokens(rows=ints(step.carried_rows), samples=ints(step.carried_samples))
         if step.scored_rows:
-            rows, targets = ints(step.scored_rows), ints(step.scored_targets)
+            rows = ints(step.scored_rows)
+            targets = ints(step.scored_targets)
             scoring = PromptScoring(rows=rows, targets=targets, logprobs=step.likeliest)
         return GenerationStep(
             token_ids=ints(step.token_ids),
@@ -34,7 +37,7 @@ class StepBuilder:
             slots=ints(step.slots),
             block_tables=np.ndarray((len(step.query_lens), step.width), np.int32, step.block_tables),
             block_size=self._block_size,
-            sampling=self._sampling.build(step.samples, step.sampled_rows, step.positions),
+            sampling=self._sampling.build(step.sampled_sequences, step.sampled_rows, step.positions),
             prompt_scoring=scoring,
             carried=carried,
             images=tuple(step.images),
@@ -43,8 +46,10 @@ class StepBuilder:
 
 def scored_positions(chunk: Chunk[GenerationSequence]) -> range:
     """The chunk's positions whose logits give the logprob of a prompt token."""
-    sample = chunk.sequence
-    return range(chunk.start, min(chunk.end, sample.prompt_length - 1) if sample.scores_prompt else 0)
+    sequence = chunk.sequence
+    if not sequence.scores_prompt:
+        return range(0)
+    return range(chunk.start, min(chunk.end, sequence.prompt_length - 1))
 
 
 class _PackedStep:
@@ -59,7 +64,7 @@ class _PackedStep:
         self.query_lens: list[int] = []
         self.context_lens: list[int] = []
         self.block_tables = array("i")
-        self.samples: list[GenerationSequence] = []
+        self.sampled_sequences: list[GenerationSequence] = []
         self.sampled_rows: list[int] = []
         self.carried_rows: list[int] = []
         self.carried_samples: list[int] = []
@@ -71,18 +76,21 @@ class _PackedStep:
         # Decodes are most of the work, and this loop is most of their cost, so it calls nothing for them.
         padding = array("i", bytes(4 * self.width))
         for chunk in chunks:
-            sample, start, end, row = chunk.sequence, chunk.start, chunk.end, len(self.slots)
-            blocks = sample.blocks
-            if end - start > 1 or start < sample.prompt_length:
-                self._add_prompt(chunk)
+            sequence = chunk.sequence
+            start = chunk.start
+            end = chunk.end
+            row = len(self.slots)
+            blocks = sequence.blocks
+            if end - start > 1 or start < sequence.prompt_length:
+                self._add_prefill(chunk)
                 row += end - start - 1
             else:
-                if end > len(sample.tokens):
+                if end > len(sequence.tokens):
                     self.carried_rows.append(row)
                     self.carried_samples.append(chunk.carried_sample)
                     self.token_ids.append(0)
                 else:
-                    self.token_ids.append(sample.tokens[start])
+                    self.token_ids.append(sequence.tokens[start])
                 self.positions.append(start)
                 self.slots.append(blocks[start // block_size] * block_size + start % block_size)
             self.query_lens.append(end - start)
@@ -90,27 +98,30 @@ class _PackedStep:
             self.block_tables += blocks
             self.block_tables += padding[len(blocks) :]
             if chunk.sample is not None:
-                self.samples.append(sample)
+                self.sampled_sequences.append(sequence)
                 self.sampled_rows.append(row)
             if chunk.draft:
                 self._add_draft(chunk, splits_drafts)
 
     def _add_tokens(self, token_ids: Sequence[int], start: int, blocks: Sequence[int]) -> None:
-        span, size = range(start, start + len(token_ids)), self._block_size
+        span = range(start, start + len(token_ids))
+        size = self._block_size
         self.token_ids += token_ids
         self.positions += span
         self.slots += [blocks[position // size] * size + position % size for position in span]
 
-    def _add_prompt(self, chunk: Chunk[GenerationSequence]) -> None:
-        sample, first_row = chunk.sequence, len(self.slots)
-        self._add_tokens(sample.tokens[chunk.start : chunk.end], chunk.start, sample.blocks)
+    def _add_prefill(self, chunk: Chunk[GenerationSequence]) -> None:
+        sequence = chunk.sequence
+        first_row = len(self.slots)
+        self._add_tokens(sequence.tokens[chunk.start : chunk.end], chunk.start, sequence.blocks)
         if scored := scored_positions(chunk):
             self.scored_rows += range(first_row, first_row + len(scored))
-            self.scored_targets += sample.tokens[scored.start + 1 : scored.stop + 1]
-            self.likeliest = max(self.likeliest, sample.params.prompt_logprobs or 0)
-        for image in sample.images:
+            self.scored_targets += sequence.tokens[scored.start + 1 : scored.stop + 1]
+            self.likeliest = max(self.likeliest, sequence.params.prompt_logprobs or 0)
+        for image in sequence.images:
             if image.start < chunk.end and chunk.start < image.end:
-                span, shift = range(image.start, image.end), first_row - chunk.start
+                span = range(image.start, image.end)
+                shift = first_row - chunk.start
                 rows = [position + shift if chunk.start <= position < chunk.end else -1 for position in span]
                 self.images.append(StepImage(pixels=image.pixels, key=image.key, rows=ints(rows)))
                 for row in rows:
@@ -118,10 +129,11 @@ class _PackedStep:
                         self.token_ids[row] = -1 - row
 
     def _add_draft(self, chunk: Chunk[GenerationSequence], split: bool) -> None:
-        """Every drafted token is sampled after, just as it would be in a step of its own."""
-        count, first_row = len(chunk.draft), len(self.slots)
+        """Add the drafted tokens. Each is sampled after, just as it would be in a step of its own."""
+        count = len(chunk.draft)
+        first_row = len(self.slots)
         self._add_tokens(chunk.draft, chunk.end, chunk.sequence.blocks)
-        self.samples += [chunk.sequence] * count
+        self.sampled_sequences += [chunk.sequence] * count
         self.sampled_rows += range(first_row, first_row + count)
         if split:
             self.query_lens += [1] * count

@@ -23,6 +23,8 @@ _HOPELESS_ODDS = 0.85
 
 
 class GenerationHandler:
+    """The `TaskHandler` for generation: it schedules steps, and hands the sampled tokens to their sequences."""
+
     def __init__(self, config: SchedulerConfig, vocab_size: int, speculation: SpeculativeConfig | None = None) -> None:
         self.scheduler = Scheduler[GenerationSequence](config)
         self.drafted = 0
@@ -39,100 +41,114 @@ class GenerationHandler:
         return self.scheduler.busy
 
     def add(self, request: GenerationRequest) -> None:
-        for sample in request.samples:
-            self.scheduler.add(sample)
+        for sequence in request.samples:
+            self.scheduler.add(sequence)
 
     def abort(self, request: GenerationRequest) -> None:
         self._end(request, "abort")
 
     def next_work(self, *, in_flight: bool) -> Work | None:
         chunks = self.scheduler.schedule(in_flight=in_flight, drafts=self._speculation is not None)
-        return Work(self._builder.build(chunks), chunks, self.scheduler.take_swaps()) if chunks else None
+        if not chunks:
+            return None
+        return Work(self._builder.build(chunks), chunks, self.scheduler.take_swaps())
 
     def update(self, work: Work, result: GenerationResult) -> list[GenerationRequest]:
-        changed = dict.fromkeys(self._score_prompts(work, result.prompt_logprobs) if result.prompt_logprobs else ())
-        token_ids, finite, logprobs = result.token_ids.tolist(), result.finite.tolist(), result.logprobs
+        changed: dict[GenerationRequest, None] = {}  # an ordered set
+        if result.prompt_logprobs:
+            changed = dict.fromkeys(self._score_prompts(work, result.prompt_logprobs))
+        token_ids = result.token_ids.tolist()
+        finite = result.finite.tolist()
+        logprobs = result.logprobs
         scheduler = self.scheduler
         for chunk in work.members:
-            sample, line = chunk.sequence, chunk.sample
-            if line is None or sample.finish_reason:
+            sequence = chunk.sequence
+            sample = chunk.sample
+            if sample is None or sequence.finish_reason:
                 continue
-            changed[sample.request] = None
-            if not finite[line]:
-                self._end(sample.request, "error", EngineError(_NOT_FINITE))
+            changed[sequence.request] = None
+            if not finite[sample]:
+                self._end(sequence.request, "error", EngineError(_NOT_FINITE))
                 continue
             scheduler.confirm(chunk)
             try:
-                sample.append(token_ids[line], logprobs, line)
+                sequence.append(token_ids[sample], logprobs, sample)
                 if chunk.draft:
                     self._check_draft(chunk, token_ids, finite, logprobs)
-                if self._speculation and not sample.finish_reason:
-                    self._speculate(sample, self._speculation)
+                if self._speculation and not sequence.finish_reason:
+                    self._speculate(sequence, self._speculation)
             except GrammarError as error:
                 self._end(
-                    sample.request, "error", GrammarDeadEndError(f"structured_outputs could not be followed: {error}")
+                    sequence.request, "error", GrammarDeadEndError(f"structured_outputs could not be followed: {error}")
                 )
-            if sample.finish_reason:
-                scheduler.remove(sample)
+            if sequence.finish_reason:
+                scheduler.remove(sequence)
         return list(changed)
 
     def recover(self, work: Work, reason: str) -> list[GenerationRequest]:
         self.scheduler.restart()
-        samples: list[GenerationSequence] = [chunk.sequence for chunk in work.members]
-        if len(samples) == 1 and not samples[0].finish_reason:
-            self._end(samples[0].request, "error", EngineError(reason))
-            return [samples[0].request]
-        for sample in samples:
-            sample.suspect = True
+        sequences: list[GenerationSequence] = [chunk.sequence for chunk in work.members]
+        if len(sequences) == 1 and not sequences[0].finish_reason:
+            self._end(sequences[0].request, "error", EngineError(reason))
+            return [sequences[0].request]
+        for sequence in sequences:
+            sequence.suspect = True
         return []
 
     def reset(self) -> None:
         self.scheduler = Scheduler(self.scheduler.config)
         self._builder = StepBuilder(self.scheduler.config, self._vocab_size)
 
-    def _speculate(self, sample: GenerationSequence, config: SpeculativeConfig) -> None:
-        odds = least_odds(self.scheduler.counts[0], self.scheduler.config.limits.cheap_tokens)
+    def _speculate(self, sequence: GenerationSequence, config: SpeculativeConfig) -> None:
+        running, _ = self.scheduler.counts
+        odds = least_odds(running, self.scheduler.config.limits.cheap_tokens)
         if odds >= _HOPELESS_ODDS:
-            sample.draft = []
+            sequence.draft = []
             return
-        sample.drafter = sample.drafter or NgramDrafter(config)
-        draft = sample.drafter.draft(sample.tokens, odds)
-        sample.draft = sample.filter.admit(draft) if draft and sample.filter else draft
+        sequence.drafter = sequence.drafter or NgramDrafter(config)
+        draft = sequence.drafter.draft(sequence.tokens, odds)
+        if draft and sequence.filter:
+            draft = sequence.filter.admit(draft)
+        sequence.draft = draft
 
     def _check_draft(
         self, chunk: Chunk[GenerationSequence], token_ids: list[int], finite: list[bool], logprobs: TokenLogprobs | None
     ) -> None:
-        """Each line was drawn with its own position's random number, so while the draft is right, the tokens are
-        exactly those that one step after another would have given.
+        """Accept drafted tokens for as long as they equal the sampled ones.
+
+        Each sample was drawn with its own position's random number, so while the draft is right, the tokens are exactly
+        those that one step after another would have given.
         """
         assert chunk.sample is not None
-        sample = chunk.sequence
+        sequence = chunk.sequence
         self.drafted += len(chunk.draft)
-        for line, drafted in enumerate(chunk.draft, chunk.sample + 1):
+        for sample, drafted in enumerate(chunk.draft, chunk.sample + 1):
             # Logits that are not finite are left for the next step to find, without the rest of the draft.
-            if sample.finish_reason or drafted != token_ids[line - 1] or not finite[line]:
+            if sequence.finish_reason or drafted != token_ids[sample - 1] or not finite[sample]:
                 return
             self.accepted += 1
-            self.scheduler.accept(sample)
-            sample.append(token_ids[line], logprobs, line)
+            self.scheduler.accept(sequence)
+            sequence.append(token_ids[sample], logprobs, sample)
 
     def _score_prompts(self, work: Work, logprobs: TokenLogprobs) -> list[GenerationRequest]:
         """Hand out the prompt logprobs, and return the requests that they show to have failed."""
-        failed, first = [], 0
+        failed = []
+        first = 0
         for chunk in work.members:
-            request, positions = chunk.sequence.request, scored_positions(chunk)
-            lines = range(first, first + len(positions))
-            first = lines.stop
+            request = chunk.sequence.request
+            positions = scored_positions(chunk)
+            rows = range(first, first + len(positions))
+            first = rows.stop
             if not positions or chunk.sequence.finish_reason:
                 continue
-            if not np.isfinite(logprobs.logprobs[lines.start : lines.stop, 0]).all():
+            if not np.isfinite(logprobs.logprobs[rows.start : rows.stop, 0]).all():
                 self._end(request, "error", EngineError(_NOT_FINITE))
                 failed.append(request)
                 continue
             known = len(request.prompt_logprobs) - 1  # more than the chunk's start only when it is being recomputed
             likeliest = request.params.prompt_logprobs
             request.prompt_logprobs += [
-                request.logprob_row(logprobs, i, likeliest) for i in lines[known - chunk.start :]
+                request.logprob_row(logprobs, i, likeliest) for i in rows[known - chunk.start :]
             ]
         return failed
 
@@ -140,7 +156,7 @@ class GenerationHandler:
         if request.finished:
             return
         request.failure = failure
-        for sample in request.samples:
-            self.scheduler.remove(sample, failed=failure is not None)
-            if not sample.finish_reason:
-                sample.finish(reason)
+        for sequence in request.samples:
+            self.scheduler.remove(sequence, failed=failure is not None)
+            if not sequence.finish_reason:
+                sequence.finish(reason)

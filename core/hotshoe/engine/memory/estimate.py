@@ -23,6 +23,8 @@ _SCALE_BITS = 0.5  # a weight's share of a float32 scale for every 64
 
 
 class _FusedAttention(PortableAttention):
+    """Stands in for a fused attention kernel when its workspace is estimated."""
+
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         """A fused kernel keeps its scores on the chip, and needs room only for its result."""
         return 4 * size.tokens * spec.heads * spec.head_size
@@ -46,7 +48,7 @@ class AnyAccelerator(PortablePlatform):
 
 
 class MemoryEstimator:
-    """Answers for one rank of any number of them."""
+    """Estimates what one rank needs, for any `tensor_parallel_size`."""
 
     def __init__(self, checkpoint: ModelFiles, device: str, platform: Platform) -> None:
         self._checkpoint = checkpoint
@@ -62,7 +64,8 @@ class MemoryEstimator:
         return self._checkpoint.requested_max_model_len(self._worker(ranks).model.max_positions)
 
     def footprint(self, ranks: int) -> Footprint:
-        worker, checkpoint = self._worker(ranks), self._checkpoint
+        worker = self._worker(ranks)
+        checkpoint = self._checkpoint
         footprint = worker.footprint()
         if isinstance(self._platform, AnyAccelerator):
             footprint = replace(footprint, swap=0)
@@ -72,7 +75,8 @@ class MemoryEstimator:
 
     def plan(self, ranks: int, memory: DeviceMemory) -> MemoryPlan:
         args = replace(self._checkpoint.args, tensor_parallel_size=ranks)
-        footprint, capabilities = self.footprint(ranks), self._platform.capabilities()
+        footprint = self.footprint(ranks)
+        capabilities = self._platform.capabilities()
         return plan_memory(footprint, memory, capabilities, args, self.requested_max_model_len(ranks))
 
     def require_even_split(self, ranks: int) -> None:
@@ -105,29 +109,37 @@ class MemoryEstimator:
 
     def _estimate_weights(self, worker: Worker) -> int:
         """Take the config's word for how the weights are stored, which the loader never does."""
-        config, precision = self._checkpoint.config, self._platform.precision(self._checkpoint.args.dtype)
-        stored = "float32" in str(config.fields.get("dtype") or config.fields.get("torch_dtype") or "float32")
-        dense_bytes = precision.weights.itemsize if precision.weights else 4 if stored else 2
+        config = self._checkpoint.config
+        precision = self._platform.precision(self._checkpoint.args.dtype)
+        stored_dtype = str(config.fields.get("dtype") or config.fields.get("torch_dtype") or "float32")
+        stored_bytes = 4 if "float32" in stored_dtype else 2
+        dense_bytes = precision.weights.itemsize if precision.weights else stored_bytes
+        quantised_bits: float = config.stated_bits
+        if quantised_bits < 8:
+            quantised_bits += _SCALE_BITS
         settings = config.fields.get("quantization_config") or {}
         skipped = [str(name) for key in _SKIP_LISTS for name in settings.get(key) or ()]
-        total, model = 0.0, worker.model
+        total = 0.0
+        model = worker.model
         for layer, spec, parts in wanted_tensors(model, model.names):
             share = 1.0 if spec.required else 0.0
-            if cut := spec.cut:
+            cut = spec.cut
+            if cut:
                 share *= sum(map(len, cut.ranges)) / sum(shape[cut.axis] for shape in spec.shapes)
             for part in parts:
                 path = f".{model.names.base}.{part.name}"
                 is_skipped = any(f".{name}." in path or fnmatch.fnmatchcase(path, f".{name}.*") for name in skipped)
                 width: float = dense_bytes if spec.is_matrix else precision.activations.itemsize
                 if settings and spec.is_matrix and isinstance(layer, Linear) and not is_skipped:
-                    width = (config.stated_bits + _SCALE_BITS * (config.stated_bits < 8)) / 8
+                    width = quantised_bits / 8
                 total += math.prod(part.shape) * share * width
         return round(total)
 
 
 def require_even_split(checkpoint: ModelFiles) -> None:
     """Refuse a `tensor_parallel_size` before any process starts or any device is opened."""
-    if (ranks := checkpoint.args.tensor_parallel_size) > 1:
+    ranks = checkpoint.args.tensor_parallel_size
+    if ranks > 1:
         checkpoint = copy(checkpoint)
         checkpoint.args = replace(checkpoint.args, block_size=None)  # only the real device can judge that
         MemoryEstimator(checkpoint, "any", AnyAccelerator()).require_even_split(ranks)

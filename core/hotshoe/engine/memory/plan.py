@@ -1,5 +1,7 @@
-"""Works out what will fit before anything is allocated. It is pure arithmetic on one reading of the device's
-memory, so what another process takes in the meantime cannot be charged to this engine.
+"""The memory plan: what will fit on a device, worked out before anything is allocated.
+
+It is pure arithmetic on one reading of the device's memory, so what another process takes in the meantime cannot be
+charged to this engine.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,6 +39,8 @@ class Footprint:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
+    """The largest step, the number of KV cache blocks, and the bytes that each part takes."""
+
     size: StepSize
     step_tokens: int
     """The scheduler's budget. An input that cannot be chunked may exceed it, up to `size.tokens`."""
@@ -85,7 +89,9 @@ class MemoryPlan:
     @property
     def concession(self) -> str | None:
         """What was shrunk to make the model fit, to be told to the user."""
-        return f"shrank {' and '.join(self.shrunk)} to fit in memory ({self.summary})" if self.shrunk else None
+        if not self.shrunk:
+            return None
+        return f"shrank {' and '.join(self.shrunk)} to fit in memory ({self.summary})"
 
     @property
     def table(self) -> str:
@@ -94,7 +100,10 @@ class MemoryPlan:
 
 
 class DoesNotFitError(InsufficientMemoryError):
-    """`least` is the smallest plan that the options allow, which is still over its budget."""
+    """The model does not fit on the device.
+
+    `least` is the smallest plan that the options allow, which is still over its budget.
+    """
 
     least: MemoryPlan
 
@@ -117,6 +126,8 @@ def agree(plans: Sequence[MemoryPlan]) -> MemoryPlan:
 
 
 class _Planner:
+    """Fits one model's step size, `max_model_len` and KV cache into a memory budget."""
+
     def __init__(self, footprint: Footprint, memory: DeviceMemory, capabilities: Capabilities, args: EngineArgs):
         self._footprint = footprint
         self._memory = memory
@@ -130,30 +141,38 @@ class _Planner:
         self._fixed_blocks = self._blocks_asked_for()
 
     def plan(self, requested_max_model_len: int) -> MemoryPlan:
-        args, footprint, tokens, max_model_len = self._args, self._footprint, self._step_tokens, requested_max_model_len
-        if self._fixed_blocks is not None:
-            max_model_len = min(max_model_len, self._fixed_blocks * footprint.block_size)
-            if max_model_len < 1 or (args.max_model_len and max_model_len < requested_max_model_len):
-                raise InsufficientMemoryError(self._cache_too_small(requested_max_model_len))
-        while (
-            not args.max_num_batched_tokens and tokens > _LEAST_STEP_TOKENS and self._spare(tokens, max_model_len) < 0
-        ):
-            tokens = max(_LEAST_STEP_TOKENS, tokens // 2)
-        if self._spare(tokens, max_model_len) < 0:
-            least = max_model_len if args.max_model_len else min(max_model_len, LEAST_MAX_MODEL_LEN)
-            if self._spare(tokens, least) < 0:
+        max_model_len = self._within_fixed_cache(requested_max_model_len)
+        tokens = self._step_tokens
+        if not self._args.max_num_batched_tokens:
+            while tokens > _LEAST_STEP_TOKENS and not self._fits(tokens, max_model_len):
+                tokens = max(_LEAST_STEP_TOKENS, tokens // 2)
+        if not self._fits(tokens, max_model_len):
+            least = max_model_len if self._args.max_model_len else min(max_model_len, LEAST_MAX_MODEL_LEN)
+            if not self._fits(tokens, least):
                 raise self._does_not_fit(tokens, least)
             max_model_len = self._longest_that_fits(tokens, max_model_len)
 
+        changes = []
+        if tokens < self._step_tokens:
+            changes.append(f"the step budget from {self._step_tokens} to {tokens} tokens")
+        if max_model_len < requested_max_model_len:
+            changes.append(f"the context from {requested_max_model_len} to {max_model_len} tokens")
         blocks = self._blocks(tokens, max_model_len)
-        changes = [f"the step budget from {self._step_tokens} to {tokens} tokens"] * (tokens < self._step_tokens)
-        changes += [f"the context from {requested_max_model_len} to {max_model_len} tokens"] * (
-            max_model_len < requested_max_model_len
-        )
         return replace(self._least(tokens, max_model_len), blocks=blocks, shrunk=tuple(changes))
 
+    def _within_fixed_cache(self, requested_max_model_len: int) -> int:
+        """Shrink `max_model_len` to the KV cache, if the user fixed the size of that."""
+        if self._fixed_blocks is None:
+            return requested_max_model_len
+        capacity = self._fixed_blocks * self._footprint.block_size
+        max_model_len = min(requested_max_model_len, capacity)
+        if max_model_len < 1 or (self._args.max_model_len and max_model_len < requested_max_model_len):
+            raise InsufficientMemoryError(self._cache_too_small(requested_max_model_len))
+        return max_model_len
+
     def _blocks_asked_for(self) -> int | None:
-        args, footprint = self._args, self._footprint
+        args = self._args
+        footprint = self._footprint
         if not footprint.block_bytes:
             return None
         if args.num_gpu_blocks_override or not args.kv_cache_memory_bytes:
@@ -165,11 +184,14 @@ class _Planner:
         return StepSize(tokens=most_tokens, sequences=min(self._sequences, tokens), context=max_model_len)
 
     def _blocks_for(self, max_model_len: int) -> int:
-        return ceil_div(max_model_len, self._footprint.block_size) if self._footprint.block_bytes else 0
+        if not self._footprint.block_bytes:
+            return 0
+        return ceil_div(max_model_len, self._footprint.block_size)
 
     def _least(self, tokens: int, max_model_len: int) -> MemoryPlan:
         """Plan with the smallest cache that will do, whether that fits or not."""
-        footprint, size = self._footprint, self._size(tokens, max_model_len)
+        footprint = self._footprint
+        size = self._size(tokens, max_model_len)
         return MemoryPlan(
             size=size,
             step_tokens=tokens,
@@ -188,15 +210,22 @@ class _Planner:
     def _spare(self, tokens: int, max_model_len: int) -> int:
         return self._budget - self._least(tokens, max_model_len).total
 
+    def _fits(self, tokens: int, max_model_len: int) -> bool:
+        return self._spare(tokens, max_model_len) >= 0
+
     def _longest_that_fits(self, tokens: int, too_long: int) -> int:
         fits = 0
         while too_long - fits > 1:
             middle = (fits + too_long) // 2
-            fits, too_long = (middle, too_long) if self._spare(tokens, middle) >= 0 else (fits, middle)
+            if self._fits(tokens, middle):
+                fits = middle
+            else:
+                too_long = middle
         return fits
 
     def _blocks(self, tokens: int, max_model_len: int) -> int:
-        block_bytes, least = self._footprint.block_bytes, self._blocks_for(max_model_len)
+        block_bytes = self._footprint.block_bytes
+        least = self._blocks_for(max_model_len)
         if self._fixed_blocks or not block_bytes:
             return self._fixed_blocks or 0
         blocks = least + self._spare(tokens, max_model_len) // block_bytes
@@ -213,7 +242,8 @@ class _Planner:
         )
 
     def _cache_too_small(self, max_model_len: int) -> str:
-        footprint, blocks = self._footprint, self._fixed_blocks or 0
+        footprint = self._footprint
+        blocks = self._fixed_blocks or 0
         option = "num_gpu_blocks_override" if self._args.num_gpu_blocks_override else "kv_cache_memory_bytes"
         needed = self._blocks_for(max_model_len)
         shorter = f", or set max_model_len to {blocks * footprint.block_size} or less" if blocks else ""
@@ -225,7 +255,8 @@ class _Planner:
         )
 
     def _does_not_fit(self, tokens: int, max_model_len: int) -> DoesNotFitError:
-        args, least = self._args, self._least(tokens, max_model_len)
+        args = self._args
+        least = self._least(tokens, max_model_len)
         needed = least.total
         options = []
         if args.max_model_len and (longest := self._longest_that_fits(tokens, max_model_len)):
@@ -241,7 +272,7 @@ class _Planner:
         if args.dtype == "float32":
             options.append("use a 16-bit dtype")
         options.append("use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size")
-        where = f" on each of {args.tensor_parallel_size} ranks" * (args.tensor_parallel_size > 1)
+        where = f" on each of {args.tensor_parallel_size} ranks" if args.tensor_parallel_size > 1 else ""
         error = DoesNotFitError(
             f"{args.model} does not fit{where} with a context of {max_model_len} tokens and steps of {tokens}:\n"
             f"{least.table}\nThe budget is {least.budget_sum}. You can: {'; '.join(options)}."

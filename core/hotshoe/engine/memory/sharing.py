@@ -6,11 +6,12 @@ import logging
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import HotshoeError, InsufficientMemoryError, one_line
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe._util.units import format_bytes
 from hotshoe.engine.memory.plan import DEFAULT_UTILIZATION, LEAST_MAX_MODEL_LEN, MemoryPlan
 from hotshoe.plugin import DeviceMemory, Platform
@@ -29,9 +30,12 @@ def share_memory(models: Sequence[EngineArgs]) -> list[Outcome]:
     outcomes: dict[int, Outcome] = dict(enumerate(models))
     if len(models) > 1:
         plugins = Plugins()
-        for platform_class, group in _neighbours(models, plugins):
+        for platform_class, _, group in _neighbours(models, plugins):
             in_workers = any(_runs_in_workers(args) for args in group.values())
-            outcomes |= (_by_proportion if in_workers or platform_class.needs_own_process else _by_plan)(group, plugins)
+            if in_workers or platform_class.needs_own_process:
+                outcomes |= _by_proportion(group, plugins)
+            else:
+                outcomes |= _by_plan(group, plugins)
     return list(outcomes.values())
 
 
@@ -39,9 +43,21 @@ def _runs_in_workers(args: EngineArgs) -> bool:
     return args.tensor_parallel_size > 1 or args.distributed_executor_backend == "mp"
 
 
-def _neighbours(models: Sequence[EngineArgs], plugins: Plugins) -> list[tuple[type[Platform], dict[int, EngineArgs]]]:
+class _Group(NamedTuple):
+    """Models that share devices of one platform, by their place in the list."""
+
+    platform_class: type[Platform]
+    device_indices: set[int]
+    members: dict[int, EngineArgs]
+
+
+def _has_fixed_cache(args: EngineArgs) -> bool:
+    return bool(args.num_gpu_blocks_override or args.kv_cache_memory_bytes)
+
+
+def _neighbours(models: Sequence[EngineArgs], plugins: Plugins) -> list[_Group]:
     """Group the models that have a device in common. Ray gives each of its workers a device to itself."""
-    groups: list[tuple[type[Platform], set[int], dict[int, EngineArgs]]] = []
+    groups: list[_Group] = []
     for place, args in enumerate(models):
         if args.distributed_executor_backend == "ray":
             continue
@@ -51,26 +67,32 @@ def _neighbours(models: Sequence[EngineArgs], plugins: Plugins) -> list[tuple[ty
         except (Exception, SystemExit):  # loading it will say why
             continue
         first = choice.index or 0
-        indices, members = set(range(first, first + args.tensor_parallel_size)), {place: args}
-        for other in [each for each in groups if each[0] is platform_class and each[1] & indices]:
+        indices = set(range(first, first + args.tensor_parallel_size))
+        members = {place: args}
+        overlapping = [
+            group for group in groups if group.platform_class is platform_class and group.device_indices & indices
+        ]
+        for other in overlapping:
             groups.remove(other)
-            indices, members = indices | other[1], other[2] | members
-        groups.append((platform_class, indices, members))
-    return [(platform_class, members) for platform_class, _, members in groups if len(members) > 1]
+            indices = indices | other.device_indices
+            members = other.members | members
+        groups.append(_Group(platform_class, indices, members))
+    return [group for group in groups if len(group.members) > 1]
 
 
-def _forecast(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> MemoryEstimator:
+def _estimator(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> MemoryEstimator:
     from hotshoe.engine.memory.estimate import MemoryEstimator
     from hotshoe.engine.startup.model_files import ModelFiles
 
     return MemoryEstimator(ModelFiles(args, plugins), device, platform)
 
 
-def _as_ours(error: Exception) -> HotshoeError:
+def _as_hotshoe_error(error: Exception) -> HotshoeError:
     return error if isinstance(error, HotshoeError) else HotshoeError(one_line(error))
 
 
 def _by_plan(group: Mapping[int, EngineArgs], plugins: Plugins) -> dict[int, Outcome]:
+    """Share out a device that this process can measure, by dividing its memory among the KV caches."""
     outcomes: dict[int, Outcome] = {}
     plans: dict[int, MemoryPlan] = {}
     budget = 0
@@ -78,10 +100,10 @@ def _by_plan(group: Mapping[int, EngineArgs], plugins: Plugins) -> dict[int, Out
         try:
             device, platform = plugins.open(args.device, args.additional_config or {})
             memory = platform.memory()
-            plans[place] = _forecast(args, device, platform, plugins).plan(1, memory)
+            plans[place] = _estimator(args, device, platform, plugins).plan(1, memory)
             budget = max(budget, plans[place].budget, int(DEFAULT_UTILIZATION * memory.available))
         except Exception as error:
-            outcomes[place] = _as_ours(error)
+            outcomes[place] = _as_hotshoe_error(error)
     while plans:
         try:
             blocks = divide(budget, [(group[place], plan) for place, plan in plans.items()])
@@ -98,21 +120,22 @@ def _by_plan(group: Mapping[int, EngineArgs], plugins: Plugins) -> dict[int, Out
 
 
 def divide(budget: int, models: Sequence[tuple[EngineArgs, MemoryPlan]]) -> list[int]:
-    """Given what each model would take alone, say how many blocks it gets.
+    """Return how many KV cache blocks each model gets, given what it would take alone.
 
-    First each cache gets the least that will do, then each grows to a full context, then to its size alone. At each
-    stage what is left is split evenly among those that want more.
+    First each cache gets the least that will do, then each grows to hold `max_model_len` tokens, then to its size
+    alone. At each stage what is left is split evenly among those that want more.
     """
 
     def blocks_for(plan: MemoryPlan, tokens: int) -> int:
-        return min(plan.blocks, -(-tokens // plan.block_size))
+        return min(plan.blocks, ceil_div(tokens, plan.block_size))
 
     def least(args: EngineArgs, plan: MemoryPlan) -> int:
-        if args.num_gpu_blocks_override or args.kv_cache_memory_bytes:
+        if _has_fixed_cache(args):
             return plan.blocks
         return blocks_for(plan, args.max_model_len or min(plan.max_model_len, LEAST_MAX_MODEL_LEN))
 
-    plans, blocks = [plan for _, plan in models], [least(args, plan) for args, plan in models]
+    plans = [plan for _, plan in models]
+    blocks = [least(args, plan) for args, plan in models]
     needs = [replace(plan, blocks=count).total for plan, count in zip(plans, blocks, strict=True)]
     left = budget - sum(needs)
     if left < 0:
@@ -123,39 +146,41 @@ def divide(budget: int, models: Sequence[tuple[EngineArgs, MemoryPlan]]) -> list
             f"it does not fit beside the models before it: they need at least {sums}, and the budget is "
             f"{format_bytes(budget)}. Give it another device, or lower max_model_len or the size of a cache"
         )
-    for goals in ([blocks_for(plan, plan.max_model_len) for plan in plans], [plan.blocks for plan in plans]):
-        wants = sorted(
+    one_sequence = [blocks_for(plan, plan.max_model_len) for plan in plans]
+    alone = [plan.blocks for plan in plans]
+    for goals in (one_sequence, alone):
+        shortfalls = sorted(
             ((goal - blocks[i]) * plans[i].block_bytes, i) for i, goal in enumerate(goals) if goal > blocks[i]
         )
-        for served, (wanted, index) in enumerate(wants):
-            added = min(wanted, left // (len(wants) - served)) // plans[index].block_bytes
+        for served, (missing_bytes, index) in enumerate(shortfalls):
+            even_share = left // (len(shortfalls) - served)
+            added = min(missing_bytes, even_share) // plans[index].block_bytes
             blocks[index] += added
             left -= added * plans[index].block_bytes
     return blocks
 
 
 def _by_proportion(group: Mapping[int, EngineArgs], plugins: Plugins) -> dict[int, Outcome]:
-    """For devices that this process must not open, and so cannot measure: shares in proportion to estimated needs."""
+    """Share out a device in proportion to the models' estimated needs.
+
+    This is for devices that this process must not open, and so cannot measure.
+    """
     from hotshoe.engine.memory.estimate import AnyAccelerator
 
     outcomes: dict[int, Outcome] = {}
     plans: dict[int, MemoryPlan] = {}
     for place, args in group.items():
         try:
-            forecast = _forecast(replace(args, block_size=None), "any", AnyAccelerator(), plugins)
-            plan = forecast.plan(args.tensor_parallel_size, _UNBOUNDED)
+            estimator = _estimator(replace(args, block_size=None), "any", AnyAccelerator(), plugins)
+            plan = estimator.plan(args.tensor_parallel_size, _UNBOUNDED)
         except Exception as error:
-            outcomes[place] = _as_ours(error)
+            outcomes[place] = _as_hotshoe_error(error)
             continue
-        is_sized = args.num_gpu_blocks_override or args.kv_cache_memory_bytes
-        plans[place] = (
-            plan if is_sized else replace(plan, blocks=min(plan.blocks, plan.max_model_len // plan.block_size))
-        )
-    growing = [
-        place
-        for place, plan in plans.items()
-        if plan.block_bytes and not (group[place].num_gpu_blocks_override or group[place].kv_cache_memory_bytes)
-    ]
+        if not _has_fixed_cache(args):
+            plan = replace(plan, blocks=min(plan.blocks, plan.max_model_len // plan.block_size))
+        plans[place] = plan
+    growing = [place for place, plan in plans.items() if plan.block_bytes and not _has_fixed_cache(group[place])]
+    # A model that states no share counts as asking for more than the whole device.
     asked = [group[place].gpu_memory_utilization or 2 for place in growing]
     if len(plans) > 1 and sum(asked) > 1:
         needed = sum(plan.total for plan in plans.values())

@@ -17,7 +17,10 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {0} import {1}; {1}(int
 
 
 class Child:
-    """Runs `main(descriptor)` in a fresh interpreter. The descriptor is the other end of `connection`."""
+    """A process that runs `main(descriptor)` in a fresh interpreter.
+
+    The descriptor is the other end of `connection`.
+    """
 
     def __init__(self, main: Callable[[int], None], environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
@@ -58,23 +61,29 @@ class Child:
 
     def fate(self) -> str:
         """Say how it ended, now that its connection has."""
-        status = self.process.returncode if self.wait(5) else None
-        if status is None:
+        if not self.wait(5):
             return "closed its connection"
+        status = self.process.returncode
         if status >= 0:
             return f"exited with status {status}"
-        hint = ", as when the host runs out of memory" * (-status == signal.SIGKILL)
+        hint = ", as when the host runs out of memory" if -status == signal.SIGKILL else ""
         return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
 def end_with_parent(how: signal.Signals) -> None:
-    """The end of its connection tells a child too, but not one that is stuck, nor while a fork holds the other end."""
+    """Have the kernel send this process a signal when its parent ends.
+
+    The end of its connection tells a child too, but not one that is stuck, nor while a fork holds the other end.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how), 0, 0, 0)
 
 
 def hang_up(connection: Connection) -> None:
-    """Unlike closing, this wakes threads that are blocked on it, and reaches the other end whoever else holds it."""
+    """Shut a connection down in both directions.
+
+    Unlike closing, this wakes threads that are blocked on it, and reaches the other end whoever else holds it.
+    """
     try:
         with socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)

@@ -28,11 +28,10 @@ def assemble(start_processes: Callable[[], Processes], args: EngineArgs) -> Work
     processes = start_processes()
     workers = WorkerGroup(processes)
     try:
-        store = (
-            processes.store_file
-            or workers.call("reserve_port", [placement.host for placement in processes.placements])[0]
-        )
-        options, level = dict(args.additional_config or {}), _logger.getEffectiveLevel()
+        hosts = [placement.host for placement in processes.placements]
+        store = processes.store_file or workers.call("reserve_port", hosts)[0]
+        options = dict(args.additional_config or {})
+        level = _logger.getEffectiveLevel()
         workers.call("open", Rendezvous(placements=processes.placements, options=options, store=store, log_level=level))
         workers.call("join")
     except BaseException:
@@ -42,23 +41,27 @@ def assemble(start_processes: Callable[[], Processes], args: EngineArgs) -> Work
 
 
 class RankExecutor:
-    """Its ranks end when it is closed or collected."""
+    """Runs each step on every rank of a `WorkerGroup`.
 
-    def __init__(self, hire: Callable[[], WorkerGroup], args: EngineArgs) -> None:
-        self._hire = hire
+    Its ranks end when it is closed or collected.
+    """
+
+    def __init__(self, start_workers: Callable[[], WorkerGroup], args: EngineArgs) -> None:
+        self._start_workers = start_workers
         self._args = args
         self._steps = 0
         self._closed: str | None = None
         self._disturbed = False
         """Whether a step has failed, and the ranks are not yet known to be in step again."""
-        self._workers = hire()
-        self._dismiss = weakref.finalize(self, self._workers.close)
+        self._workers = start_workers()
+        self._stop_workers = weakref.finalize(self, self._workers.close)
 
     def report(self) -> WorkerReport:
         reports: list[WorkerReport] = self._workers.call("build", self._args)
         for rank, report in enumerate(reports):
             for name, value in vars(report).items():
-                if value != (first := getattr(reports[0], name)):
+                first = getattr(reports[0], name)
+                if value != first:
                     raise DeviceError(f"ranks 0 and {rank} differ in their {name.replace('_', ' ')}: {first}; {value}")
         return reports[0]
 
@@ -85,14 +88,19 @@ class RankExecutor:
         self._disturbed = True
         if failure := self.failure():
             raise EngineDeadError(failure)
-        if not self._dismiss.alive or not self._in_step():
+        if not self._stop_workers.alive or not self._in_step():
             self._restart()
         self._disturbed = False
 
     def failure(self) -> str | None:
-        # A workers that was dismissed for a restart has not failed.
-        workers, dismiss = self._workers, self._dismiss
-        return self._closed or (workers.failure if dismiss.alive and workers is self._workers else None)
+        # Workers that were stopped for a restart have not failed.
+        workers = self._workers
+        stop_workers = self._stop_workers
+        if self._closed:
+            return self._closed
+        if stop_workers.alive and workers is self._workers:
+            return workers.failure
+        return None
 
     def close(self, reason: str = "the engine is closed") -> None:
         self._closed = self.failure() or reason
@@ -110,7 +118,10 @@ class RankExecutor:
         return result
 
     def _in_step(self) -> bool:
-        """No collective may start until every rank has left the failed step's. Then one shows that they pair up."""
+        """Say whether the ranks' collectives still pair up after a failed step.
+
+        No collective may start until every rank has left the failed step's. Then one shows that they pair up.
+        """
         try:
             self._workers.call("settle", seconds=_SETTLING_SECONDS)
             self._workers.call("recover", seconds=_SETTLING_SECONDS)
@@ -119,12 +130,15 @@ class RankExecutor:
         return True
 
     def _restart(self) -> None:
-        """Not every backend can abandon a collective, and graphs hold on to their group. New processes always work."""
+        """Replace the workers with new ones.
+
+        Not every backend can abandon a collective, and graphs hold on to their group. New processes always work.
+        """
         _logger.warning("a failed step has left the ranks out of step, so they are being restarted")
-        self._dismiss()
+        self._stop_workers()
         try:
-            self._workers = self._hire()
-            self._dismiss = weakref.finalize(self, self._workers.close)
+            self._workers = self._start_workers()
+            self._stop_workers = weakref.finalize(self, self._workers.close)
             if self._closed:
                 raise EngineDeadError(self._closed)
             self.report()
@@ -135,12 +149,14 @@ class RankExecutor:
             self.close(f"the workers could not be restarted after a failed step: {one_line(error)}")
             raise EngineDeadError(self._closed) from error
         except BaseException:
-            self._dismiss()
+            self._stop_workers()
             raise
 
 
 @dataclass(frozen=True)
 class _Pending:
+    """The handle of a step that the ranks are running."""
+
     read: Callable[[int], Any]
     number: int
 

@@ -14,7 +14,10 @@ _PATIENCE = 10
 
 
 class LocalProcesses:
-    """They talk to the engine over socket pairs and meet through a file, so only the collectives open a port."""
+    """The ranks of one engine, as its child processes.
+
+    They talk to the engine over socket pairs and meet through a file, so only the collectives open a port.
+    """
 
     def __init__(self, devices: Sequence[str], environment: Mapping[str, str]) -> None:
         self.placements = tuple(Placement(device, LOOPBACK) for device in devices)

@@ -8,7 +8,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Command(NamedTuple):
-    """Call a method of `Rank`."""
+    """A call of a method of `Rank`."""
 
     number: int | None
     """None if no reply is wanted."""
@@ -17,12 +17,16 @@ class Command(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A rank's answer to the command with the same number."""
+
     number: int | None
     value: Any
     error: Exception | None = None
 
 
 class Logged(NamedTuple):
+    """A log record that a rank forwards to the engine."""
+
     logger: str
     level: int
     text: str

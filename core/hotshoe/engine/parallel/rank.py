@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class Rank:
-    """Its methods are the commands, in the order in which they come."""
+    """One tensor-parallel rank, in a worker process.
+
+    Its methods are the commands, in the order in which they come.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -38,8 +41,11 @@ class Rank:
         gc.disable()  # until `build` has imported everything
 
     def reserve_port(self, rank_hosts: Sequence[str]) -> int | None:
-        """The store would listen on every interface, unless it is handed a socket."""
-        if self.index:
+        """On the first rank, open the port of the process group's store and return it.
+
+        The store would listen on every interface, unless it is handed a socket.
+        """
+        if self.index != 0:
             return None
         family = socket.AF_INET6 if ":" in rank_hosts[0] else socket.AF_INET
         self._listener = socket.create_server((rank_hosts[0], 0), family=family, backlog=len(rank_hosts))
@@ -48,7 +54,8 @@ class Rank:
 
     def open(self, rendezvous: Rendezvous) -> None:
         logging.getLogger("hotshoe").setLevel(rendezvous.log_level)
-        placements, self._plugins = rendezvous.placements, Plugins()
+        placements = rendezvous.placements
+        self._plugins = Plugins()
         self._device, host = placements[self.index]
         neighbours = sum(placement.host == host for placement in placements)
         _, self._platform = self._plugins.open(
@@ -60,7 +67,8 @@ class Rank:
         from torch import distributed
         from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-        placements, address = self._rendezvous.placements, self._rendezvous.store
+        placements = self._rendezvous.placements
+        address = self._rendezvous.store
         if len(placements) == 1:
             return
         one_host = all(placement.host == LOOPBACK for placement in placements)
@@ -75,7 +83,7 @@ class Rank:
         else:
             descriptor = self._listener.detach() if self._listener else None
             store = TCPStore(
-                placements[0].host, address, len(placements), is_master=not self.index, master_listen_fd=descriptor
+                placements[0].host, address, len(placements), is_master=self.index == 0, master_listen_fd=descriptor
             )
         backend = self._platform.capabilities().collectives
         distributed.init_process_group(backend, store=store, rank=self.index, world_size=len(placements))
@@ -84,7 +92,7 @@ class Rank:
         from hotshoe.engine.startup.model_files import ModelFiles
         from hotshoe.layers import Ranks
 
-        args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and not self.index)
+        args = replace(args, use_tqdm_on_load=args.use_tqdm_on_load and self.index == 0)
         count = len(self._rendezvous.placements)
         ranks = Ranks(index=self.index, count=count, before_collective=self._platform.before_collective)
         checkpoint = ModelFiles(args, self._plugins)
@@ -114,7 +122,7 @@ class Rank:
                 self._fault = error
 
     def result(self, number: int) -> Any:
-        """The first rank speaks for all. The others say only whose logits they found finite."""
+        """Return a step's result from the first rank, and from the others only which logits they found finite."""
         handle = self._handles.get(number)
         self._handles = {later: each for later, each in self._handles.items() if later > number}
         if handle is None:
@@ -124,24 +132,25 @@ class Rank:
         except Exception as error:
             self._fault = error
             raise
-        if not self.index:
+        if self.index == 0:
             return result
         return result.finite if isinstance(result, GenerationResult) else None
 
     def settle(self) -> None:
-        """A reply shows that this rank is not waiting in a collective."""
+        """Do nothing: a reply shows that this rank is not waiting in a collective."""
 
     def recover(self) -> None:
-        self._handles, self._fault = {}, None
+        self._handles = {}
+        self._fault = None
         self._worker.recover()
 
 
 def _interface_with(host: str) -> str:
-    wanted = ipaddress.ip_address(host)
+    host_address = ipaddress.ip_address(host)
     for name, addresses in psutil.net_if_addrs().items():
         for each in addresses:
             if each.family in (socket.AF_INET, socket.AF_INET6):
                 address = ipaddress.ip_address(each.address.partition("%")[0])
-                if address == wanted or (address.is_loopback and wanted.is_loopback):
+                if address == host_address or (address.is_loopback and host_address.is_loopback):
                     return name
     raise DeviceError(f"no network interface of this host has the address {host}")

@@ -32,7 +32,10 @@ def require_ray() -> None:
 
 
 def start_on_ray(device: str, resource: str, count: int) -> "RayProcesses":
-    """Each try has a driver of its own, since only a driver's end clears away a cluster that half started."""
+    """Start the ranks on Ray, trying again if a cluster of our own does not come up.
+
+    Each try has a driver of its own, since only a driver's end clears away a cluster that half started.
+    """
     for _ in range(_RETRIES):
         try:
             return RayProcesses(device, resource, count)
@@ -42,8 +45,11 @@ def start_on_ray(device: str, resource: str, count: int) -> "RayProcesses":
 
 
 class RayProcesses:
+    """The ranks of one engine, as actors on a Ray cluster."""
+
     def __init__(self, device: str, resource: str, count: int) -> None:
-        address, key = _running_cluster(), secrets.token_bytes(32)
+        address = _running_cluster()
+        key = secrets.token_bytes(32)
         environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
         for_actors = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
         self._folder = tempfile.mkdtemp(prefix="hs", dir="/tmp")  # short, for it may hold Unix sockets
@@ -96,7 +102,10 @@ def _connect(actor: Placed, key: bytes) -> Connection:
 
 
 def _running_cluster() -> str | None:
-    """Look where Ray does. Whether there is one has to be known before Ray is imported."""
+    """Return the address of a running Ray cluster, if there is one.
+
+    It looks where Ray does, because this has to be known before Ray is imported.
+    """
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)

@@ -25,6 +25,8 @@ _OBJECT_STORE_BYTES = 80 << 20  # nothing goes through it, and the default is 30
 
 @dataclass(frozen=True)
 class Order:
+    """What the engine asks of the driver: how many actors, and on which cluster."""
+
     address: str | None
     """None to start a cluster in `folder`."""
     folder: str
@@ -40,12 +42,16 @@ class ClusterStartError(DeviceError):
 
 
 class Placed(NamedTuple):
+    """Where an actor runs, and where it listens for the engine."""
+
     host: str
     pid: int
     listening_at: tuple[str, int]
 
 
 class RankActor:
+    """The Ray actor that hosts one rank."""
+
     def listen(self, driver_host: str, order: Order) -> Placed:
         import ray
 
@@ -125,7 +131,7 @@ def _connect(ray: Any, order: Order) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray would keep trying for many minutes."""
+    """Refuse an address at which nothing answers, since Ray would keep trying it for many minutes."""
     if "://" in address:
         raise DeviceError(f"the engine must run on a node of the cluster, so RAY_ADDRESS cannot be {address}")
     host, _, port = address.rpartition(":")
@@ -141,11 +147,13 @@ def _place(ray: Any, order: Order) -> tuple[list[Any], list[Placed]]:
     """Return the actors in the order of their ranks: the driver's host first, and each host's together."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    resource, count = order.resource, order.count
+    resource = order.resource
+    count = order.count
     amount = _cores_per_rank(ray, count) if resource == "CPU" else 1
     group = ray.util.placement_group([{resource: amount}] * count, strategy="PACK")
     if not group.wait(1):
-        free, total = (int(each.get(resource, 0)) for each in (ray.available_resources(), ray.cluster_resources()))
+        free = int(ray.available_resources().get(resource, 0))
+        total = int(ray.cluster_resources().get(resource, 0))
         lack = f"{count} ranks need {count * amount} {resource}, and the Ray cluster has {free} free of {total}"
         if order.address is None and total < count:
             raise DeviceError(lack)
@@ -156,9 +164,9 @@ def _place(ray: Any, order: Order) -> tuple[list[Any], list[Placed]]:
 
     # Ray takes its two built-in resources only by keywords of their own.
     keyword = f"num_{resource.lower()}s"
-    claim = (
-        {keyword: amount} if keyword in inspect.signature(ray.init).parameters else {"resources": {resource: amount}}
-    )
+    claim: dict[str, Any] = {"resources": {resource: amount}}
+    if keyword in inspect.signature(ray.init).parameters:
+        claim = {keyword: amount}
     actor_class = ray.remote(**{"num_cpus": 0, **claim})(RankActor)
     actors = [
         actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
@@ -171,7 +179,13 @@ def _place(ray: Any, order: Order) -> tuple[list[Any], list[Placed]]:
 
 
 def _cores_per_rank(ray: Any, count: int) -> int:
-    """A host is the device, so each rank takes as many cores as all can have. That also spreads them over hosts."""
+    """Return the most CPU cores that every rank can have.
+
+    A host is the device, so each rank takes as many as it can. That also spreads them over hosts.
+    """
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     most = int(ray.available_resources().get("CPU", 0)) // count
-    return next((cores for cores in range(most, 1, -1) if sum(node // cores for node in nodes) >= count), 1)
+    for cores in range(most, 1, -1):
+        if sum(node // cores for node in nodes) >= count:
+            return cores
+    return 1

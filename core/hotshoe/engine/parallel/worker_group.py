@@ -1,4 +1,7 @@
-"""The engine's line to its ranks. Threads do the sending and receiving, so Ctrl-C never leaves half a message."""
+"""The engine's connections to its ranks.
+
+Threads do the sending and receiving, so Ctrl-C never leaves half a message.
+"""
 
 import logging
 import os
@@ -36,11 +39,15 @@ class SilenceError(Exception):
     """Some ranks did not reply in time."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        super().__init__(f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}")
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        super().__init__(f"{noun} {', '.join(map(str, ranks))}")
 
 
 class WorkerGroup:
-    """Every rank gets every command, in the same order. One thread at a time may `send` and `call`."""
+    """Sends commands to all the ranks, and collects their replies.
+
+    Every rank gets every command, in the same order. One thread at a time may `send` and `call`.
+    """
 
     def __init__(self, processes: Processes) -> None:
         self.processes = processes
@@ -63,14 +70,15 @@ class WorkerGroup:
         ranks = range(len(self.processes.connections))
         answers: dict[int, Any] = {}
         while len(answers) < len(ranks):
+            timeout = None if deadline is None else max(0, deadline - time.monotonic())
             try:
-                received = self._inbox.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
+                received = self._inbox.get(timeout=timeout)
             except queue.Empty:
                 raise SilenceError([rank for rank in ranks if rank not in answers]) from None
             if received is None:
                 raise EngineDeadError(self.failure)
             rank, reply = received
-            if reply.number == self._calls:  # else the rest of a question that failed or was interrupted
+            if reply.number == self._calls:  # else the rest of a call that failed or was interrupted
                 if reply.error:
                     raise reply.error
                 answers[rank] = reply.value
@@ -103,9 +111,10 @@ class WorkerGroup:
 
     def _receive_replies(self) -> None:
         ranks: dict[Any, int] = {connection: rank for rank, connection in enumerate(self.processes.connections)}
-        said: dict[Logged, int] = {}
+        first_to_log: dict[Logged, int] = {}
         while True:
-            for rank in map(ranks.__getitem__, wait(ranks)):
+            for ready in wait(ranks):
+                rank = ranks[ready]
                 try:
                     message = self.processes.connections[rank].recv()
                 except (EOFError, OSError):
@@ -117,5 +126,6 @@ class WorkerGroup:
                     return
                 if isinstance(message, Reply):
                     self._inbox.put((rank, message))
-                elif message.level < logging.INFO or said.setdefault(message, rank) == rank:  # all say the same
+                elif message.level < logging.INFO or first_to_log.setdefault(message, rank) == rank:
+                    # Every rank logs the same things, so only the first to do so is heard.
                     logging.getLogger(message.logger).log(message.level, "%s", message.text)

@@ -1,4 +1,7 @@
-"""A worker's end of the line. Nothing here imports torch, because its platform may have to set variables first."""
+"""A worker process's main loop.
+
+Nothing here imports torch, because its platform may have to set variables first.
+"""
 
 import contextlib
 import logging
@@ -55,7 +58,8 @@ def serve(connection: Connection, index: int) -> NoReturn:
             connection.send(message)
 
     threading.Thread(target=listen, daemon=True).start()
-    _logger.handlers, _logger.propagate = [_Forwarder(send)], False
+    _logger.handlers = [_Forwarder(send)]
+    _logger.propagate = False
     rank = Rank(index)
     while True:
         number, method, arguments = pickle.loads(commands.get())
@@ -80,7 +84,7 @@ def keep_alive(connection: Connection) -> Connection:
 
 
 def _for_the_engine(error: Exception, rank: int) -> HotshoeError:
-    """Only our own classes are sure to unpickle there."""
+    """Convert an error to one of our own classes, since only those are sure to unpickle in the engine."""
     for kind in (ConfigurationError, InsufficientMemoryError, ModelLoadError):
         if isinstance(error, kind):
             return kind(str(error))
@@ -88,6 +92,8 @@ def _for_the_engine(error: Exception, rank: int) -> HotshoeError:
 
 
 class _Forwarder(logging.Handler):
+    """Sends a worker's log records to the engine."""
+
     def __init__(self, send: Callable[[Logged], None]) -> None:
         super().__init__()
         self._send = send

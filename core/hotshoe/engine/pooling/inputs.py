@@ -16,6 +16,8 @@ from hotshoe.text.tokenizer import Encoded, Tokenizer
 
 
 class PoolingInputProcessor:
+    """Turns an input and its pooling parameters into a checked `PoolingRequest`."""
+
     def __init__(
         self,
         rules: PoolingRules,
@@ -28,17 +30,19 @@ class PoolingInputProcessor:
         config: Mapping[str, Any],
     ) -> None:
         self.output_size = output_size
-        names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
-        self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)] if classifies else []
+        self.labels: list[str] = []
+        if classifies:
+            names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+            self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)]
         self._rules = rules
         self._tokenizer = tokenizer
         tokenizer.append_declared_eos()
         self._limits = limits
         self._vocab_size = vocab_size
         self._classifies = classifies
-        self._matryoshka_sizes = config.get("matryoshka_dimensions") or (
-            range(1, output_size + 1) if config.get("is_matryoshka") else ()
-        )
+        self._matryoshka_sizes = config.get("matryoshka_dimensions") or ()
+        if not self._matryoshka_sizes and config.get("is_matryoshka"):
+            self._matryoshka_sizes = range(1, output_size + 1)
         try:
             self._finaliser(PoolingParams(), scores=False)
         except InvalidRequestError as error:
@@ -77,30 +81,37 @@ class PoolingInputProcessor:
             if prompt_name is not None:
                 raise InvalidRequestError("prompt_name cannot be applied to token ids", "prompt_name")
             # Cutting would drop the closing special token, so it happens only on request.
-            return Encoded(
-                token_ids[: tokenization.cut_at(self._limits.requested_max_model_len, by_default=False)], None
-            ), 0
+            cut = tokenization.cut_at(self._limits.requested_max_model_len, by_default=False)
+            return Encoded(token_ids[:cut], None), 0
 
-        rules, name = self._rules, prompt_name or self._rules.default_prompt_name
+        rules = self._rules
+        name = prompt_name or self._rules.default_prompt_name
         if name is not None and name not in rules.prompts:
             known = ", ".join(rules.prompts) or "none"
             raise InvalidRequestError(f"this model has no prompt named {name!r}; it has: {known}", "prompt_name")
         instruction = rules.prompts[name] if name else ""
         cut = tokenization.cut_at(self._limits.requested_max_model_len, by_default=True)
         if rules.message_format:
-            return self._encode_as_chat(instruction, [text or ""] if pair is None else [text or "", pair], cut), 0
+            texts = [text or ""]
+            if pair is not None:
+                texts.append(pair)
+            return self._encode_as_chat(instruction, texts, cut), 0
         special = tokenization.add_special_tokens is not False
         encode = partial(self._tokenizer.encode, add_special_tokens=special, max_length=cut)
         skipped = 0
         if instruction and not rules.include_prompt:
             alone = encode(instruction).token_ids
-            skipped = len(alone) - (bool(alone) and alone[-1] in self._tokenizer.special_ids)
+            skipped = len(alone)
+            if alone and alone[-1] in self._tokenizer.special_ids:
+                skipped -= 1
         return encode(instruction + (text or ""), pair), skipped
 
     def _encode_as_chat(self, instruction: str, texts: list[str], cut: int | None) -> Encoded:
         def encode(texts: list[str]) -> list[int]:
             roles = ["user"] if len(texts) == 1 else ["query", "document"]
-            turns = [("system", instruction)] * bool(instruction) + list(zip(roles, texts, strict=True))
+            turns = list(zip(roles, texts, strict=True))
+            if instruction:
+                turns.insert(0, ("system", instruction))
             flat = self._rules.message_format == "flat"
             messages = [
                 {"role": role, "content": text if flat else [{"type": "text", "text": text}]} for role, text in turns
@@ -117,14 +128,12 @@ class PoolingInputProcessor:
         return Encoded(token_ids, None)
 
     def _finaliser(self, params: PoolingParams, *, scores: bool) -> Callable[[Vector], Vector]:
+        """Return the function that turns the pooler's output into this request's result."""
         rules = self._rules
         activates = rules.use_activation if params.use_activation is None else params.use_activation
         dimensions = params.dimensions or rules.dimensions
-        if (
-            dimensions
-            and dimensions != self.output_size
-            and (self._classifies or dimensions not in self._matryoshka_sizes)
-        ):
+        cuts = dimensions and dimensions != self.output_size
+        if cuts and (self._classifies or dimensions not in self._matryoshka_sizes):
             reason = (
                 f"this model's {self.output_size} outputs cannot be cut to dimensions={dimensions}; that needs a "
                 "Matryoshka model, with is_matryoshka or matryoshka_dimensions in its config or in hf_overrides"

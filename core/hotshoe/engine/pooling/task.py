@@ -19,10 +19,13 @@ _NOT_FINITE = "the model's output is NaN or infinite; `hotshoe verify` finds the
 
 @dataclass(eq=False, kw_only=True)
 class PoolingRequest:
+    """One input to embed, classify or score, and its result."""
+
     request_id: str
     token_ids: list[int]
     token_types: list[int]
     skipped: int
+    """How many tokens at the start the pooler leaves out."""
     finalise: Callable[[Vector], Vector]
     """The request's own last touches: cutting, normalising, an activation."""
     vector: Vector
@@ -30,6 +33,7 @@ class PoolingRequest:
     finish_reason: str | None = None
     failure: EngineError | None = None
     suspect: bool = False
+    """It was in a step that failed, so it runs alone."""
 
     @property
     def finished(self) -> bool:
@@ -41,6 +45,8 @@ class PoolingRequest:
 
 
 class PoolingHandler:
+    """The `TaskHandler` for pooling: it packs waiting inputs into steps, oldest first."""
+
     def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits) -> None:
         self._step_tokens = step_tokens
         self._sequences = min(sequences, limits.prompts_per_step or sequences)
@@ -103,7 +109,8 @@ class PoolingHandler:
         return []
 
     def reset(self) -> None:
-        self._waiting, self._submitted = OrderedDict(), {}
+        self._waiting = OrderedDict()
+        self._submitted = {}
 
     def _end(self, request: PoolingRequest, reason: str, failure: EngineError | None = None) -> None:
         self._waiting.pop(request, None)

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """Each block is in use (counted by references), idle (kept for its prefix), free, or never yet handed out.
+    """Hands out the blocks of the KV cache, and finds those that hold a cached prefix.
 
-    Free blocks go out before new ones, and new ones before an idle one is evicted. So memory is touched only as
-    it is needed, and the pool costs nothing for blocks that it has not handed out.
+    Each block is in use (counted by references), idle (kept for its prefix), free, or never yet handed out.
+
+    Free blocks go out before new ones, and new ones before an idle one is evicted. So memory is touched only as it is
+    needed, and the pool costs nothing for blocks that it has not handed out.
     """
 
     def __init__(self, size: int) -> None:

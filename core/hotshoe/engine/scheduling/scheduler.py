@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Generic
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
 from hotshoe.engine.scheduling.step_budget import StepBudget
@@ -13,6 +14,8 @@ from hotshoe.plugin import SchedulingLimits, StepSize
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
+    """The budgets that the scheduler works within."""
+
     step_tokens: int
     sequences: int
     blocks: int
@@ -23,8 +26,10 @@ class SchedulerConfig:
 
 
 class Scheduler(Generic[SequenceT]):
-    """First come, first served: every running sequence is older than every waiting one, and the youngest is
-    preempted first. A sequence's `max_length` must fit in the whole cache, so the oldest can always advance.
+    """Chooses the tokens of each step, and gives their sequences KV cache blocks.
+
+    First come, first served: every running sequence is older than every waiting one, and the youngest is preempted
+    first. A sequence's `max_length` must fit in the whole cache, so the oldest can always advance.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -67,7 +72,8 @@ class Scheduler(Generic[SequenceT]):
 
     def take_swaps(self) -> list[Swap]:
         """Return the swaps that must happen, in order, before the step just planned."""
-        swaps, self._swaps = self._swaps, []
+        swaps = self._swaps
+        self._swaps = []
         return swaps
 
     def confirm(self, chunk: Chunk[SequenceT]) -> None:
@@ -110,8 +116,10 @@ class Scheduler(Generic[SequenceT]):
         step: StepBudget[SequenceT] = StepBudget(
             config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only
         )
-        preemptions, running = self.preemptions, list(self._running)
-        for sequence in running[step.add_decodes(running, self.pool) :]:
+        preemptions = self.preemptions
+        running = list(self._running)
+        decodes = step.add_decodes(running, self.pool)
+        for sequence in running[decodes:]:
             if sequence not in self._running:
                 break
             if sequence.awaited and (sequence.length >= sequence.max_length or sequence.suspect):
@@ -139,7 +147,7 @@ class Scheduler(Generic[SequenceT]):
         self._unpublished.discard(sequence)
 
     def _missing_blocks(self, sequence: SequenceT) -> int:
-        return -(-sequence.length // self.config.block_size) - len(sequence.blocks)
+        return ceil_div(sequence.length, self.config.block_size) - len(sequence.blocks)
 
     def _make_room(self, sequence: SequenceT, in_flight: bool) -> bool:
         missing = self._missing_blocks(sequence)
@@ -157,7 +165,7 @@ class Scheduler(Generic[SequenceT]):
 
     def _preempt(self, sequence: SequenceT) -> None:
         self.preemptions += 1
-        written = sequence.blocks[: -(-sequence.computed // self.config.block_size)].tolist()
+        written = sequence.blocks[: ceil_div(sequence.computed, self.config.block_size)].tolist()
         self._release(sequence)
         if host_blocks := self.host_pool.take(len(written)):
             sequence.host_blocks = host_blocks
@@ -179,7 +187,8 @@ class Scheduler(Generic[SequenceT]):
             self._release(sequence)
         else:
             sequence.computed = len(shared) * self.config.block_size
-        sequence.blocks, sequence.published = array("i", blocks), len(shared)
+        sequence.blocks = array("i", blocks)
+        sequence.published = len(shared)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
@@ -207,7 +216,8 @@ class Scheduler(Generic[SequenceT]):
         self._unpublished.discard(sequence)
         self.pool.release(sequence.blocks)
         self.host_pool.release(sequence.host_blocks)
-        sequence.blocks, sequence.host_blocks = array("i"), []
+        sequence.blocks = array("i")
+        sequence.host_blocks = []
 
     def _requeue(self, sequence: SequenceT) -> None:
         self._waiting[sequence] = None

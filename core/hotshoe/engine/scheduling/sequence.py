@@ -16,6 +16,8 @@ class PlacedImage(NamedTuple):
 
 
 class TokenSequence:
+    """A prompt and the tokens generated after it, with the KV cache blocks that hold them."""
+
     # Every step reads these for every sequence, and Python slows down on objects with over 30 attributes in a dict.
     __slots__ = (
         "awaited",
@@ -56,11 +58,14 @@ class TokenSequence:
         self.awaited = 0
         """How many tokens steps in flight are sampling for it."""
         self.last_sample = 0
+        """Its index among the samples of the latest step that sampled for it."""
         self.cached_tokens: int | None = None
+        """How many tokens it found in the prefix cache when it was first admitted."""
         self.blocks = array("i")
         self.host_blocks: list[int] = []
         self.prefixes: list[bytes] = []
         self.published = 0
+        """How many of its blocks have been offered to the prefix cache."""
         self.suspect = False
         """It was in a step that failed, so it runs alone until it has produced a token."""
 
@@ -71,12 +76,14 @@ class TokenSequence:
     def hash_full_blocks(self, block_size: int) -> None:
         """Extend `prefixes`, whose entry i identifies all the tokens up to the end of block i."""
         for index in range(len(self.prefixes), len(self.tokens) // block_size):
-            start, end = index * block_size, (index + 1) * block_size
+            start = index * block_size
+            end = (index + 1) * block_size
             block = array("i", self.tokens[start:end]).tobytes()
             for image in self.images:  # their placeholders are all alike
                 if start <= image.start < end:
                     block += image.start.to_bytes(4, "little") + image.key
-            self.prefixes.append(hashlib.sha256((self.prefixes[-1] if index else b"") + block).digest())
+            parent = self.prefixes[-1] if index else b""
+            self.prefixes.append(hashlib.sha256(parent + block).digest())
 
 
 SequenceT = TypeVar("SequenceT", bound=TokenSequence)
@@ -100,6 +107,8 @@ class Chunk(Generic[SequenceT]):
 
 
 class Swap(NamedTuple):
+    """A copy of KV cache blocks between the device and the host."""
+
     to_host: bool
     blocks: list[int]
     host_blocks: list[int]

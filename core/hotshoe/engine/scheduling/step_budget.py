@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Generic
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT
 from hotshoe.plugin import SchedulingLimits
 
 
 class StepBudget(Generic[SequenceT]):
-    """Sequences apply oldest first. Once one prompt is turned away, so are all younger ones."""
+    """The chunks of one step so far, and the room that is left for more.
+
+    Sequences apply oldest first. Once one prompt is turned away, so are all younger ones.
+    """
 
     def __init__(self, budget: int, limits: SchedulingLimits, block_size: int, *, prompts_only: bool) -> None:
         self.chunks: list[Chunk[SequenceT]] = []
@@ -29,9 +33,12 @@ class StepBudget(Generic[SequenceT]):
         """
         if self._limits.decode_blocks or not self._takes_decodes:
             return 0
-        chunks, block_size, passed = self.chunks, self._block_size, 0
+        chunks = self.chunks
+        block_size = self._block_size
+        passed = 0
         for sequence in sequences[: self._left]:
-            start, end = sequence.computed, len(sequence.tokens) + sequence.awaited
+            start = sequence.computed
+            end = len(sequence.tokens) + sequence.awaited
             if end - start != 1 or start < sequence.prompt_length or sequence.suspect:
                 break
             if end >= sequence.max_length:
@@ -53,21 +60,21 @@ class StepBudget(Generic[SequenceT]):
 
     def offer(self, sequence: SequenceT) -> int:
         """Say how many tokens the sequence may compute."""
-        if not self._is_prompt(sequence):
+        if not self._is_prefill(sequence):
             if self._decode_blocks and self._limits.decode_blocks:
                 self._takes_decodes &= self._decode_blocks + self._blocks(sequence) <= self._limits.decode_blocks
             return 1 if self._takes_decodes and self._left > 0 else 0
         if not self.takes_prompts:
             return 0
-        count = self._prompt_tokens(sequence)
+        count = self._prefill_tokens(sequence)
         if not count:
             self.takes_prompts = False
-            self.owes_prompts_a_turn = len(self.chunks) > self._prompts == 0
+            self.owes_prompts_a_turn = bool(self.chunks) and not self._prompts
         return count
 
     def add(self, sequence: SequenceT, count: int) -> None:
         """Take up an offer, and advance the sequence as if the step had run."""
-        if self._is_prompt(sequence):
+        if self._is_prefill(sequence):
             self._prompts += 1
             self._left = 0 if sequence.suspect else self._left - self._limits.prompt_cost(count)
             self._takes_decodes &= self._limits.mixed_steps
@@ -76,11 +83,12 @@ class StepBudget(Generic[SequenceT]):
             self._decode_blocks += self._blocks(sequence)
         self.takes_prompts &= self._left > 0 and self._prompts != self._limits.prompts_per_step
 
-        start, end = sequence.computed, sequence.computed + count
-        samples = end == sequence.length
-        self.chunks.append(Chunk(sequence, start, end, self._samples if samples else None))
+        start = sequence.computed
+        end = sequence.computed + count
+        is_sampled = end == sequence.length
+        self.chunks.append(Chunk(sequence, start, end, self._samples if is_sampled else None))
         sequence.computed = end
-        if samples:
+        if is_sampled:
             sequence.last_sample = self._samples
             sequence.awaited += 1
             self._samples += 1
@@ -89,7 +97,9 @@ class StepBudget(Generic[SequenceT]):
         """Give what a step of decodes leaves over to drafts. Nobody is preempted, or waits, for the sake of a guess."""
         if self._prompts:
             return
-        limits, block_size, added = self._limits, self._block_size, 0
+        limits = self._limits
+        block_size = self._block_size
+        added = 0
         room = min(self._left, most_samples - self._samples)
         for index, chunk in enumerate(self.chunks):
             sequence = chunk.sequence
@@ -98,30 +108,36 @@ class StepBudget(Generic[SequenceT]):
                 continue
             reach = min(sequence.max_length - 1, (len(sequence.blocks) + pool.available) * block_size)
             count = min(len(sequence.draft), room - added, reach - chunk.end)
-            blocks = -(-(chunk.end + count) // block_size)
+            blocks = ceil_div(chunk.end + count, block_size)
             if limits.decode_blocks:
                 count = min(count, (limits.decode_blocks - self._decode_blocks) // blocks)
             if count > 0:
-                missing = -(-(chunk.end + count) // block_size) - len(sequence.blocks)
+                missing = ceil_div(chunk.end + count, block_size) - len(sequence.blocks)
                 sequence.blocks.extend(pool.take(missing) or ())
                 chunk.draft = sequence.draft[:count]
                 self._decode_blocks += count * blocks
                 added += count
 
     def _blocks(self, sequence: SequenceT) -> int:
-        return -(-sequence.length // self._block_size)
+        return ceil_div(sequence.length, self._block_size)
 
     @staticmethod
-    def _is_prompt(sequence: SequenceT) -> bool:
-        """Recomputing after a preemption counts as a prompt too."""
+    def _is_prefill(sequence: SequenceT) -> bool:
+        """Say whether the sequence needs a prefill, which includes recomputing after a preemption."""
         return sequence.computed < sequence.prompt_length or sequence.computed + 1 < sequence.length or sequence.suspect
 
-    def _prompt_tokens(self, sequence: SequenceT) -> int:
-        limits, wanted, first = self._limits, sequence.length - sequence.computed, not self.chunks
-        if not first and (sequence.suspect or (not limits.mixed_steps and not self._prompts)):
+    def _prefill_tokens(self, sequence: SequenceT) -> int:
+        limits = self._limits
+        remaining = sequence.length - sequence.computed
+        is_first = not self.chunks
+        if not is_first and (sequence.suspect or (not limits.mixed_steps and not self._prompts)):
             return 0
         if not limits.chunked_prefill:
-            return wanted if first or limits.prompt_cost(wanted) <= self._left else 0
-        room = max((size for size in limits.prompt_buckets or (self._left,) if size <= self._left), default=0)
-        # If even the smallest bucket exceeds the budget, a step's first chunk is let through all the same.
-        return min(wanted, room or (self._left if first else 0))
+            fits = is_first or limits.prompt_cost(remaining) <= self._left
+            return remaining if fits else 0
+        sizes = limits.prompt_buckets or (self._left,)
+        room = max((size for size in sizes if size <= self._left), default=0)
+        if not room and is_first:
+            # Even the smallest bucket exceeds the budget, but a step's first chunk is let through all the same.
+            room = self._left
+        return min(remaining, room)
