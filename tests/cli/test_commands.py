@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from hotshoe import LLM, SamplingParams
-from hotshoe.cli.options import parse_size
+from hotshoe.cli.flags import parse_size
 from tests.support import checkpoints
 from tests.support.reference import greedy
 

@@ -6,27 +6,7 @@ import pytest
 
 from hotshoe import ConfigurationError
 from hotshoe.server.http import sockets
-from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ServerSettings
-
-
-@pytest.fixture
-def serve(hotshoe, monkeypatch, tmp_path):
-    """Returns the settings that the server would be started with, or the error."""
-    for name in ("HOTSHOE_API_KEY", "VLLM_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-
-    def run(line, config=None):
-        started = []
-        monkeypatch.setattr(
-            "hotshoe.server.main.serve", lambda server, models: started.extend([server, Models(models) and models])
-        )
-        (tmp_path / "c.yaml").write_bytes(config.encode() if isinstance(config, str) else config or b"")
-        outcome = hotshoe("serve", *line.split(), *["--config", tmp_path / "c.yaml"] * (config is not None))
-        assert (outcome.status == 0) == bool(started)
-        return started or outcome.err
-
-    return run
 
 
 def test_vllms_spellings(serve):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import EngineError, InvalidRequestError
 from hotshoe._types.outputs import (
@@ -32,19 +33,9 @@ if TYPE_CHECKING:
 RequestT = TypeVar("RequestT")
 ResultT = TypeVar("ResultT", RequestOutput, EmbeddingRequestOutput, ClassificationRequestOutput, ScoringRequestOutput)
 
-# vLLM's call options that Hotshoe lacks, each with the values besides None at which it would do nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "chat_template": (),
-    "chat_template_content_format": ("auto", "string"),
-    "lora_request": (),
-    "mm_processor_kwargs": (),
-    "priority": (0,),
-    "trace_headers": (),
-}
-
 
 def refuse_unsupported(options: Mapping[str, Any]) -> None:
-    refuse_options(options, (), _UNSUPPORTED, InvalidRequestError)
+    refuse_options(options, (), vllm_compat.CALL, InvalidRequestError)
 
 
 class RequestFactory:

@@ -1,123 +1,141 @@
-"""Per-engine options, with vLLM's names."""
+"""The options of one engine, with vLLM's names."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.errors import ConfigurationError
+from hotshoe._types.options import (
+    Choice,
+    Integer,
+    JsonObject,
+    Real,
+    Size,
+    SizeOrAuto,
+    Switch,
+    Text,
+    TextOrPath,
+    TextOrSwitch,
+    check_options,
+    option,
+)
 from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe._util.validation import Fields, refusing
 
-# vLLM's options that Hotshoe lacks, each with the values besides None at which it would do nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "compilation_config": (),
-    "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "disable_log_requests": (True,),
-    "disable_log_stats": (True,),
-    "enable_log_requests": (False,),
-    "enable_lora": (False,),
-    "kv_cache_dtype": ("auto",),
-    "mm_processor_kwargs": (),
-    "pipeline_parallel_size": (1,),
-    "scheduling_policy": ("fcfs",),
-    "skip_tokenizer_init": (False,),
-    "tokenizer_mode": ("auto",),
-}
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_INT32_MAX = 2**31 - 1
 
 
-def _configuration_error(message: str, option: str) -> ConfigurationError:
+def configuration_error(message: str, name: str) -> ConfigurationError:
     return ConfigurationError(message)
 
 
-@refusing(_UNSUPPORTED, _configuration_error)
+@refusing({**vllm_compat.ENGINE, **vllm_compat.ENGINE_LOGGING}, configuration_error)
 @dataclass
 class EngineArgs:
     """The keyword arguments of `LLM` and `AsyncLLM`. docs/python-api.md describes each."""
 
     model: str
     _: KW_ONLY
-    device: str | None = None
-    runner: str = "auto"
-    convert: str = "auto"
-    task: str = "auto"
-    dtype: str = "auto"
-    quantization: str | None = None
-    seed: int | None = 0
-    enforce_eager: bool = False
-    additional_config: Mapping[str, Any] | None = None
-    use_tqdm_on_load: bool = True
-    speculative_config: Mapping[str, Any] | None = None
-    tensor_parallel_size: int = 1
-    distributed_executor_backend: str | None = None
-    step_timeout: float | None = 300
+    device: str | None = option(None, Text(), "NAME or NAME:INDEX. Default: HOTSHOE_DEVICE, else the best one usable.")
+    runner: str = option("auto", Choice("auto", "generate", "pooling"), "How to run the model.", flag="task")
+    convert: str = option(
+        "auto", Choice("auto", "none", "embed", "classify"), "Adapt the model to another task.", flag="task"
+    )
+    task: str = option(
+        "auto",
+        Choice("auto", "generate", "embed", "embedding", "classify", "score"),
+        "The older way to say --runner and --convert.",
+        flag="task",
+    )
+    dtype: str = option("auto", Choice("auto", "float32", "float16", "bfloat16"), "The model's precision.")
+    quantization: str | None = option(
+        None, Text(), "The weights' format. Default: the checkpoint's own.", aliases=("-q",)
+    )
+    # Commands differ in what `--seed` means, so each has its own.
+    seed: int | None = option(0, Integer(-(2**63), 2**63 - 1), "Seeds the requests that bring no seed.", flag=None)
+    enforce_eager: bool = option(False, Switch(), "Compile, capture and replay nothing.")
+    additional_config: Mapping[str, Any] | None = option(None, JsonObject(), "The platform's own options.")
+    use_tqdm_on_load: bool = option(True, Switch(), "Show a progress bar while loading.", flag=None)
+    speculative_config: Mapping[str, Any] | None = option(
+        None, JsonObject(), "Guess tokens ahead and check them in one step.", flag="generation"
+    )
+    tensor_parallel_size: int = option(1, Integer(1, 1024), "Split the model over this many devices.", aliases=("-tp",))
+    distributed_executor_backend: str | None = option(None, Choice("uni", "mp", "ray"), "Where the workers run.")
+    step_timeout: float | None = option(
+        300, Real(0, 1e6, above_low=True), "Seconds after which a step counts as stalled."
+    )
 
-    revision: str | None = None
-    tokenizer: str | None = None
-    tokenizer_revision: str | None = None
-    download_dir: str | None = None
-    load_format: str = "auto"
-    hf_token: str | bool | None = None
-    hf_overrides: Mapping[str, Any] | None = None
-    trust_remote_code: bool = False
-    chat_template: str | None = None
-    generation_config: str = "auto"
-    pooler_config: Mapping[str, Any] | None = None
-    limit_mm_per_prompt: Mapping[str, int] | None = None
-    max_logprobs: int = 20
+    revision: str | None = option(None, Text(), "A branch, tag or commit on the hub.")
+    tokenizer: str | None = option(None, TextOrPath(), "Take the tokenizer from another model or folder.")
+    tokenizer_revision: str | None = option(None, Text(), "The tokenizer's branch, tag or commit.")
+    download_dir: str | None = option(None, TextOrPath(), "Where to keep downloads.")
+    load_format: str = option(
+        "auto",
+        Choice("auto", "hf", "safetensors", "bitsandbytes", "dummy"),
+        "Which weights to read; dummy gives random ones.",
+    )
+    hf_token: str | bool | None = option(
+        None, TextOrSwitch(), "A token for the hub. Default: HF_TOKEN, or the one that is logged in."
+    )
+    hf_overrides: Mapping[str, Any] | None = option(None, JsonObject(), "Fields that replace those of config.json.")
+    trust_remote_code: bool = option(False, Switch(), "Allow a checkpoint's own tokenizer code to run.")
+    chat_template: str | None = option(
+        None, TextOrPath(), "A Jinja template, or a file that holds one.", flag="generation"
+    )
+    generation_config: str = option(
+        "auto", Choice("auto", "vllm"), "The model's sampling defaults apply, unless this is vllm.", flag="generation"
+    )
+    pooler_config: Mapping[str, Any] | None = option(
+        None,
+        JsonObject(),
+        "Overrides pooling_type, use_activation or dimensions.",
+        flag="pooling",
+        aliases=("--override-pooler-config",),
+    )
+    limit_mm_per_prompt: Mapping[str, int] | None = option(
+        None, JsonObject(), 'The most images in a prompt, as in {"image": 4}.', flag="generation"
+    )
+    max_logprobs: int = option(
+        20, Integer(-1), "The most logprobs that may be asked for; -1 for no limit.", flag="generation"
+    )
 
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_memory_bytes: int | None = None
-    num_gpu_blocks_override: int | None = None
-    block_size: int | None = None
-    swap_space: float = 0
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
+    max_model_len: int | None = option(
+        None, SizeOrAuto(1, _INT32_MAX), "The longest sequence. Default: auto, the model's or what fits."
+    )
+    max_num_seqs: int | None = option(None, Integer(1, _INT32_MAX), "How many sequences run at once.")
+    max_num_batched_tokens: int | None = option(None, Size(1, _INT32_MAX), "The token budget of a step.")
+    gpu_memory_utilization: float | None = option(
+        None,
+        Real(0, 1, above_low=True),
+        "The share of the device's memory to use.",
+        aliases=("--device-memory-utilization",),
+    )
+    kv_cache_memory_bytes: int | None = option(None, Size(1), "The size of the KV cache.", flag="generation")
+    num_gpu_blocks_override: int | None = option(
+        None, Integer(1), "The size of the KV cache, in blocks.", flag="generation"
+    )
+    block_size: int | None = option(
+        None, Integer(1, _INT32_MAX), "Tokens per KV cache block. Default: the platform's.", flag="generation"
+    )
+    swap_space: float = option(0, Real(0, 1 << 20), "GiB of host memory for preempted sequences.", flag="generation")
+    enable_prefix_caching: bool = option(
+        True, Switch(), "Reuse the KV cache between prompts that start alike.", flag="generation"
+    )
+    enable_chunked_prefill: bool = option(True, Switch(), "Split long prompts over steps.", flag="generation")
 
     def __post_init__(self) -> None:
-        fields = Fields(self, _configuration_error)
-        for name in ("model", "tokenizer", "download_dir", "chat_template"):
-            if isinstance(getattr(self, name), os.PathLike):
-                fields.store(name, os.fspath(getattr(self, name)))
+        fields = Fields(self, configuration_error)
+        if isinstance(self.model, os.PathLike):
+            self.model = os.fspath(self.model)
         if not isinstance(self.model, str) or not self.model.strip():
             raise fields.refuse("model", "a hub name or a folder", self.model)
-        for name in ("device", "revision", "tokenizer", "tokenizer_revision", "download_dir", "chat_template"):
-            fields.instance(name, str, "a string", optional=True)
-        for name in ("additional_config", "hf_overrides", "pooler_config", "speculative_config", "limit_mm_per_prompt"):
-            fields.instance(name, Mapping, "a dict", optional=True)
-        SpeculativeConfig.parse(self.speculative_config)
-        fields.instance("quantization", str, "a string", optional=True)
-        fields.instance("hf_token", str | bool, "a string", optional=True)
-        fields.flag("enforce_eager", "use_tqdm_on_load", "trust_remote_code")
-        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
-            fields.flag(name, optional=True)
-            fields.store(name, getattr(self, name) is not False)
-
-        fields.choice("runner", ("auto", "generate", "pooling"))
-        fields.choice("convert", ("auto", "none", "embed", "classify"))
-        fields.choice("task", ("auto", "generate", "embed", "embedding", "classify", "score"))
-        fields.choice("load_format", ("auto", "hf", "safetensors", "bitsandbytes", "dummy"))
-        if self.distributed_executor_backend is not None:
-            fields.choice("distributed_executor_backend", ("uni", "mp", "ray"))
-        fields.choice("generation_config", ("auto", "vllm"))
         dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype = _DTYPE_ALIASES.get(dtype, dtype)
-        fields.choice("dtype", ("auto", "float32", "float16", "bfloat16"))
+        self.dtype = vllm_compat.DTYPE_NAMES.get(dtype, dtype)
+        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+            if fields.value(name) is None:  # vLLM's way to ask for the default
+                fields.store(name, True)
 
-        if self.max_model_len == -1:  # vLLM's way to ask for the longest that fits
-            self.max_model_len = None
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"):
-            fields.integer(name, 1, 2**31 - 1, optional=True)
-        fields.integer("tensor_parallel_size", 1, 1024)
-        fields.integer("kv_cache_memory_bytes", 1, optional=True)
-        fields.integer("num_gpu_blocks_override", 1, optional=True)
-        fields.integer("seed", -(2**63), 2**63 - 1, optional=True)
-        fields.integer("max_logprobs", -1)
-        fields.real("gpu_memory_utilization", 0, 1, above_low=True, optional=True)
-        fields.real("step_timeout", 0, 1e6, above_low=True, optional=True)
-        fields.real("swap_space", 0, 1 << 20)
+        check_options(EngineArgs, fields)
+        SpeculativeConfig.parse(self.speculative_config)

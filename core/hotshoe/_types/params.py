@@ -1,33 +1,15 @@
-"""Per-request options, with vLLM's names. Whatever depends on the model is checked when a request is admitted."""
+"""The options of one request, with vLLM's names. Whatever depends on the model is checked on admission."""
 
 import copy
 import enum
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.errors import InvalidRequestError
-from hotshoe._util.validation import Fields, is_integer, is_real, refusing
-
-_MOST_SAMPLES = 16384
-_MOST_BIAS = 100
-
-# vLLM's options that Hotshoe lacks, each with the values besides None at which it would do nothing.
-UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
-    "bad_words": (),
-    "best_of": (1,),
-    "extra_args": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "logits_processors": (),
-    "logprob_token_ids": (),
-    "response_format": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
+from hotshoe._types.options import Integer, Real, Strings, Switch, Text, TokenBiases, TokenIds, check_options, option
+from hotshoe._util.validation import Fields, refusing
 
 
 class RequestOutputKind(enum.Enum):
@@ -41,12 +23,6 @@ class RequestOutputKind(enum.Enum):
     """Everything, once, at the end."""
 
 
-_UNSUPPORTED_STRUCTURE: dict[str, tuple[Any, ...]] = {
-    "backend": ("auto", "guidance"),
-    "disable_additional_properties": (False,),
-    "disable_fallback": (False, True),
-    "structural_tag": (),
-}
 _STRUCTURES = ("json", "regex", "choice", "grammar", "json_object")
 
 
@@ -54,7 +30,7 @@ def _structure_error(message: str, name: str) -> InvalidRequestError:
     return InvalidRequestError(f"structured_outputs: {message}", f"structured_outputs.{name}")
 
 
-@refusing(_UNSUPPORTED_STRUCTURE, _structure_error)
+@refusing(vllm_compat.STRUCTURED_OUTPUTS_PARAMS, _structure_error)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """The form that a text must have. Give exactly one of the first five; docs/structured-output.md describes them."""
@@ -85,68 +61,74 @@ class StructuredOutputsParams:
         return [name for name in _STRUCTURES if getattr(self, name) not in (None, False)]
 
 
-@refusing(UNSUPPORTED_SAMPLING, InvalidRequestError)
+@refusing(vllm_compat.SAMPLING_PARAMS, InvalidRequestError)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/python-api.md describes each field."""
 
-    n: int = 1
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    detokenize: bool = True
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
+    n: int = option(1, Integer(1, 16384), "Samples per prompt. More than one implies --json.", flag="report")
+    presence_penalty: float = option(0.0, Real(-2, 2), "Subtracted from tokens already generated.", server_default=True)
+    frequency_penalty: float = option(
+        0.0, Real(-2, 2), "Subtracted for each time a token was generated.", server_default=True
+    )
+    repetition_penalty: float = option(
+        1.0, Real(1e-6, 1e6), "Above 1 discourages tokens of the prompt and the output.", server_default=True
+    )
+    temperature: float = option(1.0, Real(0, 2), "0 is greedy.", server_default=True)
+    top_p: float = option(
+        1.0,
+        Real(0, 1, above_low=True),
+        "Keep the likeliest tokens that add up to this probability.",
+        server_default=True,
+    )
+    top_k: int = option(0, Integer(-1), "Keep this many of the likeliest tokens.", server_default=True)
+    min_p: float = option(
+        0.0, Real(0, 1), "Keep tokens at least this likely, relative to the likeliest.", server_default=True
+    )
+    seed: int | None = option(None, Integer(-(2**63), 2**63 - 1), "Makes sampling repeatable.")
+    stop: str | Sequence[str] | None = option(
+        None, Strings(non_empty=True), "Stop at this text. May be given several times."
+    )
+    stop_token_ids: Sequence[int] | None = option(None, TokenIds(), "Stop at these tokens.", flag=None)
+    ignore_eos: bool = option(False, Switch(), "Go on past the model's end of text.")
+    max_tokens: int | None = option(16, Integer(0), "The most tokens to generate.", server_default=True)
+    min_tokens: int = option(0, Integer(0), "Do not stop before this many.")
+    # Chat and completion requests each have a `logprobs` of their own.
+    logprobs: int | None = option(
+        None,
+        Integer(-1),
+        "Report each token's logprob and this many alternatives. Implies --json.",
+        flag="report",
+        in_requests=False,
+    )
+    prompt_logprobs: int | None = option(
+        None, Integer(-1), "The same for the prompt's tokens. Implies --json.", flag="report"
+    )
+    detokenize: bool = option(True, Switch(), "Give text as well as token ids.", flag=None, in_requests=False)
+    skip_special_tokens: bool = option(True, Switch(), "Leave special tokens out of the text.", flag=None)
+    spaces_between_special_tokens: bool = option(True, Switch(), "Put spaces between special tokens.", flag=None)
+    include_stop_str_in_output: bool = option(False, Switch(), "Keep the stop string in the text.", flag=None)
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    logit_bias: Mapping[int, float] | None = None
-    allowed_token_ids: Sequence[int] | None = None
+    logit_bias: Mapping[int, float] | None = option(None, TokenBiases(100), "Added to these tokens' logits.", flag=None)
+    allowed_token_ids: Sequence[int] | None = option(None, TokenIds(), "Sample only from these tokens.", flag=None)
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
     """The older name of `structured_outputs`, to which its value moves."""
 
     def __post_init__(self) -> None:
         fields = Fields(self, InvalidRequestError)
-        fields.integer("n", 1, _MOST_SAMPLES)
-        fields.real("presence_penalty", -2, 2)
-        fields.real("frequency_penalty", -2, 2)
-        fields.real("repetition_penalty", 1e-6, 1e6)
-        fields.real("temperature", 0, 2)
-        fields.real("top_p", 0, 1, above_low=True)
-        fields.integer("top_k", -1)
-        fields.real("min_p", 0, 1)
-        fields.integer("seed", -(2**63), 2**63 - 1, optional=True)
-        fields.integer("max_tokens", 0, optional=True)
+        check_options(SamplingParams, fields)
         fields.integer("min_tokens", 0, self.max_tokens)
-        fields.integer("logprobs", -1, optional=True)
-        fields.integer("prompt_logprobs", -1, optional=True)
-        fields.flag("ignore_eos", "detokenize", "skip_special_tokens", "spaces_between_special_tokens")
-        fields.flag("include_stop_str_in_output")
         fields.instance("output_kind", RequestOutputKind, "a RequestOutputKind")
         if self.seed == -1:
             self.seed = None
 
-        self.stop = _stop_strings(fields, self.stop)
+        self.stop = self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings need text, so they cannot go with detokenize=False", "stop")
-        self.stop_token_ids = _token_ids(fields, "stop_token_ids", self.stop_token_ids) or []
-        self.allowed_token_ids = _token_ids(fields, "allowed_token_ids", self.allowed_token_ids)
         if self.allowed_token_ids == []:
             raise fields.refuse("allowed_token_ids", "None or at least one token id", [])
-        if self.logit_bias is not None:
-            self.logit_bias = _logit_bias(fields, self.logit_bias)
         if self.guided_decoding is not None:
             if self.structured_outputs is not None:
                 raise InvalidRequestError("give structured_outputs or guided_decoding, not both", "guided_decoding")
@@ -160,36 +142,19 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
-@refusing({"normalize": (), "task": ("embed", "classify", "score")}, InvalidRequestError)
+@refusing(vllm_compat.POOLING_PARAMS, InvalidRequestError)
 @dataclass(kw_only=True)
 class PoolingParams:
     """How to embed, classify or score. docs/python-api.md describes each field."""
 
-    use_activation: bool | None = None
-    dimensions: int | None = None
-    prompt_name: str | None = None
+    use_activation: bool | None = option(None, Switch(), "Normalise to unit length. Default: as the model declares.")
+    dimensions: int | None = option(None, Integer(1), "Shorten the embeddings of a Matryoshka model.")
+    prompt_name: str | None = option(
+        None, Text(), "Put one of the model's own prompts, such as query, before each text."
+    )
 
     def __post_init__(self) -> None:
-        fields = Fields(self, InvalidRequestError)
-        fields.flag("use_activation", optional=True)
-        fields.integer("dimensions", 1, optional=True)
-        fields.instance("prompt_name", str, "a string", optional=True)
-
-
-def _stop_strings(fields: Fields, stop: object) -> list[str]:
-    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
-    if not isinstance(strings, list | tuple | set) or not all(isinstance(each, str) and each for each in strings):
-        raise fields.refuse("stop", "a non-empty string or a list of them", stop)
-    return list(strings)
-
-
-def _token_ids(fields: Fields, name: str, ids: object) -> list[int] | None:
-    if ids is None:
-        return None
-    listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes | Mapping) else None
-    if listed is None or not all(is_integer(each) and each >= 0 for each in listed):
-        raise fields.refuse(name, "a list of token ids", ids)
-    return [int(each) for each in listed]
+        check_options(PoolingParams, Fields(self, InvalidRequestError))
 
 
 def _structure(fields: Fields, name: str, given: object) -> StructuredOutputsParams:
@@ -199,18 +164,3 @@ def _structure(fields: Fields, name: str, given: object) -> StructuredOutputsPar
     if isinstance(given, Mapping) and all(isinstance(key, str) for key in given):
         return StructuredOutputsParams(**given)
     raise fields.refuse(name, "a StructuredOutputsParams", given)
-
-
-def _logit_bias(fields: Fields, biases: object) -> dict[int, float]:
-    if not isinstance(biases, Mapping):
-        raise fields.refuse("logit_bias", "a mapping from token id to bias", biases)
-    checked = {}
-    for key, bias in biases.items():
-        # JSON has only string keys.
-        token_id = int(key) if isinstance(key, str) and re.fullmatch(r"[0-9]{1,18}", key) else key
-        if not is_integer(token_id) or token_id < 0:
-            raise fields.refuse("logit_bias", "keyed by token ids", key)
-        if not is_real(bias):
-            raise fields.refuse("logit_bias", "a mapping to numbers", bias)
-        checked[int(token_id)] = float(max(-_MOST_BIAS, min(_MOST_BIAS, bias)))
-    return checked

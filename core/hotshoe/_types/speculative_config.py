@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.errors import ConfigurationError
 from hotshoe._util.validation import Fields, refusing
 
@@ -11,22 +12,16 @@ _MOST_TOKENS = 63
 _LONGEST_LOOKUP = 64
 _DEFAULT_LOOKUP = (2, 5)
 
-# vLLM's keys that Hotshoe lacks, each with the values besides None at which it would do nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "disable_by_batch_size": (),
-    "draft_tensor_parallel_size": (1,),
-    "model": ("ngram", "[ngram]"),
-    "speculative_token_tree": (),
-}
-
 
 def _error(message: str, key: str) -> ConfigurationError:
     return ConfigurationError(f"speculative_config: {message}")
 
 
-@refusing(_UNSUPPORTED, _error)
+@refusing(vllm_compat.SPECULATIVE_CONFIG, _error)
 @dataclass(kw_only=True)
 class SpeculativeConfig:
+    """How tokens are drafted. docs/speculation.md describes each key."""
+
     method: str = "ngram"
     num_speculative_tokens: int = 5
     prompt_lookup_min: int = _DEFAULT_LOOKUP[0]

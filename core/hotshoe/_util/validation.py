@@ -12,6 +12,8 @@ from hotshoe._types.errors import HotshoeError
 
 ClassT = TypeVar("ClassT", bound=type)
 MakeError = Callable[[str, str], HotshoeError]
+Unsupported = Mapping[str, tuple[Any, ...]]
+"""Options that are refused, each with the values at which it would do nothing."""
 
 
 class Fields:
@@ -21,11 +23,14 @@ class Fields:
         self._owner = owner
         self._error = error
 
+    def value(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
     def refuse(self, name: str, expected: str, value: object) -> HotshoeError:
         return self._error(f"{name} must be {expected}, not {reprlib.repr(value)}", name)
 
     def integer(self, name: str, low: int, high: int | None = None, *, optional: bool = False) -> None:
-        value = getattr(self._owner, name)
+        value = self.value(name)
         if value is None and optional:
             return
         if not is_integer(value) or value < low or (high is not None and value > high):
@@ -34,7 +39,7 @@ class Fields:
         self.store(name, int(value))
 
     def real(self, name: str, low: float, high: float, *, above_low: bool = False, optional: bool = False) -> None:
-        value = getattr(self._owner, name)
+        value = self.value(name)
         if value is None and optional:
             return
         if not is_real(value) or not low <= value <= high or (above_low and value == low):
@@ -47,14 +52,14 @@ class Fields:
             self.instance(name, bool, "True or False", optional=optional)
 
     def instance(self, name: str, kind: Any, expected: str, *, optional: bool = False) -> None:
-        value = getattr(self._owner, name)
+        value = self.value(name)
         if not isinstance(value, kind) and not (optional and value is None):
             raise self.refuse(name, expected, value)
 
-    def choice(self, name: str, choices: Collection[str | None]) -> None:
-        value = getattr(self._owner, name)
-        if not isinstance(value, str | None) or value not in choices:
-            raise self.refuse(name, f"one of {', '.join(choice for choice in choices if choice)}", value)
+    def choice(self, name: str, choices: Collection[str]) -> None:
+        value = self.value(name)
+        if not isinstance(value, str) or value not in choices:
+            raise self.refuse(name, f"one of {', '.join(choices)}", value)
 
     def store(self, name: str, value: object) -> None:
         object.__setattr__(self._owner, name, value)
@@ -65,13 +70,13 @@ def is_integer(value: object) -> bool:
 
 
 def is_real(value: Any) -> bool:
-    return is_integer(value) or (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
-    )
+    if is_integer(value):  # which may be too large for isnan
+        return True
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
 
 
 def refuse_options(
-    given: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, tuple[Any, ...]], error: MakeError
+    given: Mapping[str, Any], known: Collection[str], unsupported: Unsupported, error: MakeError
 ) -> None:
     """Refuse each keyword outside `known` by name, unless it is None, empty, or idle by `unsupported`."""
     for name, value in given.items():
@@ -79,21 +84,25 @@ def refuse_options(
             continue
         if name not in unsupported:
             raise error(f"there is no option {name!r}{did_you_mean(name, known)}", name)
-        if not _does_nothing(value, unsupported[name]):
+        if not does_nothing(value, unsupported[name]):
             raise error(f"{name}={reprlib.repr(value)} is not supported", name)
 
 
-def _does_nothing(value: object, idle: tuple[Any, ...]) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(not isinstance(value, dict) and _does_nothing(each, idle) for each in value)
+def does_nothing(value: object, idle: tuple[Any, ...]) -> bool:
+    """Say whether a refused option's value is None, empty or one of `idle`. A list has a value for each prompt."""
+    if isinstance(value, dict):
+        return not value
+    if isinstance(value, list | tuple):
+        return all(does_nothing(each, idle) for each in value)
     return value is None or (isinstance(value, str | int | float) and value in idle)
 
 
-def refusing(unsupported: Mapping[str, tuple[Any, ...]], error: MakeError) -> Callable[[ClassT], ClassT]:
+def refusing(unsupported: Unsupported, error: MakeError) -> Callable[[ClassT], ClassT]:
     """Make a dataclass's constructor apply `refuse_options`."""
 
     def decorate(cls: Any) -> Any:
-        construct, known = cls.__init__, tuple(cls.__dataclass_fields__)
+        construct = cls.__init__
+        known = tuple(cls.__dataclass_fields__)
 
         @functools.wraps(construct)
         def checked(self: object, /, *args: Any, **given: Any) -> None:

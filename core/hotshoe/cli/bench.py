@@ -12,6 +12,7 @@ import typer
 from hotshoe._types.errors import ConfigurationError, HotshoeError
 from hotshoe.cli import options
 from hotshoe.cli.bench_targets import ENDPOINTS, InProcess, OverHttp, Timing
+from hotshoe.cli.flags import with_flags
 
 # Words that every tokenizer has whole, so that a prompt of N words has about N tokens.
 _WORDS = (
@@ -27,7 +28,7 @@ _LATENCIES = {
 _ENGINE_FLAGS = options.TASK_FLAGS | options.ENGINE_FLAGS | options.GENERATION_FLAGS | options.POOLING_FLAGS
 
 
-@options.with_flags(engine=_ENGINE_FLAGS)
+@with_flags(engine=_ENGINE_FLAGS)
 def bench(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="The model to load or, with --url, to ask for.")

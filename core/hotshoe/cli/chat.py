@@ -11,6 +11,7 @@ import typer
 from hotshoe._types.errors import HotshoeError
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked
+from hotshoe.cli.flags import with_flags
 from hotshoe.cli.generation import check_flags, sampling_params, stream_text
 from hotshoe.cli.input_file import Item
 from hotshoe.engine.generation.request import GenerationRequest
@@ -18,7 +19,7 @@ from hotshoe.engine.generation.request import GenerationRequest
 _logger = logging.getLogger("hotshoe")
 
 
-@options.with_flags(sampling=options.SAMPLING_FLAGS, engine=options.ENGINE_FLAGS | options.GENERATION_FLAGS)
+@with_flags(sampling=options.SAMPLING_FLAGS, engine=options.ENGINE_FLAGS | options.GENERATION_FLAGS)
 def chat(
     model: options.Model,
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Reply to this and exit.")] = None,

@@ -7,10 +7,11 @@ from typing import Any
 
 import typer
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.errors import ConfigurationError, one_line
 from hotshoe._util.validation import did_you_mean
 from hotshoe.cli import vllm_flags
-from hotshoe.cli.options import Flag
+from hotshoe.cli.flags import Flag
 
 Values = dict[str, Any]
 
@@ -58,13 +59,17 @@ def _values(mapping: Mapping[Any, Any], flags: Mapping[str, Flag], where: str) -
     for key, value in mapping.items():
         spelt = vllm_flags.plain(str(key))
         if spelt.startswith("no_") and isinstance(value, bool):
-            spelt, value = spelt.removeprefix("no_"), not value
+            spelt = spelt.removeprefix("no_")
+            value = not value
         try:
             if spelt == "api_key" and value in (None, []):
                 raise ValueError("it is empty, which would leave the server open")
-            if spelt in names and value is not None:
-                values[names[spelt]] = _value(flags[names[spelt]], value)
-            elif spelt not in names and not vllm_flags.is_idle(spelt, value):
+            if spelt in names:
+                if value is not None:
+                    values[names[spelt]] = _value(flags[names[spelt]], value)
+            elif spelt in vllm_compat.ENGINE:
+                vllm_flags.refuse_unless_idle(spelt, value)
+            else:
                 raise ValueError(f"there is no such option{did_you_mean(spelt, names)}")
         except (typer.BadParameter, ValueError, TypeError) as error:
             raise ConfigurationError(f"{where}: {key}: {error}") from None
@@ -73,11 +78,23 @@ def _values(mapping: Mapping[Any, Any], flags: Mapping[str, Flag], where: str) -
 
 def _value(flag: Flag, value: Any) -> Any:
     if flag.kind == list[str]:
-        return [_value(Flag(str, ""), each) for each in (value if isinstance(value, list) else [value])]
-    if flag.kind is object and flag.parser:
-        return flag.parser(value if isinstance(value, str) else json.dumps(value))
-    if flag.kind is str and type(value) not in (str, int):
+        listed = value if isinstance(value, list) else [value]
+        return [_text(each) for each in listed]
+    if flag.kind is str:
+        return _text(value)
+    if flag.kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError(f"it must be true or false, not {value!r}")
+        return value
+    parse = flag.parser or flag.kind
+    if flag.kind is object:
+        return parse(value if isinstance(value, str) else json.dumps(value))
+    if type(value) not in (str, int, float):
+        raise ValueError(f"it must be a number, not {value!r}")
+    return parse(str(value))
+
+
+def _text(value: Any) -> str:
+    if type(value) not in (str, int):
         raise ValueError(f"it must be text, and YAML reads it as {value!r}; put it in quotes")
-    if isinstance(value, bool) != (flag.kind is bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"it must be {'true or false' if flag.kind is bool else 'a number'}, not {value!r}")
-    return value if flag.kind is bool else (flag.parser or flag.kind)(str(value))
+    return str(value)

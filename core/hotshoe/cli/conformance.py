@@ -8,13 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from hotshoe.cli import options
+from hotshoe.cli.flags import with_flags
 from hotshoe.conformance import CheckResult, run_checks
 from hotshoe.conformance._suite import open_subject
 
 _DEVICE_FLAGS = {name: options.ENGINE_FLAGS[name] for name in ("device", "additional_config")}
 
 
-@options.with_flags(chosen=_DEVICE_FLAGS)
+@with_flags(chosen=_DEVICE_FLAGS)
 def conformance(
     only: Annotated[str, typer.Option(metavar="PATTERN", help="Run only the checks that match, as in 'ops/*'.")] = "*",
     benchmark: Annotated[

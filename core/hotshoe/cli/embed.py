@@ -9,17 +9,12 @@ from hotshoe._types.errors import HotshoeError
 from hotshoe._types.params import PoolingParams
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked, run_in_order, write_json
+from hotshoe.cli.flags import flags_of, with_flags
 from hotshoe.cli.input_file import Item, read_items
 from hotshoe.engine.pooling.task import PoolingRequest
 
-_PARAM_FLAGS = {
-    "prompt_name": options.Flag(str, "Put one of the model's own prompts, such as query, before each text."),
-    "dimensions": options.Flag(int, "Shorten the embeddings of a Matryoshka model."),
-    "use_activation": options.Flag(bool, "Normalise to unit length. Default: as the model declares."),
-}
 
-
-@options.with_flags(pooling=_PARAM_FLAGS, engine=options.ENGINE_FLAGS | options.POOLING_FLAGS)
+@with_flags(pooling=flags_of(PoolingParams), engine=options.ENGINE_FLAGS | options.POOLING_FLAGS)
 def embed(
     model: options.Model,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts to embed.")] = None,

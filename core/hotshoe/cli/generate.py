@@ -5,27 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
+from hotshoe._types import vllm_compat
 from hotshoe._types.errors import HotshoeError, InvalidRequestError
-from hotshoe._types.params import UNSUPPORTED_SAMPLING, SamplingParams
+from hotshoe._types.params import SamplingParams
 from hotshoe.cli import options
 from hotshoe.cli.batch import checked, run_in_order, write_json
+from hotshoe.cli.flags import with_flags
 from hotshoe.cli.generation import check_flags, sampling_params, stream_text
 from hotshoe.cli.input_file import Item, read_items
 from hotshoe.engine.generation.request import GenerationRequest
 
 _DEFAULT_MAX_TOKENS = 256
-_REPORT_FLAGS = {
-    "n": options.Flag(int, "Samples per prompt. More than one implies --json."),
-    "logprobs": options.Flag(int, "Report each token's logprob and this many alternatives. Implies --json."),
-    "prompt_logprobs": options.Flag(int, "The same for the prompt's tokens. Implies --json."),
-}
-_LINE_PARAMS = [field.name for field in fields(SamplingParams) if field.name != "output_kind"] + list(
-    UNSUPPORTED_SAMPLING
-)
+_LINE_PARAMS = {*(field.name for field in fields(SamplingParams)), *vllm_compat.SAMPLING_PARAMS} - {"output_kind"}
 
 
-@options.with_flags(
-    sampling=options.SAMPLING_FLAGS | _REPORT_FLAGS, engine=options.ENGINE_FLAGS | options.GENERATION_FLAGS
+@with_flags(
+    sampling=options.SAMPLING_FLAGS | options.REPORT_FLAGS, engine=options.ENGINE_FLAGS | options.GENERATION_FLAGS
 )
 def generate(
     model: options.Model,

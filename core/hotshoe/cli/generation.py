@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from hotshoe._api.request_factory import RequestFactory
@@ -12,7 +13,7 @@ from hotshoe.engine.generation.request import GenerationRequest
 
 def check_flags(sampling: Mapping[str, Any]) -> SamplingParams:
     """Check the sampling flags alone, so that a slip does not cost the wait for the model."""
-    return SamplingParams(**{"max_tokens": None, **sampling})
+    return replace(SamplingParams(max_tokens=None), **sampling)
 
 
 def sampling_params(calls: RequestFactory, given: Mapping[str, Any], max_tokens: int | None) -> SamplingParams:

@@ -11,6 +11,7 @@ import typer
 from hotshoe._discovery import Plugins
 from hotshoe._types.errors import ConfigurationError, InsufficientMemoryError
 from hotshoe.cli import options
+from hotshoe.cli.flags import parse_size, with_flags
 from hotshoe.engine.memory.plan import DoesNotFitError, MemoryPlan
 from hotshoe.plugin import DeviceMemory
 
@@ -22,14 +23,14 @@ _ESTIMATE = "This is an estimate: no safetensors headers could be read, so the w
 _DeviceMemory = Annotated[
     int | None,
     typer.Option(
-        parser=options.parse_size,
+        parser=parse_size,
         metavar="SIZE",
         help="Plan for devices with this much free memory, such as 16GiB. They need not be here.",
     ),
 ]
 
 
-@options.with_flags(engine={**options.ENGINE_FLAGS, **options.GENERATION_FLAGS})
+@with_flags(engine={**options.ENGINE_FLAGS, **options.GENERATION_FLAGS})
 def plan(
     model: options.Model,
     device_memory: _DeviceMemory = None,

@@ -10,42 +10,16 @@ import typer
 
 from hotshoe._types.errors import ConfigurationError
 from hotshoe.cli import config_file, options, vllm_flags
-from hotshoe.cli.options import Flag
+from hotshoe.cli.flags import Flag, flags_of, with_flags
 from hotshoe.server.settings import ModelSettings, ServerSettings
 
 _logger = logging.getLogger("hotshoe")
 
 _SERVER_FLAGS = {
-    "host": Flag(str, "The address to listen on. Default: 127.0.0.1, or every interface in Kubernetes."),
-    "port": Flag(int, "Default: 8000."),
-    "uds": Flag(str, "Listen on this Unix socket instead."),
-    "api_key": Flag(list[str], "Require one of these bearer tokens. Default: HOTSHOE_API_KEY."),
-    "root_path": Flag(str, "The prefix under which a proxy mounts the server."),
-    "allowed_origins": Flag(list[str], "Let web pages from these origins call the server. Default: none."),
-    "ssl_certfile": Flag(str, "Serve HTTPS with this certificate."),
-    "ssl_keyfile": Flag(str, "The certificate's key."),
-    "shutdown_timeout": Flag(float, "Seconds that running requests get after SIGTERM. Default: 25."),
-    "max_body_bytes": options.size_flag("The largest request. Default: 32MiB."),
-    "allowed_media_domains": Flag(list[str], "Fetch images from these hosts. Default: none."),
-    "enable_request_id_headers": Flag(bool, "Put X-Request-Id on every reply."),
-    "enable_log_requests": Flag(bool, "Log each request's body, prompts included."),
+    **flags_of(ServerSettings),
     "disable_log_requests": Flag(bool, "The default, in its older spelling."),
-    "disable_log_stats": Flag(bool, "Do not log the throughput every 10 s."),
-    "disable_uvicorn_access_log": Flag(bool, "Do not log a line for each request."),
-    "uvicorn_log_level": Flag(str, "Default: info."),
 }
-_MODEL_FLAGS = {
-    "served_model_name": Flag(list[str], "The names that the model answers to. Default: MODEL."),
-    "max_num_queued_reqs": options.size_flag("Answer 503 past this many sequences under way. Default: 4096."),
-    "max_num_queued_tokens": options.size_flag("Answer 503 past this many prompt tokens waiting. Default: 4M."),
-    "max_buffered_tokens": options.size_flag("End a stream that falls this far behind. Default: 64K."),
-    "override_generation_config": options.object_flag("Sampling defaults that replace the model's."),
-    "default_chat_template_kwargs": options.object_flag("Variables for the chat template."),
-    "trust_request_chat_template": Flag(bool, "Let a request bring its own chat template."),
-    "enable_auto_tool_choice": Flag(bool, "Let the model choose to call tools. Default: if its style is known."),
-    "tool_call_parser": Flag(str, "hermes or llama3_json. Default: as the chat template shows."),
-    "enable_prompt_tokens_details": Flag(bool, "Report cached tokens in usage."),
-}
+_MODEL_FLAGS = flags_of(ModelSettings)
 _ENGINE_FLAGS = {
     "model": Flag(str, "MODEL, as a flag."),
     **options.TASK_FLAGS,
@@ -63,7 +37,7 @@ class ServeCommand(typer.core.TyperCommand):
         return super().parse_args(ctx, vllm_flags.translate(args, _FLAGS))
 
 
-@options.with_flags(given=_FLAGS)
+@with_flags(given=_FLAGS)
 def serve(
     name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A model on the hub, or a folder.")] = None,
     config: Annotated[
@@ -97,12 +71,14 @@ def _read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[Serve
         server["enable_log_requests"] = False
     if keys := [os.environ[name] for name in _KEY_VARIABLES if name in os.environ]:
         server.setdefault("api_key", keys[:1])
-    return ServerSettings(**server), [_model_settings(shared | entry) for entry in entries or [{}]]
+    models = [shared | entry for entry in entries] or [shared]
+    return ServerSettings(**server), [_model_settings(values) for values in models]
 
 
 def _model_settings(values: Mapping[str, Any]) -> ModelSettings:
     engine = _subset(values, _ENGINE_FLAGS)
-    return ModelSettings(engine=options.engine_args(engine.pop("model"), engine), **_subset(values, _MODEL_FLAGS))
+    model = engine.pop("model")
+    return ModelSettings(engine=options.engine_args(model, engine), **_subset(values, _MODEL_FLAGS))
 
 
 def _subset(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:

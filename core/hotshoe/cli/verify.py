@@ -8,11 +8,12 @@ import typer
 
 from hotshoe._discovery import Plugins
 from hotshoe.cli import options
+from hotshoe.cli.flags import with_flags
 
 _PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest to look for its 3 cubs."
 
 
-@options.with_flags(engine=options.ENGINE_FLAGS)
+@with_flags(engine=options.ENGINE_FLAGS)
 def verify(
     model: options.Model,
     prompt: Annotated[str, typer.Option(help="The text to run, such as one that fails.", show_default=False)] = _PROMPT,

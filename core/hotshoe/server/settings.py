@@ -1,25 +1,32 @@
-"""What the operator decides. Each field is the flag of the same name; docs/serving.md describes them."""
+"""The server's settings. Each option is the `serve` flag of the same name; docs/serving.md describes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types import vllm_compat
+from hotshoe._types.engine_args import EngineArgs, configuration_error
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
+from hotshoe._types.options import (
+    Choice,
+    Integer,
+    JsonObject,
+    Real,
+    Size,
+    Strings,
+    Switch,
+    Text,
+    TextOrPath,
+    check_options,
+    option,
+    options_of,
+)
 from hotshoe._types.params import SamplingParams
 from hotshoe._util.validation import Fields
 from hotshoe.text.tool_calls import STYLES
 
-_GENERATION_DEFAULTS = (
-    *("temperature", "top_p", "top_k", "min_p", "max_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-
-
-def _fields(settings: object) -> Fields:
-    return Fields(settings, lambda message, name: ConfigurationError(message))
 
 
 def _check_certificate(certificate: str, key: str | None) -> None:
@@ -33,29 +40,32 @@ def _check_certificate(certificate: str, key: str | None) -> None:
 
 @dataclass(kw_only=True)
 class ServerSettings:
-    host: str | None = None
-    port: int = 8000
-    uds: str | None = None
-    api_key: Sequence[str] = ()
-    root_path: str = ""
-    allowed_origins: Sequence[str] = ()
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    shutdown_timeout: float = 25
-    max_body_bytes: int = 32 << 20
-    allowed_media_domains: Sequence[str] = ()
-    enable_request_id_headers: bool = False
-    enable_log_requests: bool = False
-    disable_log_stats: bool = False
-    disable_uvicorn_access_log: bool = False
-    uvicorn_log_level: str = "info"
+    """The settings of the whole server."""
+
+    host: str | None = option(
+        None, Text(), "The address to listen on. Default: 127.0.0.1, or every interface in Kubernetes."
+    )
+    port: int = option(8000, Integer(0, 65535), "The port to listen on.")
+    uds: str | None = option(None, TextOrPath(), "Listen on this Unix socket instead.")
+    api_key: Sequence[str] = option((), Strings(), "Require one of these bearer tokens. Default: HOTSHOE_API_KEY.")
+    root_path: str = option("", Text(), "The prefix under which a proxy mounts the server.")
+    allowed_origins: Sequence[str] = option(
+        (), Strings(), "Let web pages from these origins call the server. Default: none."
+    )
+    ssl_certfile: str | None = option(None, TextOrPath(), "Serve HTTPS with this certificate.")
+    ssl_keyfile: str | None = option(None, TextOrPath(), "The certificate's key.")
+    shutdown_timeout: float = option(25, Real(0, 1e6), "Seconds that running requests get after SIGTERM.")
+    max_body_bytes: int = option(32 << 20, Size(1), "The largest request.")
+    allowed_media_domains: Sequence[str] = option((), Strings(), "Fetch images from these hosts. Default: none.")
+    enable_request_id_headers: bool = option(False, Switch(), "Put X-Request-Id on every reply.")
+    enable_log_requests: bool = option(False, Switch(), "Log each request's body, prompts included.")
+    disable_log_stats: bool = option(False, Switch(), "Do not log the throughput every 10 s.")
+    disable_uvicorn_access_log: bool = option(False, Switch(), "Do not log a line for each request.")
+    uvicorn_log_level: str = option("info", Choice(*_LOG_LEVELS), "How much the HTTP server logs.")
 
     def __post_init__(self) -> None:
-        fields = _fields(self)
-        fields.integer("port", 0, 65535)
-        fields.integer("max_body_bytes", 1)
-        fields.real("shutdown_timeout", 0, 1e6)
-        fields.choice("uvicorn_log_level", _LOG_LEVELS)
+        fields = Fields(self, configuration_error)
+        check_options(ServerSettings, fields)
         if not all(key.strip() for key in self.api_key):
             raise ConfigurationError("an API key is empty; is the variable or secret behind it set?")
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -72,32 +82,41 @@ class ServerSettings:
 
 @dataclass(kw_only=True)
 class ModelSettings:
+    """The settings of one served model."""
+
     engine: EngineArgs
-    served_model_name: Sequence[str] = ()
-    max_num_queued_reqs: int = 4096
-    max_num_queued_tokens: int = 1 << 22
-    max_buffered_tokens: int = 1 << 16
-    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    trust_request_chat_template: bool = False
-    enable_auto_tool_choice: bool | None = None
-    tool_call_parser: str | None = None
-    enable_prompt_tokens_details: bool = False
+    served_model_name: Sequence[str] = option((), Strings(), "The names that the model answers to. Default: MODEL.")
+    max_num_queued_reqs: int = option(4096, Size(1), "Answer 503 past this many sequences under way.")
+    max_num_queued_tokens: int = option(1 << 22, Size(1), "Answer 503 past this many prompt tokens waiting.")
+    max_buffered_tokens: int = option(1 << 16, Size(1), "End a stream that falls this far behind.")
+    override_generation_config: Mapping[str, Any] = option(
+        {}, JsonObject(), "Sampling defaults that replace the model's."
+    )
+    default_chat_template_kwargs: Mapping[str, Any] = option({}, JsonObject(), "Variables for the chat template.")
+    trust_request_chat_template: bool = option(False, Switch(), "Let a request bring its own chat template.")
+    enable_auto_tool_choice: bool | None = option(
+        None, Switch(), "Let the model choose to call tools. Default: if its style is known."
+    )
+    tool_call_parser: str | None = option(
+        None, Choice(*STYLES), "How the model writes tool calls, if its chat template does not show that."
+    )
+    enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
 
     def __post_init__(self) -> None:
-        fields = _fields(self)
+        fields = Fields(self, configuration_error)
+        check_options(ModelSettings, fields)
         self.served_model_name = self.served_model_name or [self.engine.model]
-        for name in ("max_num_queued_reqs", "max_num_queued_tokens", "max_buffered_tokens"):
-            fields.integer(name, 1)
-        fields.choice("tool_call_parser", (None, *STYLES))
-        overrides = self.override_generation_config.items()
-        self.override_generation_config = {"max_tokens" if k == "max_new_tokens" else k: v for k, v in overrides}
-        if unknown := self.override_generation_config.keys() - _GENERATION_DEFAULTS:
-            raise fields.refuse(
-                "override_generation_config", f"some of {', '.join(_GENERATION_DEFAULTS)}", min(unknown)
-            )
-        fields_to_try: dict[str, Any] = {"max_tokens": None, **self.override_generation_config}
-        try:
-            SamplingParams(**fields_to_try)
-        except InvalidRequestError as error:
-            raise ConfigurationError(f"override_generation_config: {error}") from None
+        self.override_generation_config = _sampling_defaults(fields, self.override_generation_config)
+
+
+def _sampling_defaults(fields: Fields, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `override_generation_config`, and return it under the names that `SamplingParams` has."""
+    defaults = {vllm_compat.GENERATION_CONFIG_NAMES.get(name, name): value for name, value in given.items()}
+    allowed = [name for name, declared in options_of(SamplingParams).items() if declared.server_default]
+    if unknown := defaults.keys() - allowed:
+        raise fields.refuse("override_generation_config", f"some of {', '.join(allowed)}", min(unknown))
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise ConfigurationError(f"override_generation_config: {error}") from None
+    return defaults

@@ -1,11 +1,14 @@
-"""The shapes of requests. Ranges, and whatever depends on the model, are checked by the engine's intake."""
+"""The shapes of requests. Ranges, and whatever depends on the model, are checked by the engine."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model
 from pydantic_core import PydanticCustomError
 
+from hotshoe._types import options, vllm_compat
+from hotshoe._types.params import SamplingParams
+from hotshoe._util.validation import Unsupported
 from hotshoe.server import limits
 
 BodyT = TypeVar("BodyT", bound="Body")
@@ -35,12 +38,10 @@ class Shape(BaseModel):
 
 
 class Body(Shape):
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "cache_salt": (),
-        "mm_processor_kwargs": (),
-        "priority": (0,),
-    }
-    """OpenAI's and vLLM's fields that Hotshoe lacks, each with the values besides null at which it does nothing."""
+    """The fields that every request has."""
+
+    lacking: ClassVar[Unsupported] = vllm_compat.BODY
+    """OpenAI's and vLLM's fields that are refused."""
 
     model: str | None = None
     request_id: Annotated[str, Field(max_length=limits.REQUEST_ID_CHARACTERS)] | None = None
@@ -97,42 +98,51 @@ class ResponseFormat(Shape):
     json_schema: JsonSchema | None = None
 
 
-class Sampled(Body):
-    """Fields that go to `SamplingParams` as they are."""
+def _sampling_field(name: str, kind: options.Kind) -> Any:
+    """Return the type of a sampling option's field, within the server's limits on size."""
+    if name == "n":
+        return Annotated[Whole, Field(le=limits.SAMPLES)]
+    match kind:
+        case options.Integer():
+            return Whole
+        case options.Real():
+            return Real
+        case options.Switch():
+            return bool
+        case options.Text():
+            return str
+        case options.Strings():
+            return Stop | Annotated[list[Stop], Field(fail_fast=True, max_length=limits.STOP_STRINGS)]
+        case options.TokenIds():
+            return ListedIds
+        case options.JsonObject():
+            return Annotated[Object, Field(max_length=limits.TOKEN_IDS_LISTED)]
+    raise TypeError(f"{name} cannot be a request field; declare it with in_requests=False")
 
-    n: Annotated[Whole, Field(le=limits.SAMPLES)] | None = None
-    max_tokens: Whole | None = None
-    min_tokens: Whole | None = None
-    temperature: Real | None = None
-    top_p: Real | None = None
-    top_k: Whole | None = None
-    min_p: Real | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    repetition_penalty: Real | None = None
-    seed: Whole | None = None
-    stop: Stop | Annotated[list[Stop], Field(fail_fast=True, max_length=limits.STOP_STRINGS)] | None = None
-    stop_token_ids: ListedIds | None = None
-    allowed_token_ids: ListedIds | None = None
-    logit_bias: Annotated[Object, Field(max_length=limits.TOKEN_IDS_LISTED)] | None = None
-    prompt_logprobs: Whole | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool | None = None
+
+SAMPLING_FIELDS: Mapping[str, Any] = {
+    name: (_sampling_field(name, declared.kind) | None, None)
+    for name, declared in options.options_of(SamplingParams).items()
+    if declared.in_requests
+}
+"""The fields that go to `SamplingParams` as they are, each with its type and default."""
+
+if TYPE_CHECKING:
+
+    class Sampled(Body):
+        """A body with `SAMPLING_FIELDS`. A type checker needs to be told of those that routes read by name."""
+
+        n: int | None = None
+        max_tokens: int | None = None
+        min_tokens: int | None = None
+        prompt_logprobs: int | None = None
+
+else:
+    Sampled = create_model("Sampled", __base__=Body, **SAMPLING_FIELDS)
 
 
 class GenerationBody(Sampled):
-    lacking = {
-        **Body.lacking,
-        **dict.fromkeys(["bad_words", "kv_transfer_params", "logits_processors", "logprob_token_ids"], ()),
-        **dict.fromkeys(["guided_whitespace_pattern", "repetition_detection", "structural_tag", "vllm_xargs"], ()),
-        "best_of": (1,),
-        "guided_decoding_backend": ("auto", "guidance"),
-        "length_penalty": (1,),
-        "truncation_side": ("left",),
-        "use_beam_search": (False,),
-    }
+    lacking = vllm_compat.GENERATION_BODY
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -150,23 +160,14 @@ class GenerationBody(Sampled):
 
 
 class CompletionBody(GenerationBody):
-    lacking = {**GenerationBody.lacking, "prompt_embeds": (), "suffix": ("",)}
+    lacking = vllm_compat.COMPLETION_BODY
 
     prompt: Prompts
     logprobs: Whole | None = None
 
 
 class ChatBody(GenerationBody, Templated):
-    lacking = {
-        **GenerationBody.lacking,
-        **dict.fromkeys(["audio", "functions", "prediction", "thinking_token_budget", "web_search_options"], ()),
-        "function_call": ("none",),
-        "include_reasoning": (True,),
-        "modalities": ("text",),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
-        "verbosity": ("medium",),
-    }
+    lacking = vllm_compat.CHAT_BODY
 
     messages: Messages
     max_completion_tokens: Whole | None = None
@@ -178,7 +179,7 @@ class ChatBody(GenerationBody, Templated):
 
 
 class PoolingBody(Body):
-    lacking = {**Body.lacking, "messages": (), "normalize": (), "truncation_side": ("right",)}
+    lacking = vllm_compat.POOLING_BODY
 
     use_activation: bool | None = None
     add_special_tokens: bool | None = None
@@ -199,11 +200,7 @@ class EmbeddingBody(PoolingBody):
 
 
 class PairsBody(PoolingBody):
-    lacking = {
-        **PoolingBody.lacking,
-        **dict.fromkeys(["chat_template_kwargs", "instruction", "max_chunks_per_doc", "rank_fields"], ()),
-        **dict.fromkeys(["max_tokens_per_doc", "max_tokens_per_query"], (0,)),
-    }
+    lacking = vllm_compat.PAIRS_BODY
 
 
 class Document(Shape):
