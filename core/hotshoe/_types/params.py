@@ -64,7 +64,7 @@ class StructuredOutputsParams:
 @refusing(vllm_compat.SAMPLING_PARAMS, InvalidRequestError)
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to generate. docs/python-api.md describes each field."""
+    """The options of a generation request. docs/python-api.md describes each field."""
 
     n: int = option(1, Integer(1, 16384), "Samples per prompt. More than one implies --json.", flag="report")
     presence_penalty: float = option(0.0, Real(-2, 2), "Subtracted from tokens already generated.", server_default=True)
@@ -145,7 +145,7 @@ class SamplingParams:
 @refusing(vllm_compat.POOLING_PARAMS, InvalidRequestError)
 @dataclass(kw_only=True)
 class PoolingParams:
-    """How to embed, classify or score. docs/python-api.md describes each field."""
+    """The options of a request to embed, classify or score. docs/python-api.md describes each field."""
 
     use_activation: bool | None = option(None, Switch(), "Normalise to unit length. Default: as the model declares.")
     dimensions: int | None = option(None, Integer(1), "Shorten the embeddings of a Matryoshka model.")

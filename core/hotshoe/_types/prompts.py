@@ -10,10 +10,14 @@ class _WithImages(TypedDict, total=False):
 
 
 class TextPrompt(_WithImages):
+    """A prompt as text, with any images."""
+
     prompt: str
 
 
 class TokensPrompt(TypedDict):
+    """A prompt as token ids."""
+
     prompt_token_ids: Sequence[int]
 
 

@@ -20,7 +20,7 @@ def _error(message: str, key: str) -> ConfigurationError:
 @refusing(vllm_compat.SPECULATIVE_CONFIG, _error)
 @dataclass(kw_only=True)
 class SpeculativeConfig:
-    """How tokens are drafted. docs/speculation.md describes each key."""
+    """The options of speculative decoding. docs/speculation.md describes each key."""
 
     method: str = "ngram"
     num_speculative_tokens: int = 5

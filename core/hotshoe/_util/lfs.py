@@ -1,4 +1,4 @@
-"""A clone made without Git LFS has a few lines of text in place of each large file."""
+"""Detects Git LFS pointers: the few lines of text that a clone made without LFS has in place of a large file."""
 
 from pathlib import Path
 

@@ -13,4 +13,6 @@ def unclaimed_accelerator(claimed: Collection[str]) -> str | None:
     if device is None:
         return None
     name = "rocm" if device.type == "cuda" and torch.version.hip else device.type
-    return name if name in PACKAGES and name not in claimed and torch.accelerator.device_count() else None
+    if name not in PACKAGES or name in claimed:
+        return None
+    return name if torch.accelerator.device_count() else None

@@ -30,7 +30,7 @@ def checked(items: Sequence[Item], make: Callable[[Item], MadeT]) -> list[MadeT]
 def run_in_order(
     calls: RequestFactory, items: Sequence[Item], requests: Sequence[RequestT], write: Callable[[int, RequestT], None]
 ) -> None:
-    """A request that fails is written too. The first such failure is raised once all the others are done."""
+    """Run the requests and write each, failed or not. The first failure is raised once all the others are done."""
     written = 0
     with (
         # On a terminal the results themselves show the progress, and a bar would garble them.
@@ -46,7 +46,8 @@ def run_in_order(
     failures = [(item, request.error) for item, request in zip(items, requests, strict=True) if request.error]
     if failures:
         item, reason = failures[0]
-        raise item.error(reason + (f" ({len(failures) - 1} more failed)" if len(failures) > 1 else ""))
+        others = f" ({len(failures) - 1} more failed)" if len(failures) > 1 else ""
+        raise item.error(f"{reason}{others}")
 
 
 def write_json(value: Any) -> None:

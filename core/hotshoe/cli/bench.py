@@ -62,7 +62,8 @@ def bench(
     target.warm_up(warm_up, min(output_len, 4))
     start = time.perf_counter()
     timings = target.run(prompts, output_len, max_concurrency)
-    report = {"model": target.model, "concurrency": max_concurrency, **summarise(timings, time.perf_counter() - start)}
+    seconds = time.perf_counter() - start
+    report = {"model": target.model, "concurrency": max_concurrency, **summarise(timings, seconds)}
     print(json.dumps(report, indent=2) if as_json else _table(report))
     if errors := [timing.error for timing in timings if timing.error]:
         raise HotshoeError(f"{len(errors)} of {len(timings)} requests failed; the first: {errors[0]}")
@@ -70,7 +71,8 @@ def bench(
 
 def summarise(timings: Sequence[Timing], seconds: float) -> dict[str, Any]:
     done = [timing for timing in timings if not timing.error]
-    prompt_tokens, output_tokens = sum(t.prompt_tokens for t in done), sum(t.output_tokens for t in done)
+    prompt_tokens = sum(timing.prompt_tokens for timing in done)
+    output_tokens = sum(timing.output_tokens for timing in done)
     return {
         "requests": len(done),
         "failed": len(timings) - len(done),
@@ -94,7 +96,7 @@ def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
 
 
 def _table(report: dict[str, Any]) -> str:
-    generated = f", {report['output_tokens_per_second']} output tokens/s" * bool(report["output_tokens"])
+    generated = f", {report['output_tokens_per_second']} output tokens/s" if report["output_tokens"] else ""
     lines = [
         f"{report['model']}: {report['requests']} requests in {report['seconds']} s, {report['concurrency']} at a time",
         f"{report['requests_per_second']} requests/s, {report['prompt_tokens_per_second']} prompt tokens/s{generated}",

@@ -30,6 +30,8 @@ _SILENCE_SECONDS = 600
 
 @dataclass
 class Timing:
+    """The times and token counts of one request."""
+
     start: float = field(default_factory=time.perf_counter)
     end: float = 0
     arrivals: list[tuple[float, int]] = field(default_factory=list)
@@ -50,6 +52,8 @@ class Timing:
 
 
 class InProcess:
+    """A model loaded in this process."""
+
     def __init__(self, calls: RequestFactory) -> None:
         self.model = calls.runtime.name
         self._calls = calls
@@ -59,7 +63,8 @@ class InProcess:
             raise HotshoeError(error)
 
     def run(self, prompts: Sequence[str], new_tokens: int, clients: int) -> list[Timing]:
-        engine, unsent = self._calls.runtime.engine, deque(prompts)
+        engine = self._calls.runtime.engine
+        unsent = deque(prompts)
         running: dict[Request, Timing] = {}
         finished = []
         while unsent or running:
@@ -73,7 +78,8 @@ class InProcess:
                 if isinstance(request, GenerationRequest):
                     timing.note(len(request.samples[0].tokens) - timing.prompt_tokens)
                 if request.finished:
-                    timing.end, timing.error = time.perf_counter(), request.error
+                    timing.end = time.perf_counter()
+                    timing.error = request.error
                     finished.append(running.pop(request))
         return finished
 
@@ -91,6 +97,8 @@ class _RefusedError(HotshoeError):
 
 
 class OverHttp:
+    """An OpenAI-compatible server."""
+
     def __init__(self, url: str, endpoint: str, model: str | None, api_key: str | None) -> None:
         import httpx
 
@@ -145,7 +153,10 @@ class OverHttp:
             timing.prompt_tokens = (_checked(reply).json().get("usage") or {}).get("prompt_tokens", 0)
             return
         body: dict[str, Any] = {"model": self.model, "max_tokens": new_tokens, "temperature": 0, "stream": True}
-        body |= {"messages": [{"role": "user", "content": prompt}]} if self._endpoint == "chat" else {"prompt": prompt}
+        if self._endpoint == "chat":
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["prompt"] = prompt
         body["stream_options"] = {"include_usage": True}
         if self._beyond_openai:
             body["ignore_eos"] = body["stream_options"]["continuous_usage_stats"] = True
@@ -167,10 +178,11 @@ def _checked(reply: httpx.Response) -> httpx.Response:
 
 
 def _read_chunk(chunk: dict[str, Any], timing: Timing) -> bool:
-    """Return whether it ends the text."""
+    """Note a streamed chunk's tokens in `timing`, and return whether it ends the text."""
     if chunk.get("error"):
         raise HotshoeError(f"the stream failed: {json.dumps(chunk['error'])[:300]}")
-    usage, choice = chunk.get("usage") or {}, (chunk.get("choices") or [{}])[0]
+    usage = chunk.get("usage") or {}
+    choice = (chunk.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
     has_text = any([choice.get("text"), *(delta.get(key) for key in ("content", "reasoning", "reasoning_content"))])
     if choice and (has_text or usage):

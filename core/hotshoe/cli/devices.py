@@ -1,7 +1,7 @@
-"""`hotshoe devices`."""
+"""`hotshoe devices`: lists the device plugins."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -40,20 +40,22 @@ def devices(
         report = {"chosen": chosen.name if chosen else None, "error": str(failure) if failure else None}
         print(json.dumps({**report, "devices": rows}, indent=2))
     else:
-        table = [("DEVICE", "STATUS", "PACKAGE", "TESTED", "DETAIL")]
-        for each, row in zip(found, rows, strict=True):
-            status = "chosen" if row["chosen"] else "usable" if row["usable"] else "unusable"
-            table.append(
-                (
-                    each.name,
-                    status,
-                    each.package,
-                    _TESTED[each.spec.tested_on if each.spec else None],
-                    each.availability.detail,
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for line in table:
-            print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        _print_table(rows)
     if failure:
         raise failure
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    table = [("DEVICE", "STATUS", "PACKAGE", "TESTED", "DETAIL")]
+    for row in rows:
+        table.append((row["name"], _status(row), row["package"], _TESTED[row["tested_on"]], row["detail"]))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
+        print("  ".join(cells).rstrip())
+
+
+def _status(row: dict[str, Any]) -> str:
+    if row["chosen"]:
+        return "chosen"
+    return "usable" if row["usable"] else "unusable"

@@ -1,4 +1,4 @@
-"""`hotshoe embed`."""
+"""`hotshoe embed`: prints the embeddings of texts."""
 
 from dataclasses import fields, replace
 from typing import Annotated, Any
@@ -34,7 +34,11 @@ def embed(
         items = read_items(input_file, [field.name for field in fields(PoolingParams)], takes_messages=False)
 
     calls = options.load(model, engine, convert="embed")
-    requests = checked(items, lambda item: calls.pool("embed", [item.prompt], replace(asked, **item.params), None)[0])
+
+    def make_request(item: Item) -> PoolingRequest:
+        return calls.pool("embed", [item.prompt], replace(asked, **item.params), None)[0]
+
+    requests = checked(items, make_request)
 
     def write(index: int, request: PoolingRequest) -> None:
         # As text, float32 prints its shortest exact form.

@@ -60,7 +60,9 @@ def read_items(path: str, param_names: Collection[str], *, takes_messages: bool)
         return [Item(where, line) for where, line in lines]
 
     ignored: dict[str, None] = {}
-    content_keys = (*_TEXT_KEYS, "prompt_token_ids", *["messages"] * takes_messages)
+    content_keys = [*_TEXT_KEYS, "prompt_token_ids"]
+    if takes_messages:
+        content_keys.append("messages")
     items = [_parse(where, line, content_keys, param_names, ignored) for where, line in lines]
     if ignored:
         _logger.warning("%s has fields that are not used: %s", name, ", ".join(ignored))
@@ -71,9 +73,12 @@ def _decode(data: bytes, name: str) -> str:
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
     if encoding is None:
         # UTF-8 text has no zero bytes. UTF-16 without a mark has one in each space, line break and Latin letter.
-        even, odd = data[::2].count(0), data[1::2].count(0)
+        even = data[::2].count(0)
+        odd = data[1::2].count(0)
         is_wide = len(data) % 2 == 0 and (max(even, odd) > len(data) // 8 or b"\n\0" in data or b"\0\n" in data)
-        encoding = "utf-8" if not is_wide else "utf-16-le" if odd > even else "utf-16-be"
+        encoding = "utf-8"
+        if is_wide:
+            encoding = "utf-16-le" if odd > even else "utf-16-be"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -107,14 +112,14 @@ def _parse(
     if len(keys) != 1:
         raise Item(where).error(f"expected a string, or an object with exactly one of: {', '.join(content_keys)}")
 
-    key, content = keys[0], record[keys[0]]
+    key = keys[0]
+    content = record[key]
     if key in _TEXT_KEYS and not isinstance(content, str):
         raise Item(where).error(f"{key!r} must be a string")
     ignored.update(dict.fromkeys(name for name in record if name not in (*content_keys, *param_names, "id")))
-    return Item(
-        where,
-        prompt=None if key == "messages" else content if key in _TEXT_KEYS else {key: content},
-        messages=content if key == "messages" else None,
-        params={name: value for name, value in record.items() if name in param_names and value is not None},
-        labels={"id": record["id"]} if "id" in record else {},
-    )
+    params = {name: value for name, value in record.items() if name in param_names and value is not None}
+    labels = {"id": record["id"]} if "id" in record else {}
+    if key == "messages":
+        return Item(where, messages=content, params=params, labels=labels)
+    prompt = content if key in _TEXT_KEYS else {key: content}
+    return Item(where, prompt, params=params, labels=labels)

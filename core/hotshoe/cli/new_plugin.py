@@ -1,4 +1,4 @@
-"""`hotshoe new-plugin`."""
+"""`hotshoe new-plugin`: writes the skeleton of a device plugin."""
 
 import re
 import shlex

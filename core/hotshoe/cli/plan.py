@@ -1,4 +1,4 @@
-"""`hotshoe plan`."""
+"""`hotshoe plan`: says whether a model fits, without loading it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import typer
 
 from hotshoe._discovery import Plugins
 from hotshoe._types.errors import ConfigurationError, InsufficientMemoryError
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.cli import options
 from hotshoe.cli.flags import parse_size, with_flags
 from hotshoe.engine.memory.plan import DoesNotFitError, MemoryPlan
@@ -41,8 +42,10 @@ def plan(
     """Say whether a model fits, with what context and how many requests at once. It downloads no weights."""
     if device_memory is not None and device_memory < 1:
         raise ConfigurationError(f"--device-memory must be more than 0, not {device_memory}")
-    args, plugins = options.engine_args(model, engine), Plugins()
-    ranks, device, platform = args.tensor_parallel_size, None, None
+    args = options.engine_args(model, engine)
+    plugins = Plugins()
+    ranks = args.tensor_parallel_size
+    device = platform = None
     if device_memory is None or args.device:
         device, platform = plugins.open(args.device, args.additional_config or {}, ranks=ranks, host_ranks=ranks)
     elif args.additional_config:
@@ -52,45 +55,47 @@ def plan(
     from hotshoe.engine.startup.model_files import ModelFiles
 
     platform = platform or AnyAccelerator()
-    forecast = MemoryEstimator(ModelFiles(args, plugins), device or "any", platform)
-    forecast.require_even_split(ranks)
+    estimator = MemoryEstimator(ModelFiles(args, plugins), device or "any", platform)
+    estimator.require_even_split(ranks)
     memory = DeviceMemory(total=device_memory, available=device_memory) if device_memory else platform.memory()
-    found, problem = _try(forecast, ranks, memory)
-    requested_max_model_len = forecast.requested_max_model_len(ranks)
+    found, problem = _try(estimator, ranks, memory)
+    requested_max_model_len = estimator.requested_max_model_len(ranks)
 
+    falls_short = problem or not found or found.max_model_len < requested_max_model_len
     # More ranks bring no more memory if they all live on the host's.
-    more_would_help = (problem or not found or found.max_model_len < requested_max_model_len) and (
-        device_memory or platform.device.type != "cpu"
-    )
+    ranks_add_memory = device_memory or platform.device.type != "cpu"
+    enough_ranks = _enough_ranks(estimator, ranks, memory) if falls_short and ranks_add_memory else None
     report = {
         "model": model,
         "device": device,
         "device_memory": memory.total,
         "tensor_parallel_size": ranks,
-        "estimate": forecast.is_estimate,
+        "estimate": estimator.is_estimate,
         "fits": problem is None,
         "problem": problem,
         "wanted_context": requested_max_model_len,
         **_capacity(None if problem else found),
         "bytes": found and {name: getattr(found, name) for name in _SIZES},
-        "tensor_parallel_size_for_wanted_context": _enough_ranks(forecast, ranks, memory) if more_would_help else None,
+        "tensor_parallel_size_for_wanted_context": enough_ranks,
     }
     print(json.dumps(report, indent=2) if as_json else "\n".join(_describe(report, found)))
     if problem:
         raise typer.Exit(1)
 
 
-def _try(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> tuple[MemoryPlan | None, str | None]:
+def _try(estimator: MemoryEstimator, ranks: int, memory: DeviceMemory) -> tuple[MemoryPlan | None, str | None]:
     try:
-        return forecast.plan(ranks, memory), None
+        return estimator.plan(ranks, memory), None
+    except DoesNotFitError as error:
+        return error.least, str(error)
     except InsufficientMemoryError as error:
-        return error.least if isinstance(error, DoesNotFitError) else None, str(error)
+        return None, str(error)
 
 
-def _enough_ranks(forecast: MemoryEstimator, ranks: int, memory: DeviceMemory) -> int | None:
-    for more in forecast.even_splits(ranks + 1):
-        found, problem = _try(forecast, more, memory)
-        if found and not problem and found.max_model_len == forecast.requested_max_model_len(more):
+def _enough_ranks(estimator: MemoryEstimator, ranks: int, memory: DeviceMemory) -> int | None:
+    for more in estimator.even_splits(ranks + 1):
+        found, problem = _try(estimator, more, memory)
+        if found and not problem and found.max_model_len == estimator.requested_max_model_len(more):
             return more
     return None
 
@@ -99,22 +104,29 @@ def _capacity(found: MemoryPlan | None) -> dict[str, int | None]:
     if found is None:
         return dict.fromkeys(("context", "step_tokens", "cache_tokens", "requests", "requests_at_full_context"))
     size = found.size
-    whole = found.blocks // -(-size.context // found.block_size) if found.blocks else size.tokens // size.context
     return {
         "context": size.context,
         "step_tokens": found.step_tokens,
         "cache_tokens": found.blocks * found.block_size,
         "requests": min(size.sequences, found.blocks or size.sequences),
-        "requests_at_full_context": min(whole, size.sequences),
+        "requests_at_full_context": min(_full_contexts(found), size.sequences),
     }
 
 
+def _full_contexts(found: MemoryPlan) -> int:
+    """Return how many sequences of the full context the KV cache holds, or one step if there is no cache."""
+    if found.blocks:
+        return found.blocks // ceil_div(found.size.context, found.block_size)
+    return found.size.tokens // found.size.context
+
+
 def _describe(report: dict[str, Any], found: MemoryPlan | None) -> Iterator[str]:
-    ranks, wanted = report["tensor_parallel_size"], report["wanted_context"]
+    ranks = report["tensor_parallel_size"]
+    wanted = report["wanted_context"]
     if report["problem"] or found is None:
         yield report["problem"]
     else:
-        where = f" on each of {ranks} ranks" * (ranks > 1)
+        where = f" on each of {ranks} ranks" if ranks > 1 else ""
         yield f"{report['model']} fits{where} with a context of {report['context']} tokens:"
         yield found.table
         yield f"The budget is {found.budget_sum}."

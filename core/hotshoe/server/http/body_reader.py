@@ -1,8 +1,8 @@
-"""Turns a body's bytes into its shape, or into an error that names the field."""
+"""Parses a request's body into its schema, or into an error that names the field."""
 
 import logging
 import reprlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -17,6 +17,8 @@ _MOST_UNKNOWN_FIELDS_LOGGED = 64
 
 
 class BodyReader:
+    """Reads request bodies, and logs each unknown field once."""
+
     def __init__(self) -> None:
         self._unknown_fields: set[str] = set()
 
@@ -51,20 +53,35 @@ def _parse(raw: bytes | bytearray) -> Object:
     return document
 
 
+class _Problem(NamedTuple):
+    """One of pydantic's complaints."""
+
+    path: list[int | str]
+    has_right_type: bool
+    message: str
+
+
 def _name_the_field(error: ValidationError, document: Object) -> InvalidRequestError:
-    """A union fails once for each of its forms. The forms that got furthest into the value say the most."""
-    problems = error.errors(include_url=False, include_context=False, include_input=False)
-    param = problems[0]["loc"][0]
-    found = [
-        (_path(document, each["loc"], missing=each["type"] == "missing"), not each["type"].endswith("_type"), each)
-        for each in problems
-        if each["loc"][0] == param
+    """Return an error about the first bad field.
+
+    A union fails once for each of its forms. The forms that got furthest into the value say the most.
+    """
+    details = error.errors(include_url=False, include_context=False, include_input=False)
+    param = details[0]["loc"][0]
+    problems = []
+    for each in details:
+        if each["loc"][0] == param:
+            path = _path(document, each["loc"], missing=each["type"] == "missing")
+            problems.append(_Problem(path, not each["type"].endswith("_type"), each["msg"]))
+
+    best = max(problems, key=lambda each: (each.has_right_type, len(each.path)))
+    messages = [
+        each.message for each in problems if each.path == best.path and each.has_right_type == best.has_right_type
     ]
-    path, specific, _ = max(found, key=lambda entry: (entry[1], len(entry[0])))
-    reasons = dict.fromkeys(each["msg"] for *place, each in found if place == [path, specific])
-    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
-    reason = " or ".join(reasons).replace(" or Input should be", " or").replace(" after validation", "")
-    return InvalidRequestError(f"{where}: {reason}", str(param))
+    reason = " or ".join(dict.fromkeys(messages))
+    reason = reason.replace(" or Input should be", " or").replace(" after validation", "")
+    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in best.path)
+    return InvalidRequestError(f"{where.removeprefix('.')}: {reason}", str(param))
 
 
 def _path(value: Any, location: tuple[int | str, ...], *, missing: bool) -> list[int | str]:

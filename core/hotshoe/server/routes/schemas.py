@@ -33,6 +33,8 @@ Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 
 class Shape(BaseModel):
+    """The base class of a body and of the objects inside one."""
+
     # Validators are built on first use, which keeps them out of start-up.
     model_config = ConfigDict(defer_build=True)
 
@@ -72,7 +74,7 @@ Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_leng
 
 
 class Templated(Body):
-    """How messages become a prompt."""
+    """A body whose messages become a prompt through the chat template."""
 
     tools: Annotated[list[Tool], Field(fail_fast=True, max_length=limits.TOOLS)] | None = None
     add_generation_prompt: bool | None = None
