@@ -33,15 +33,16 @@ _logger = logging.getLogger("hotshoe")
 
 
 class ModelConfig:
+    """A checkpoint's configuration, with the model, task and weight format that follow from it."""
+
     def __init__(self, source: ModelSource, args: EngineArgs, plugins: Plugins) -> None:
         stored = source.read_json("config.json")
         if stored is None:
             raise ModelLoadError(f"{source.name} has no config.json, so it is not a transformers checkpoint")
         self._name = source.name
         self._registry = plugins.models
-        self.fields: dict[str, Any] = _with_overrides(
-            _with_quantization_config(stored, source), args.hf_overrides or {}
-        )
+        stored = _with_quantization_config(stored, source)
+        self.fields: dict[str, Any] = _with_overrides(stored, args.hf_overrides or {})
         self.spec = _find_model(source.name, self.fields, plugins.models)
         settings = self.fields.get("quantization_config") or {}
         if not isinstance(settings, dict):
@@ -56,7 +57,10 @@ class ModelConfig:
 
     @property
     def quant_method(self) -> str | None:
-        """None unless the config says that the weights are quantised. The first bitsandbytes saves name no method."""
+        """How the config says that the weights are quantised, or None if it does not.
+
+        The first bitsandbytes saves name no method.
+        """
         if not self._quantization:
             return None
         implied = "bitsandbytes" if self._quantization.keys() & {"load_in_4bit", "load_in_8bit"} else "unnamed"
@@ -68,7 +72,8 @@ class ModelConfig:
         settings = self._quantization
         groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         stated = [settings.get("bits"), settings.get("w_bit"), *(group.get("num_bits") for group in groups)]
-        bits: int = max(filter(None, stated), default=4 if settings.get("load_in_4bit") else 8)
+        implied = 4 if settings.get("load_in_4bit") else 8
+        bits: int = max(filter(None, stated), default=implied)
         return bits
 
     def build(self, context: ModelContext) -> Model:
@@ -89,23 +94,25 @@ class ModelConfig:
 
         A checkpoint with some of a kind of bias and not the others is broken, and the loader names what it lacks.
         """
-        config, changed = self.transformers, False
+        config = self.transformers
+        changed = False
         if any(name.endswith(".qweight") for name in tensor_names):
             return False  # GPTQ writes biases of zeros where the model has none, and the loader drops those
         for switch, endings in _BIAS_SWITCHES.items():
             # Only for a switch that the architecture knows, of layers that the checkpoint has under these names.
             weight = endings[0].replace(".bias", ".")
-            if switch not in inspect.signature(type(config)).parameters or not any(
-                weight in name for name in tensor_names
-            ):
+            is_known = switch in inspect.signature(type(config)).parameters
+            if not is_known or not any(weight in name for name in tensor_names):
                 continue
             stored = any(name.endswith(endings) for name in tensor_names)
             if stored != bool(getattr(config, switch)):
-                facts = (switch, "false" if stored else "true", "has" if stored else "lacks")
+                stated, verb = ("false", "has") if stored else ("true", "lacks")
                 _logger.warning(
                     "config.json of %s says %s=%s, but the checkpoint %s those biases; following the tensors",
                     self._name,
-                    *facts,
+                    switch,
+                    stated,
+                    verb,
                 )
                 setattr(config, switch, stored)
                 changed = True
@@ -113,16 +120,26 @@ class ModelConfig:
 
     def eos_token_ids(self) -> set[int]:
         """Collect every id that either file declares; chat models often end a turn with one that the other lacks."""
-        declared = [fields.get("eos_token_id") for fields in (self.fields, self._generation)]
-        return {each for ids in declared for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int}
+        token_ids: set[int] = set()
+        for fields in (self.fields, self._generation):
+            declared = fields.get("eos_token_id")
+            if not isinstance(declared, list):
+                declared = [declared]
+            token_ids.update(each for each in declared if type(each) is int)
+        return token_ids
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Return what the model's authors recommend, as arguments for `SamplingParams`."""
         stated = {name: self._generation[name] for name in _SAMPLING_DEFAULTS if self._generation.get(name) is not None}
-        return {"max_tokens" if name == "max_new_tokens" else name: value for name, value in stated.items()}
+        if "max_new_tokens" in stated:
+            stated["max_tokens"] = stated.pop("max_new_tokens")
+        return stated
 
     def _warn_of_own_attention(self) -> None:
-        """Some embedding models, such as early revisions of gte-Qwen2, are bidirectional in their own code alone."""
+        """Warn if the checkpoint's own code, which is never run, may attend in both directions.
+
+        Some embedding models, such as early revisions of gte-Qwen2, are bidirectional in their own code alone.
+        """
         own_code = (self.fields.get("auto_map") or {}).get("AutoModel")
         is_decoder = hasattr(self.transformers, "rope_parameters")
         if own_code and is_decoder and self.task != "generate" and "is_causal" not in self.fields:
@@ -146,7 +163,10 @@ def _with_quantization_config(stored: dict[str, Any], source: ModelSource) -> di
 
 
 def _with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE has an old and a new spelling. An override in one must not hide, or be hidden by, the other."""
+    """Apply `hf_overrides` to the stored fields.
+
+    RoPE has an old and a new spelling. An override in one must not hide, or be hidden by, the other.
+    """
     fields = {**stored, **overrides}
     if not overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
         return fields
@@ -228,14 +248,16 @@ def _choose_task(spec: ModelSpec, args: EngineArgs, *, has_modules: bool) -> Tas
 
 
 def _transformers_config(name: str, fields: Mapping[str, Any]) -> Any:
-    """Let transformers fill in defaults and translate old spellings. A checkpoint's own code is never run."""
+    """Return transformers' config object, which fills in defaults and translates old spellings.
+
+    A checkpoint's own code is never run.
+    """
     from transformers import CONFIG_MAPPING, PretrainedConfig
 
     try:
         # The mapping is lazy, and its `get` finds nothing.
         known = fields.get("model_type") in CONFIG_MAPPING
-        return (CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig).from_dict(
-            copy.deepcopy(dict(fields))
-        )
+        config_class = CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig
+        return config_class.from_dict(copy.deepcopy(dict(fields)))
     except Exception as error:
         raise ModelLoadError(f"config.json of {name} is not valid: {one_line(error)}") from error

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.plugin import WeightKind
 
 
@@ -28,6 +29,8 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """The kind and shape of a quantised weight, and of its scales."""
+
     kind: WeightKind
     shape: tuple[int, int]
     block: tuple[int, int]
@@ -38,18 +41,24 @@ class Layout:
     @property
     def grid(self) -> tuple[int, int]:
         """The shape of the scales."""
-        return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+        return ceil_div(self.shape[0], self.block[0]), ceil_div(self.shape[1], self.block[1])
 
     @property
     def size(self) -> int:
-        weights, scales = math.prod(self.shape), math.prod(self.grid)
+        """The bytes that the weight takes on a device."""
+        weights = math.prod(self.shape)
+        scales = math.prod(self.grid)
         if self.kind != "4bit":
             return weights + 4 * scales
         levels = 4 * 16 if self.has_table else scales
-        return weights // 2 + 4 * scales + levels + 4 * self.shape[1] * self.permuted
+        permutation = 4 * self.shape[1] if self.permuted else 0
+        return weights // 2 + 4 * scales + levels + permutation
 
     def within(self, window: Window) -> "Layout":
-        """Blocks that the window's edges pass through are divided, and the pieces repeat their scale."""
+        """Return the layout of a window of this weight.
+
+        Blocks that the window's edges pass through are divided, and the pieces repeat their scale.
+        """
         height, width = (
             block if len(span) == size else math.gcd(block, span.start, len(span))
             for block, size, span in zip(self.block, self.shape, window, strict=True)
@@ -62,7 +71,8 @@ class Layout:
 
     def block_starts(self, window: Window) -> tuple[Tensor, Tensor]:
         """Return the first row and the first column of each block of `within(window)`, counted in the whole."""
-        (rows, columns), (height, width) = window, self.within(window).block
+        rows, columns = window
+        height, width = self.within(window).block
         return torch.arange(rows.start, rows.stop, height), torch.arange(columns.start, columns.stop, width)
 
     def per_block(self, values: Tensor, window: Window) -> Tensor:

@@ -1,4 +1,7 @@
-"""The one loader. Every tensor that a model needs must be in the files, and every tensor there must have a place."""
+"""The weight loader.
+
+Every tensor that a model needs must be in the files, and every tensor there must have a place.
+"""
 
 from __future__ import annotations
 
@@ -43,8 +46,11 @@ _CACHE_SCALES = ("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale", "*.prob_sc
 
 
 def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[WeightedLayer, WeightSpec, list[Wanted]]]:
+    """Yield each of a model's weights, with the tensors that hold it in the files."""
     for path, layer in root.named_modules():
-        for spec in layer.weight_specs() if isinstance(layer, WeightedLayer) else ():
+        if not isinstance(layer, WeightedLayer):
+            continue
+        for spec in layer.weight_specs():
             stored = [""]
             for component in f"{path}.{spec.name}".split("."):
                 renamed = names.renames.get(component, component)
@@ -65,12 +71,15 @@ def _apart_in_file(spec: WeightSpec) -> list[tuple[tuple[int, ...], tuple[Share,
 
 
 def _fused_in_file(spec: WeightSpec) -> list[tuple[tuple[int, ...], tuple[Share, ...]]]:
-    shares, first = [], 0
+    shares = []
+    first = 0
     for shape, ((rows, *others),) in _apart_in_file(spec):
         shares.append((range(first + rows.start, first + rows.stop), *others))
         first += shape[0]
     whole = (first, *spec.shapes[0][1:])
-    return [(whole, tuple(shares) if spec.cut else (tuple(map(range, whole)),))]
+    if not spec.cut:
+        shares = [tuple(map(range, whole))]
+    return [(whole, tuple(shares))]
 
 
 class WeightLoader:
@@ -105,11 +114,12 @@ class WeightLoader:
         for layer, spec, wanted in weights:
             roots_in_use.add(wanted[0].name.partition(".")[0])
             parts = [part for each in wanted for part in self._claim(layer, spec, each)]
-            self._layers.setdefault(layer, []).extend([(spec, parts)] * bool(parts))
+            claimed = self._layers.setdefault(layer, [])
+            if parts:
+                claimed.append((spec, parts))
         # Some tools give every layer that they quantise a bias, which is zero if the model has none.
-        self._spare_biases = [
-            bias for module in self._quantised_modules if (bias := self._take(f"{module}bias", required=False))
-        ]
+        biases = [self._take(f"{module}bias", required=False) for module in self._quantised_modules]
+        self._spare_biases = [bias for bias in biases if bias]
 
         unexpected = [each.name for name, each in self._unclaimed.items() if not self._is_harmless(name, roots_in_use)]
         faults = [_listing(self._missing, "lacks"), _listing(unexpected, "has no place in the model for")]
@@ -125,7 +135,8 @@ class WeightLoader:
 
     def load(self, advance: Callable[[int], None]) -> None:
         """Fill every layer, telling `advance` of the bytes as they are done."""
-        if biases := [bias.name for bias in self._spare_biases if bias.read().any()]:
+        biases = [bias.name for bias in self._spare_biases if bias.read().any()]
+        if biases:
             raise ModelLoadError(f"{self._origin} {_listing(biases, 'has no place in the model for')}")
         for layer, weights in self._layers.items():
             layer.load({spec.name: self._to_device(layer, spec, parts) for spec, parts in weights})
@@ -138,7 +149,8 @@ class WeightLoader:
         weights = [part.read() for part in parts]
         if not spec.is_matrix:
             tensors = [each for each in weights if isinstance(each, Tensor)]
-            return (torch.cat(tensors) if tensors[0].ndim else tensors[0].clone()).to(layer.context.device)
+            tensor = torch.cat(tensors) if tensors[0].ndim else tensors[0].clone()
+            return tensor.to(layer.context.device)
         if not self._quantizer:  # which makes only the kinds that the device takes
             self._require_kinds({kind_of(weight) for weight in weights})
         return to_matrix(weights, layer.context, inputs_are_cut=spec.cut is not None and spec.cut.axis == 1)
@@ -162,7 +174,8 @@ class WeightLoader:
         # Whether a module is quantised is read from its own tensors, never from a list in the config.
         if self._format and spec.is_matrix and wanted.name.endswith("weight"):
             module = wanted.name.removesuffix("weight")
-            if (needed := self._needs(self._format, module)) is not None:
+            needed = self._needs(self._format, module)
+            if needed is not None:
                 return self._claim_quantised(self._format, module, needed, wanted)
         name = wanted.name
         # Of two tied tensors, safetensors' own `save_model` keeps the one whose name sorts first: the head.
@@ -219,7 +232,9 @@ class WeightLoader:
         root = name.partition(".")[0]
         if root in self._names.heads and root not in roots_in_use:
             return True
-        patterns = self._names.ignored + (_CACHE_SCALES if self._format else ())
+        patterns = self._names.ignored
+        if self._format:
+            patterns += _CACHE_SCALES
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -231,4 +246,5 @@ def _listing(names: Sequence[str], verb: str) -> str:
     if not names:
         return ""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return f"{verb} the tensor{'s' * (len(names) > 1)} {', '.join(names[:_NAMES_SHOWN])}{more}"
+    noun = "tensors" if len(names) > 1 else "tensor"
+    return f"{verb} the {noun} {', '.join(names[:_NAMES_SHOWN])}{more}"

@@ -43,6 +43,8 @@ class Wanted(NamedTuple):
 
 
 class Part(NamedTuple):
+    """One rank's share of one stored weight: its size on the device, and how to read it."""
+
     size: int
     read: Callable[[], Weight]
     layout: Layout | None = None
@@ -50,8 +52,11 @@ class Part(NamedTuple):
 
 def size_on_device(parts: Sequence[Part]) -> int:
     layouts = [part.layout for part in parts if part.layout]
-    whole = joined(layouts) if layouts and len(layouts) == len(parts) else None
-    return whole.size if whole else sum(part.size for part in parts)
+    if layouts and len(layouts) == len(parts):
+        whole = joined(layouts)
+        if whole:
+            return whole.size
+    return sum(part.size for part in parts)
 
 
 def dense_parts(
@@ -72,7 +77,8 @@ def dense_parts(
     dtype = (precision.weights or tensor.dtype) if spec.is_matrix else precision.activations
 
     def read(share: Share, dtype: torch.dtype) -> Tensor:
-        stored = tensor.read()[tuple(map(as_slice, share[::-1] if wanted.transposed else share))]
+        stored_share = share[::-1] if wanted.transposed else share
+        stored = tensor.read()[tuple(map(as_slice, stored_share))]
         values = stored.to(dtype).contiguous()
         if not is_finite(values):
             raise _not_finite(tensor, f" as {dtype}" if is_finite(stored) else "")
@@ -83,7 +89,8 @@ def dense_parts(
 
     for share in wanted.shares:
         shape = tuple(map(len, share))
-        if quantizer and spec.is_matrix and (size := quantizer.size(layer, shape)) is not None:
+        size = quantizer.size(layer, shape) if quantizer and spec.is_matrix else None
+        if quantizer and size is not None:
             yield Part(size, partial(read_and_round, share, tensor.dtype, quantizer))
         else:
             yield Part(math.prod(shape) * dtype.itemsize, partial(read, share, dtype))

@@ -16,6 +16,8 @@ _TORCH_LAYER_NORM_EPS = 1e-5
 
 
 class _Dense(nn.Module):
+    """sentence-transformers' Dense module."""
+
     def __init__(self, context: ModelContext, inputs: int, settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.outputs: int = settings.get("out_features", inputs)
@@ -33,6 +35,8 @@ class _Dense(nn.Module):
 
 
 class _Norm(nn.Module):
+    """sentence-transformers' LayerNorm module."""
+
     def __init__(self, context: ModelContext, size: int) -> None:
         super().__init__()
         self.norm = LayerNorm(context, size, _TORCH_LAYER_NORM_EPS)
@@ -42,6 +46,8 @@ class _Norm(nn.Module):
 
 
 class _Normalize(nn.Module):
+    """sentence-transformers' Normalize module."""
+
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.normalize(x, dim=-1)
 
@@ -64,7 +70,8 @@ class PoolingHead(nn.Module):
             except ModelLoadError as error:
                 raise ModelLoadError(f"{origin}: {error}") from error
             module = dense or _Norm(context, self.outputs)
-            self.outputs = dense.outputs if dense else self.outputs
+            if dense:
+                self.outputs = dense.outputs
             self.stages.append(module)
             self.loaders.append(WeightLoader(module, CheckpointNames(), list_tensors(source, stage.folder), origin))
 

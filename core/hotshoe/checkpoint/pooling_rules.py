@@ -36,6 +36,8 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingRules:
+    """How a pooling model's inputs are prepared, pooled and finished."""
+
     modes: tuple[str, ...] = ()
     """Empty for the architecture's own choice."""
     include_prompt: bool = True
@@ -116,7 +118,8 @@ def _modules_after_encoder(source: ModelSource, modules: list[Any]) -> list[Stag
         if not isinstance(module, dict) or not isinstance(module.get("type"), str):
             raise ModelLoadError(f"entry {position} in modules.json of {source.name} has no type")
         # The library has moved its classes between packages, so only the first and last part are matched.
-        kind, folder = module["type"].rpartition(".")[2], str(module.get("path") or "")
+        kind = module["type"].rpartition(".")[2]
+        folder = str(module.get("path") or "")
         allowed = ("Transformer",) if position == 0 else ("Pooling", "Dropout", *_STAGES)
         if not module["type"].startswith("sentence_transformers.") or kind not in allowed or (position == 0 and folder):
             raise ModelLoadError(
@@ -142,18 +145,23 @@ def _with_modules(rules: PoolingRules, modules: list[Stage], name: str) -> Pooli
     declared = pooling.settings.get("pooling_mode")
     if declared is None:
         declared = [mode for mode, flag in _MODE_FLAGS.items() if pooling.settings.get(flag)] or "mean"
-    modes = tuple(map(str, declared if isinstance(declared, list) and declared else [declared]))
+    if not isinstance(declared, list) or not declared:
+        declared = [declared]
+    modes = tuple(map(str, declared))
     flags = [key for key, value in pooling.settings.items() if key.startswith("pooling_mode_") and value]
-    unknown = [mode for mode in modes if mode not in _MODE_FLAGS] + [f for f in flags if f not in _MODE_FLAGS.values()]
+    unknown = [mode for mode in modes if mode not in _MODE_FLAGS]
+    unknown += [flag for flag in flags if flag not in _MODE_FLAGS.values()]
     if unknown:
         raise ModelLoadError(f"{name} declares the pooling mode {unknown[0]!r}; known are {', '.join(_MODE_FLAGS)}")
 
     normalises = bool(stages) and stages[-1].kind == "Normalize"
+    if normalises:
+        stages.pop()
     return replace(
         rules,
         modes=modes,
         include_prompt=pooling.settings.get("include_prompt", True),
-        stages=tuple(stages[:-1] if normalises else stages),
+        stages=tuple(stages),
         use_activation=normalises,
     )
 

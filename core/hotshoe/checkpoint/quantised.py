@@ -38,7 +38,9 @@ def is_finite(values: Tensor) -> bool:
         return True
     if values.dtype == torch.float8_e4m3fn:  # no infinities, and NaN is the highest code of either sign
         return bool(values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF)
-    return all(extreme.isfinite() for extreme in (values.float() if values.itemsize == 1 else values).aminmax())
+    if values.itemsize == 1:
+        values = values.float()
+    return all(extreme.isfinite() for extreme in values.aminmax())
 
 
 def check_decoded(weight: Quantised, shape: tuple[int, int], *, is_cut: bool = False) -> None:
@@ -66,12 +68,16 @@ def check_decoded(weight: Quantised, shape: tuple[int, int], *, is_cut: bool = F
 
 
 def cut(weight: Quantised, window: Window) -> Quantised:
-    """Columns count as they are stored, so a permutation goes on naming inputs of the whole weight."""
+    """Return a window of a quantised weight.
+
+    Columns count as they are stored, so a permutation goes on naming inputs of the whole weight.
+    """
     layout = layout_of(weight)
     if window.shape == layout.shape:
         return weight
     rows, columns = map(as_slice, window)
-    block, scales = layout.within(window).block, layout.per_block(weight.scales, window)
+    block = layout.within(window).block
+    scales = layout.per_block(weight.scales, window)
     if isinstance(weight, EightBitWeight):
         return replace(weight, values=weight.values[rows, columns].contiguous(), scales=scales, block=block)
     return replace(
@@ -85,7 +91,10 @@ def cut(weight: Quantised, window: Window) -> Quantised:
 
 
 def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut: bool = False) -> Matrix:
-    """Parts that share a layout become one product. Others run side by side; none is ever requantised."""
+    """Make one `Matrix` on the device out of a layer's parts.
+
+    Parts that share a layout become one product. Others run side by side; none is ever requantised.
+    """
     weight = parts[0] if len(parts) == 1 else _join(parts)
     if weight is None:
         return _SideBySide([to_matrix([part], context, inputs_are_cut=inputs_are_cut) for part in parts])
@@ -100,6 +109,8 @@ def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut:
 
 
 class _SideBySide(Matrix):
+    """A fused layer whose parts differ in layout, and so are multiplied one by one."""
+
     def __init__(self, parts: Sequence[Matrix]) -> None:
         self._parts = parts
 
@@ -118,7 +129,9 @@ class _ScatteredInputs(Matrix):
     """
 
     def __init__(self, matrix: Matrix, inputs: Tensor, context: ModelContext) -> None:
-        self._matrix, self._inputs, self._ranks = matrix, inputs, context.ranks
+        self._matrix = matrix
+        self._inputs = inputs
+        self._ranks = context.ranks
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._matrix.linear(self._ranks.gather(x.contiguous()).index_select(1, self._inputs), bias)
@@ -128,27 +141,33 @@ class _ScatteredInputs(Matrix):
 
 
 def _join(parts: Sequence[Weight]) -> Weight | None:
-    if dense := [part for part in parts if isinstance(part, Tensor)]:
+    dense = [part for part in parts if isinstance(part, Tensor)]
+    if dense:
         return torch.cat(dense) if len(dense) == len(parts) else None
     quantised = [part for part in parts if not isinstance(part, Tensor)]
     layout = joined([layout_of(part) for part in quantised])
     if layout is None or len({part.integer_products for part in quantised}) > 1:
         return None
-    if eight := [part for part in parts if isinstance(part, EightBitWeight)]:
+    eight = [part for part in parts if isinstance(part, EightBitWeight)]
+    if eight:
         height = layout.block[0]  # lower than a part's own, if a seam falls inside a block
         scales = [part.scales[torch.arange(0, len(part.values), height) // part.block[0]] for part in eight]
         values = torch.cat([part.values for part in eight])
         return replace(eight[0], values=values, scales=torch.cat(scales), block=layout.block)
-    first, *_ = four = [part for part in parts if isinstance(part, FourBitWeight)]
+    four = [part for part in parts if isinstance(part, FourBitWeight)]
+    first = four[0]
     if not all(_same(part.table, first.table) and _same(part.permutation, first.permutation) for part in four):
         return None
     zeros = [part.zeros for part in four if part.zeros is not None]
-    codes, scales = [part.codes for part in four], [part.scales for part in four]
+    codes = [part.codes for part in four]
+    scales = [part.scales for part in four]
     return replace(first, codes=torch.cat(codes), scales=torch.cat(scales), zeros=torch.cat(zeros) if zeros else None)
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
-    return one is other if one is None or other is None else torch.equal(one, other)
+    if one is None or other is None:
+        return one is other
+    return torch.equal(one, other)
 
 
 def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:

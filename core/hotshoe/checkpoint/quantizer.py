@@ -32,6 +32,8 @@ _LEVEL_OF_STEP = _LEVELS[_CODE_OF_STEP]
 
 
 class _Grid(NamedTuple):
+    """The levels that weights are rounded to."""
+
     nearest: Callable[[Tensor], Tensor]
     peaks: Sequence[float]
     """The values that a group's largest weight is tried at."""
@@ -48,7 +50,10 @@ _FOUR_BITS = _Grid(
 
 
 class Quantizer:
-    """Groups of 32 weights share a scale. Scales are rounded to bfloat16, so a device may keep them in 16 bits."""
+    """Rounds dense matrices to 8 or 4 bits.
+
+    Groups of 32 weights share a scale. Scales are rounded to bfloat16, so a device may keep them in 16 bits.
+    """
 
     def __init__(self, kind: WeightKind, device_kinds: Sequence[WeightKind], *, integer_products: bool = True) -> None:
         self._integer_products = integer_products
@@ -60,25 +65,28 @@ class Quantizer:
         outputs, inputs = shape
         if type(layer) not in (Linear, QKVLinear, Embedding, OutputHead) or inputs % _GROUP:
             return None
-        return outputs * inputs // (1 if self._kind_for(layer) == "int8" else 2) + outputs * inputs // _GROUP * 4
+        weights = outputs * inputs
+        weights_per_byte = 1 if self._kind_for(layer) == "int8" else 2
+        return weights // weights_per_byte + 4 * (weights // _GROUP)
 
     def __call__(self, layer: WeightedLayer, weight: Tensor) -> EightBitWeight | FourBitWeight:
         eight_bits = self._kind_for(layer) == "int8"
         groups = weight.reshape(-1, _GROUP)
         scales = torch.empty(len(groups), 1)
         stored = torch.empty(len(groups), _GROUP if eight_bits else _GROUP // 2, dtype=torch.uint8)
-        for part, its_scales, its_bytes in zip(
-            *(each.split(_GROUPS_AT_ONCE) for each in (groups, scales, stored)), strict=True
-        ):
+        grid = _EIGHT_BITS if eight_bits else _FOUR_BITS
+        pieces = [each.split(_GROUPS_AT_ONCE) for each in (groups, scales, stored)]
+        for part, its_scales, its_bytes in zip(*pieces, strict=True):
             values = part.float()
-            its_scales[:] = _best_scales(values, _EIGHT_BITS if eight_bits else _FOUR_BITS)
+            its_scales[:] = _best_scales(values, grid)
             values = values / its_scales
             if eight_bits:
                 its_bytes.view(torch.int8)[:] = _EIGHT_BITS.nearest(values)
             else:
                 codes = _CODE_OF_STEP.to(torch.uint8).index_select(0, _steps(values)).view_as(values)
                 its_bytes[:] = codes[:, ::2] | codes[:, 1::2] << 4
-        scales, stored = scales.view(len(weight), -1), stored.view(len(weight), -1)
+        scales = scales.view(len(weight), -1)
+        stored = stored.view(len(weight), -1)
         if eight_bits:
             return EightBitWeight(
                 values=stored.view(torch.int8),
@@ -96,13 +104,17 @@ class Quantizer:
 
 
 def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilities) -> Quantizer | None:
-    """As in vLLM, `quantization` may also name the format that the checkpoint is in, which changes nothing."""
-    stored, asked = config.quant_method, args.quantization
+    """Return the quantizer that the options ask for, if any.
+
+    As in vLLM, `quantization` may also name the format that the checkpoint is in, which changes nothing.
+    """
+    stored = config.quant_method
+    asked = args.quantization
     if args.load_format == "bitsandbytes" and stored != "bitsandbytes":
-        raise ConfigurationError(
-            f"{args.model} was not saved by bitsandbytes, so leave out load_format='bitsandbytes'"
-            + ("" if stored else "; quantization='int4' rounds it to 4 bits as it loads")
-        )
+        reason = f"{args.model} was not saved by bitsandbytes, so leave out load_format='bitsandbytes'"
+        if not stored:
+            reason += "; quantization='int4' rounds it to 4 bits as it loads"
+        raise ConfigurationError(reason)
     if stored:
         if asked and asked.lower() not in (stored, *_OTHER_NAMES.get(stored, ())):
             raise ConfigurationError(
@@ -122,18 +134,22 @@ def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilit
 
 
 def _like_the_stored(config: ModelConfig, capabilities: Capabilities) -> Quantizer | None:
-    """Random weights are for benchmarks, so they are made as narrow as the real ones."""
+    """Return a quantizer that makes random weights as narrow as the real ones, for benchmarks."""
     kind: WeightKind = "4bit" if config.stated_bits <= 4 else "int8"
-    return Quantizer(kind, capabilities.weights, integer_products=False) if kind in capabilities.weights else None
+    if kind not in capabilities.weights:
+        return None
+    return Quantizer(kind, capabilities.weights, integer_products=False)
 
 
 def _best_scales(groups: Tensor, grid: _Grid) -> Tensor:
     """Try each of the grid's peaks, fit the scale to the levels that it gives, and keep what leaves the least error."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     peak.masked_fill_(peak.abs() < 1e-30, 1)
     unit = groups / peak
-    errors, scales = [], []
+    errors = []
+    scales = []
     for target in grid.peaks:
         levels = grid.nearest(unit * target)
         fitted = (levels * unit).sum(-1, keepdim=True) / (levels * levels).sum(-1, keepdim=True)

@@ -13,7 +13,10 @@ from hotshoe.layers import Model
 
 
 def random_tensors(model: Model) -> dict[str, StoredTensor]:
-    """They are bfloat16, which every dtype holds all but exactly, so that runs in different dtypes compare."""
+    """Return a random tensor for each that the model needs.
+
+    They are bfloat16, which every dtype holds all but exactly, so that runs in different dtypes compare.
+    """
     wanted = [each for _, spec, parts in wanted_tensors(model, model.names) if spec.required for each in parts]
     return {
         each.name: StoredTensor(

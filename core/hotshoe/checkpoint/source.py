@@ -20,7 +20,10 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*"]
 
 
 class ModelSource:
-    """Configs and tokenizer files are in `folder` from the start; weights arrive through `fetch`."""
+    """A model's folder, or its repository on the hub.
+
+    Configs and tokenizer files are in `folder` from the start; weights arrive through `fetch`.
+    """
 
     def __init__(
         self,
@@ -83,9 +86,8 @@ class ModelSource:
             return None
         # The hub's cache remembers what a commit lacks, which saves asking again when the network is down.
         cache_dir = self._hub_options["cache_dir"]
-        if not isinstance(
-            huggingface_hub.try_to_load_from_cache(self.name, relative, cache_dir, self.folder.name), str | None
-        ):
+        cached = huggingface_hub.try_to_load_from_cache(self.name, relative, cache_dir, self.folder.name)
+        if not isinstance(cached, str | None):
             return None
         # The snapshot's folder is named after its commit, so a push in the meantime cannot mix two revisions.
         with self._explaining_hub_errors():
@@ -152,7 +154,10 @@ class ModelSource:
 
 
 class _NoBar(tqdm):
-    """The hub would draw a bar for the small files even when all of them are cached."""
+    """A progress bar that never shows.
+
+    The hub would draw a bar for the small files even when all of them are cached.
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]

@@ -38,6 +38,8 @@ _HEADERS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a weight file, known by its header until it is read."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | str
@@ -55,9 +57,12 @@ def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: boo
     """List the tensors of the weight file in `folder`, or of all its shards, downloading them if need be."""
     names = _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES
     for name in names:
-        whole, shards = str(PurePosixPath(folder, name)), _shards(source, folder, name)
-        if (not shards or not source.fetch(shards[0])) and (path := source.fetch(whole)):
-            return _merged({name: _list_file(path)})
+        whole = str(PurePosixPath(folder, name))
+        shards = _shards(source, folder, name)
+        if not shards or not source.fetch(shards[0]):
+            path = source.fetch(whole)
+            if path:
+                return _merged({name: _list_file(path)})
         if shards:
             return _merged({shard: _list_file(_shard(source, shard, f"{name}.index.json")) for shard in shards})
     if files := _named_otherwise(source, folder):
@@ -72,8 +77,12 @@ def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
     def listed(file: str) -> list[StoredTensor] | None:
         if source.has(file):
             return _list_file(source.folder / file)
-        header = source.fetch_header(file) if file.endswith(".safetensors") else None
-        return None if header is None else [_from_header(*entry, _not_downloaded) for entry in header]
+        if not file.endswith(".safetensors"):
+            return None
+        header = source.fetch_header(file)
+        if header is None:
+            return None
+        return [_from_header(*entry, _not_downloaded) for entry in header]
 
     def all_listed(files: Sequence[str]) -> dict[str, StoredTensor] | None:
         with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
@@ -82,7 +91,10 @@ def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
 
     for name in _WEIGHT_FILES:
         shards = _shards(source, folder, name)
-        if tensors := (shards and all_listed(shards)) or all_listed([str(PurePosixPath(folder, name))]):
+        tensors = all_listed(shards) if shards else None
+        if not tensors:
+            tensors = all_listed([str(PurePosixPath(folder, name))])
+        if tensors:
             return tensors
         if shards:
             return None
@@ -90,14 +102,21 @@ def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
 
 
 def _named_otherwise(source: ModelSource, folder: str) -> list[str]:
-    """AutoGPTQ, for one, names its file after its settings, and writes no index."""
-    return [] if folder else [file for file in source.list_files() if file.endswith(".safetensors")]
+    """Return the safetensors files, for a checkpoint that has none under the usual names.
+
+    AutoGPTQ, for one, names its file after its settings, and writes no index.
+    """
+    if folder:
+        return []
+    return [file for file in source.list_files() if file.endswith(".safetensors")]
 
 
 def _shards(source: ModelSource, folder: str, name: str) -> list[str]:
     whole = str(PurePosixPath(folder, name))
     # Saving a model in one file leaves an earlier index behind, so the one file wins, as in transformers.
-    index = None if source.has(whole) else source.read_json(f"{whole}.index.json")
+    if source.has(whole):
+        return []
+    index = source.read_json(f"{whole}.index.json")
     if index is None:
         return []
     if not index.get("weight_map") or not isinstance(index["weight_map"], dict):
@@ -150,7 +169,9 @@ def _bits(dtype: str) -> int:
 
 
 class _MappedFile:
-    """What has been read stays resident until its whole map is dropped, so the file is mapped anew now and then.
+    """A memory-mapped weight file.
+
+    What has been read stays resident until its whole map is dropped, so the file is mapped anew now and then.
 
     Not for every tensor, since each time its header is parsed, and a mixture of experts has tens of thousands.
     """

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hotshoe._types.errors import ModelLoadError
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.checkpoint.layouts import Layout, Window
 from hotshoe.checkpoint.quantised import Quantised
 from hotshoe.checkpoint.tensors import StoredTensor
@@ -45,7 +46,8 @@ class StoredModule:
 
     def expect(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> None:
         """Require a tensor of one of these types, and of one of these shapes if any are given."""
-        shape, dtype = self.shape_of(suffix), self.headers[suffix].dtype
+        shape = self.shape_of(suffix)
+        dtype = self.headers[suffix].dtype
         where = f"the tensor {self.path}.{suffix} of {self.origin}"
         if dtype not in dtypes:
             raise ModelLoadError(f"{where} is {dtype}, but its format takes {' or '.join(map(str, dtypes))}")
@@ -53,9 +55,14 @@ class StoredModule:
             raise ModelLoadError(f"{where} has shape {list(shape)}, but its config implies {list(shapes[0])}")
 
     def expect_scales(self, suffix: str, block: Block) -> None:
-        """Scales may lack the axes along which there is only one."""
+        """Require one scale for each block. They may lack the axes along which there is only one."""
         grid = Layout(kind="int8", shape=self.shape, block=block).grid
-        self.expect(suffix, FLOATS, grid, *[grid[:1]] * (grid[1] == 1), *[()] * (grid == (1, 1)))
+        shapes: list[tuple[int, ...]] = [grid]
+        if grid[1] == 1:
+            shapes.append(grid[:1])
+        if grid == (1, 1):
+            shapes.append(())
+        self.expect(suffix, FLOATS, *shapes)
 
     def expect_activation_scales(self, *, static: bool) -> None:
         if static and "activation_scale" not in self.headers:
@@ -65,6 +72,8 @@ class StoredModule:
 
 
 class BuiltInFormat(WeightFormat):
+    """A weight format that can be sized from headers and read a window at a time."""
+
     telltale: str
     """The tensor to ask for when a module's `weight` is of a quantised type and stands alone."""
 
@@ -104,8 +113,10 @@ class BuiltInFormat(WeightFormat):
         usual = [(1, inputs), *((1, size) for size in _USUAL_SIZES if inputs % size == 0)]
         if not by_row:
             usual += [(outputs, inputs), *((size, size) for size in _USUAL_SIZES)]
+        while len(grid) < 2:
+            grid = (*grid, 1)
         for height, width in (*declared, *usual):
-            if (-(-outputs // height), -(-inputs // width)) == (*grid, 1, 1)[: max(2, len(grid))]:
+            if (ceil_div(outputs, height), ceil_div(inputs, width)) == grid:
                 if (height, width) not in declared:
                     self.believe_tensors("implies other groups than the scales are for", module.path)
                 return height, min(width, inputs)
@@ -113,8 +124,13 @@ class BuiltInFormat(WeightFormat):
 
 
 def names_module(entry: str, path: str) -> bool:
-    """Entries match by whole components, so that layers.1 is not layers.12."""
-    return bool(re.match(entry[3:], path)) if entry.startswith("re:") else f".{entry}." in f".{path}."
+    """Say whether an entry of a config's list names the module at `path`.
+
+    Entries match by whole components, so that layers.1 is not layers.12.
+    """
+    if entry.startswith("re:"):
+        return bool(re.match(entry.removeprefix("re:"), path))
+    return f".{entry}." in f".{path}."
 
 
 def group_block(size: object, inputs: int) -> Block:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.checkpoint.formats._base import Block
 from hotshoe.checkpoint.layouts import Layout, Window, as_slice
 from hotshoe.plugin import EightBitWeight, WeightKind
@@ -13,11 +14,14 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 
 def eight_bit_layout(dtype: object, shape: tuple[int, int], block: Block) -> Layout:
-    """One scale for a whole tensor is repeated for each row, so that a fused layer's parts can each keep their own."""
+    """Return the layout of an int8 or fp8 weight.
+
+    One scale for a whole tensor is repeated for each row, so that a fused layer's parts can each keep their own.
+    """
     kind: WeightKind = "fp8" if dtype == torch.float8_e4m3fn else "int8"
-    return Layout(
-        kind=kind, shape=shape, block=(1, shape[1]) if block[0] >= shape[0] and block[1] >= shape[1] else block
-    )
+    if block[0] >= shape[0] and block[1] >= shape[1]:
+        block = (1, shape[1])
+    return Layout(kind=kind, shape=shape, block=block)
 
 
 def eight_bit_window(values: Tensor, scales: Tensor, layout: Layout, window: Window) -> EightBitWeight:
@@ -30,22 +34,25 @@ def eight_bit_window(values: Tensor, scales: Tensor, layout: Layout, window: Win
 
 def per_block(values: Tensor, layout: Layout, window: Window) -> Tensor:
     """As `Layout.per_block`, for values that may lack an axis, or be one for all."""
-    return layout.per_block(values.expand(layout.grid) if values.numel() == 1 else values.view(layout.grid), window)
+    grid = values.expand(layout.grid) if values.numel() == 1 else values.view(layout.grid)
+    return layout.per_block(grid, window)
 
 
 def bytes_of(words: Tensor, span: range) -> Tensor:
     """Return a span of the bytes in each row of int32 words, lowest first."""
     first = span.start // 4
-    covering = words[:, first : -(-span.stop // 4)].clone(memory_format=torch.contiguous_format)
+    covering = words[:, first : ceil_div(span.stop, 4)].clone(memory_format=torch.contiguous_format)
     return covering.view(torch.uint8)[:, span.start - 4 * first : span.stop - 4 * first]
 
 
 def nibbles_of(words: Tensor, span: range, order: list[int] | None = None) -> Tensor:
     """Return a span of the 4-bit values in each row of int32 words. `order` is where in a word its values lie."""
     first = span.start // 8
-    pairs = bytes_of(words, range(4 * first, 4 * -(-span.stop // 8)))
+    pairs = bytes_of(words, range(4 * first, 4 * ceil_div(span.stop, 8)))
     values = torch.stack((pairs & 15, pairs >> 4), dim=-1).view(len(words), -1, 8)
-    return (values[..., order] if order else values).flatten(1)[:, span.start - 8 * first : span.stop - 8 * first]
+    if order:
+        values = values[..., order]
+    return values.flatten(1)[:, span.start - 8 * first : span.stop - 8 * first]
 
 
 def pack(codes: Tensor) -> Tensor:

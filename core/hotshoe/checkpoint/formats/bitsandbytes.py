@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.checkpoint.formats._base import FLOATS, ONE_VALUE, BuiltInFormat, StoredModule, with_optional
 from hotshoe.checkpoint.formats._unpacking import eight_bit_layout, eight_bit_window, in_bands
 from hotshoe.checkpoint.layouts import Layout, Window, as_slice
@@ -22,6 +23,8 @@ _NESTED_BLOCK_SIZE = 256
 
 
 class BitsAndBytes(BuiltInFormat):
+    """Reads checkpoints saved by bitsandbytes."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self.telltale = "SCB" if config.get("load_in_8bit") else "weight.absmax"
@@ -46,15 +49,15 @@ class BitsAndBytes(BuiltInFormat):
         # For sharded training the bytes may be filed under a wider type.
         storage = module.headers["weight"].dtype
         itemsize = 1 if isinstance(storage, str) else storage.itemsize
-        module.expect("weight", (torch.uint8, torch.int8, *FLOATS), (-(-outputs * inputs // 2) // itemsize, 1))
+        module.expect("weight", (torch.uint8, torch.int8, *FLOATS), (ceil_div(outputs * inputs, 2) // itemsize, 1))
         module.expect("weight.quant_map", [torch.float32], (16,))
         module.expect(self._state_among(module.headers), [torch.uint8])
-        counts = {size: -(-outputs * inputs // size) for size in _BLOCK_SIZES}
+        counts = {size: ceil_div(outputs * inputs, size) for size in _BLOCK_SIZES}
         size = next((size for size, count in counts.items() if module.shape_of("weight.absmax") == (count,)), 64)
         nested = module.headers["weight.absmax"].dtype == torch.uint8 or _NESTED[0] in module.headers
         module.expect("weight.absmax", [torch.uint8] if nested else FLOATS, (counts[size],))
         if nested:
-            module.expect("weight.nested_absmax", FLOATS, (-(-counts[size] // _NESTED_BLOCK_SIZE),))
+            module.expect("weight.nested_absmax", FLOATS, (ceil_div(counts[size], _NESTED_BLOCK_SIZE),))
             module.expect("weight.nested_quant_map", FLOATS, (256,))
         # Blocks run on from one row into the next, so a group is what divides both.
         return Layout(kind="4bit", shape=module.shape, block=(1, math.gcd(size, inputs)), has_table=True)
@@ -66,16 +69,18 @@ class BitsAndBytes(BuiltInFormat):
             weight = eight_bit_window(tensors["weight"], tensors["SCB"], layout, window)
             return replace(weight, scales=weight.scales / 127)
 
-        (outputs, inputs), (rows, columns) = layout.shape, window
+        outputs, inputs = layout.shape
+        rows, columns = window
         name = self._state_among(tensors)
         try:
             state = json.loads(tensors[name].numpy().tobytes())
-            shape, size = tuple(state["shape"]), int(state["blocksize"])
+            shape = tuple(state["shape"])
+            size = int(state["blocksize"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"its {name} is damaged") from error
         if shape != layout.shape:
             raise ValueError(f"its {name} gives the shape {list(shape)}, but its config implies {[outputs, inputs]}")
-        if size not in _BLOCK_SIZES or -(-outputs * inputs // size) != len(tensors["weight.absmax"]):
+        if size not in _BLOCK_SIZES or ceil_div(outputs * inputs, size) != len(tensors["weight.absmax"]):
             raise ValueError(f"its weight.absmax is not for the blocks of {size} that its {name} gives")
 
         first_rows, first_columns = layout.block_starts(window)

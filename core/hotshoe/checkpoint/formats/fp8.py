@@ -20,7 +20,10 @@ from hotshoe.plugin import EightBitWeight
 
 
 class Fp8(BuiltInFormat):
-    """One `weight_scale` for the tensor or for each row, or `weight_scale_inv` for blocks, which is no inverse."""
+    """Reads FP8 checkpoints.
+
+    They have one `weight_scale` for the tensor or for each row, or `weight_scale_inv` for blocks, which is no inverse.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
@@ -32,7 +35,9 @@ class Fp8(BuiltInFormat):
 
     def needs(self, present: Collection[str]) -> Collection[str] | None:
         scale = _scale_among(present)
-        return with_optional(present, ("weight", scale), *ACTIVATION_SCALES) if scale in present else None
+        if scale not in present:
+            return None
+        return with_optional(present, ("weight", scale), *ACTIVATION_SCALES)
 
     def layout(self, module: StoredModule) -> Layout:
         scale = _scale_among(module.headers)
@@ -48,7 +53,7 @@ class Fp8(BuiltInFormat):
 
 
 class FbgemmFp8(Fp8):
-    """Meta's: always a `weight_scale` for each row."""
+    """Reads Meta's FP8 checkpoints, which always have a `weight_scale` for each row."""
 
     def layout(self, module: StoredModule) -> Layout:
         module.expect_scales("weight_scale", (1, module.shape[1]))

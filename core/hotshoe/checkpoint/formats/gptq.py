@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotshoe._util.arithmetic import ceil_div
 from hotshoe.checkpoint.formats._base import (
     FLOATS,
     BuiltInFormat,
@@ -34,6 +35,8 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 class _Transposed(BuiltInFormat):
+    """What the GPTQ and AWQ readers have in common."""
+
     telltale = "qweight"
 
     def needs(self, present: Collection[str]) -> Collection[str] | None:
@@ -43,13 +46,15 @@ class _Transposed(BuiltInFormat):
         outputs, inputs = module.shape
         blocks = [group_block(size, inputs) for size in declared]
         _, size = self.block_of(module, (outputs, *module.shape_of("scales")[:1]), blocks, by_row=True)
-        groups = -(-inputs // size)
+        groups = ceil_div(inputs, size)
         module.expect("scales", FLOATS, (groups, outputs))
-        module.expect("qzeros", [torch.int32], (groups, -(-outputs * bits // 32)))
+        module.expect("qzeros", [torch.int32], (groups, ceil_div(outputs * bits, 32)))
         return size
 
 
 class Gptq(_Transposed):
+    """Reads GPTQ checkpoints of 4 or 8 bits."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._variant = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
@@ -73,7 +78,7 @@ class Gptq(_Transposed):
     def layout(self, module: StoredModule) -> Layout:
         outputs, inputs = module.shape
         declared = [settings.get("bits", 4) for settings in self._settings]
-        shapes = {bits: (-(-inputs * bits // 32), outputs) for bits in (*declared, 4, 8)}
+        shapes = {bits: (ceil_div(inputs * bits, 32), outputs) for bits in (*declared, 4, 8)}
         module.expect("qweight", [torch.int32], *shapes.values())
         bits = next(bits for bits, shape in shapes.items() if shape == module.shape_of("qweight"))
         if bits not in declared:
@@ -88,7 +93,8 @@ class Gptq(_Transposed):
         permutation = sorted_by_group(tensors.get("g_idx"), layout, window)
         if permutation is not None and not layout.permuted:
             self.believe_tensors("does not say desc_act, but the inputs are out of order")
-        words, block = tensors["qweight"].T, layout.within(window).block
+        words = tensors["qweight"].T
+        block = layout.within(window).block
         scales = layout.per_block(tensors["scales"].T, window).float()
         if layout.kind == "int8":
             if (self._zeros(bytes_of(tensors["qzeros"], window.rows), 128) != 128).any():
@@ -107,15 +113,21 @@ class Gptq(_Transposed):
         )
 
     def _zeros(self, stored: Tensor, middle: int) -> Tensor:
-        """The first version stores each zero point less one. Symmetric weights show which version wrote them."""
+        """Return the true zero points.
+
+        The first version stores each zero point less one. Symmetric weights show which version wrote them.
+        """
         lowered = self._variant == "gptq"
-        if self.config.get("sym", True) and (stored == middle - (not lowered)).all():
+        in_other_version = middle if lowered else middle - 1
+        if self.config.get("sym", True) and (stored == in_other_version).all():
             self.believe_tensors(f"says checkpoint_format={self._variant!r}, but the zero points are the other kind's")
             lowered = not lowered
         return stored + int(lowered)
 
 
 class Awq(_Transposed):
+    """Reads 4-bit AWQ checkpoints in the GEMM layout."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         require_option("bits", config.get("bits", config.get("w_bit", 4)), 4)
@@ -126,7 +138,7 @@ class Awq(_Transposed):
 
     def layout(self, module: StoredModule) -> Layout:
         outputs, inputs = module.shape
-        module.expect("qweight", [torch.int32], (inputs, -(-outputs // 8)))
+        module.expect("qweight", [torch.int32], (inputs, ceil_div(outputs, 8)))
         size = self._group_size(module, [self.config.get("group_size", self.config.get("q_group_size", 128))], 4)
         return Layout(kind="4bit", shape=module.shape, block=(1, size))
 
