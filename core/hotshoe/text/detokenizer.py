@@ -11,7 +11,9 @@ _plain_texts: WeakKeyDictionary[Tokenizer, dict[int, str]] = WeakKeyDictionary()
 
 
 class Detokenizer:
-    """A token's text depends on what precedes it, so each is decoded together with the last whole piece.
+    """The incremental detokenizer of one sequence.
+
+    A token's text depends on what precedes it, so each is decoded together with the last whole piece.
 
     Most tokens are plain: whole characters that read the same after any other plain token. Those are looked up.
     """
@@ -55,7 +57,8 @@ class Detokenizer:
             return ""
         if self._looked_up is not None:
             self._keep([self._looked_up])
-        window, added = self._window, self._tokenizer.added_ids
+        window = self._window
+        added = self._tokenizer.added_ids
         unspaced = self._joins_added and token_id in added and bool(window) and window[-1] in added
         window.append(token_id)
         text = self._tokenizer.decode(window)
@@ -75,12 +78,16 @@ class Detokenizer:
         return rest
 
     def _keep(self, piece: list[int]) -> None:
-        self._window, self._piece_start, self._looked_up = piece, len(piece), None
+        self._window = piece
+        self._piece_start = len(piece)
+        self._looked_up = None
         self._emitted = len(self._tokenizer.decode(piece))
 
 
 def _plain_text(tokenizer: Tokenizer, token_id: int) -> str:
-    text, anchor = tokenizer.token_text(token_id), tokenizer.anchor
+    text = tokenizer.token_text(token_id)
+    anchor = tokenizer.anchor
     if token_id in tokenizer.added_ids or _REPLACEMENT in text:
         return ""
-    return text if tokenizer.decode([*anchor, token_id, token_id]) == tokenizer.decode(anchor) + 2 * text else ""
+    reads_the_same_twice = tokenizer.decode([*anchor, token_id, token_id]) == tokenizer.decode(anchor) + 2 * text
+    return text if reads_the_same_twice else ""

@@ -63,7 +63,10 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Safe to use from several threads. It costs nothing until the first grammar comes."""
+    """Compiles grammars for one model's vocabulary.
+
+    It is safe to use from several threads, and costs nothing until the first grammar comes.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
@@ -74,7 +77,8 @@ class GrammarCompiler:
     def compile(self, definition: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary, limits = self._read_vocabulary(), LLParserLimits(verbose_errors=False)
+        vocabulary = self._read_vocabulary()
+        limits = LLParserLimits(verbose_errors=False)
         try:
             parser = _on_a_deep_stack(partial(LLMatcher, vocabulary, definition, log_level=0, limits=limits))
         except ValueError as error:
@@ -123,7 +127,9 @@ def _definition(params: StructuredOutputsParams) -> str:
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
         return grammar_from("lark", _within_limit(f"start: CHOICE\nCHOICE: {choices}"))
     schema = {"type": "object"} if params.json_object else params.json
-    text = _within_limit(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
+    if not isinstance(schema, str):
+        schema = json.dumps(schema, allow_nan=False)
+    text = _within_limit(schema)
     _require_at_most(MOST_SCHEMA_OBJECTS, text.count("{"), "objects")
     if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(text, {"whitespace_flexible": False})

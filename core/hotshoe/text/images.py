@@ -29,7 +29,7 @@ _TURNS = {
 
 
 def data_url_bytes(url: object) -> bytes:
-    """Raises `ValueError` for anything but a data URL in base64."""
+    """Return the content of a data URL in base64, or raise `ValueError`."""
     header, comma, payload = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not (comma and header.lower().startswith("data:") and header.lower().endswith(";base64")):
         raise ValueError(f"its URL must look like data:image/png;base64,... and is {reprlib.repr(url)}")
@@ -63,11 +63,17 @@ def read_image(given: object) -> Image:
         raise ValueError(f"it is too large; {limit}") from None
     except Exception as error:
         raise ValueError(f"it is damaged: {one_line(error)}") from None
-    raise ValueError(f"it is {image.width} by {image.height}" + (f", and {limit}" if all(image.size) else ""))
+    reason = f"it is {image.width} by {image.height}"
+    if image.width and image.height:
+        reason += f", and {limit}"
+    raise ValueError(reason)
 
 
 def _upright(image: Image) -> Image:
-    """Pillow's own function also rewrites the EXIF block, and fails on an odd tag that has nothing to do with this."""
+    """Turn an image as its EXIF orientation says.
+
+    Pillow's own function also rewrites the EXIF block, and fails on an odd tag that has nothing to do with this.
+    """
     from PIL import ExifTags, Image
 
     image.load()

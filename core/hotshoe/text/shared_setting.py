@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class SharedSetting:
+    """A lock that any number of threads can hold, as long as they want the same setting."""
+
     def __init__(self) -> None:
         self._value: object = object()
         self._users = 0
@@ -15,7 +17,10 @@ class SharedSetting:
 
     @contextmanager
     def at(self, value: object, apply: Callable[[], object]) -> Iterator[None]:
-        """If the setting is another, `apply` is called first, while nobody uses the object."""
+        """Hold the setting at `value`.
+
+        If the setting is another, `apply` is called first, while nobody uses the object.
+        """
         with self._entrance, self._left:
             if value != self._value:
                 self._left.wait_for(lambda: not self._users)

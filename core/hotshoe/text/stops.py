@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 
 class StopStrings:
+    """Watches one sequence's text for its stop strings."""
+
     def __init__(self, stops: Sequence[str], *, include_match: bool) -> None:
         self._stops = stops
         self._first_characters = {stop[0] for stop in stops}
@@ -22,14 +24,15 @@ class StopStrings:
             # The first to be completed wins, however the text was cut into tokens.
             end, start, self.matched = min(matches)
             self._held = ""
-            return text[: end if self._include_match else start]
+            return text[:end] if self._include_match else text[:start]
         safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         """Release the held text, once no more will come."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 

@@ -6,9 +6,9 @@ from hotshoe.text.tokenizer import Tokenizer
 
 # Byte-level vocabularies write a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(0x100)).difference(_PRINTABLE)))
-}
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(0x100 + place): byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
 def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
@@ -18,5 +18,5 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
         if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(fallback[1])
         if _BYTES.keys() >= set(piece):
-            return bytes(map(_BYTES.__getitem__, piece))
+            return bytes(_BYTES[character] for character in piece)
     return text.encode()

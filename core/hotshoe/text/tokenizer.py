@@ -16,11 +16,15 @@ _NEEDLESS_CLASSES = ("MiniCPMVTokenizerFast", "Qwen2TokenizerFast")
 
 
 class Encoded(NamedTuple):
+    """A text's token ids, and their types if the tokenizer gives any."""
+
     token_ids: list[int]
     token_types: list[int] | None
 
 
 class Tokenizer:
+    """Wraps a checkpoint's transformers tokenizer."""
+
     def __init__(self, folder: Path, name: str, config: Any, *, trust_remote_code: bool, lower_case: bool = False):
         # With no vocabulary, transformers would make an empty tokenizer and say nothing.
         files = [file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)]
@@ -80,7 +84,8 @@ class Tokenizer:
             batch = tokenise([text], None if pair is None else [pair])
         if max_length and len(batch["input_ids"][0]) > max_length:
             raise InvalidRequestError(f"a length of {max_length} leaves no room for the special tokens", "max_length")
-        return Encoded(batch["input_ids"][0], batch["token_type_ids"][0] if "token_type_ids" in batch else None)
+        token_types = batch["token_type_ids"][0] if "token_type_ids" in batch else None
+        return Encoded(batch["input_ids"][0], token_types)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Decode every token, special or not, and tidy nothing."""
@@ -137,9 +142,9 @@ def _load(folder: Path, config: Any, settings: Mapping[str, Any], trusted: bool)
 
 def _runs_own_code(settings: Mapping[str, Any], folder: Path, trusted: bool) -> bool:
     declared = settings.get("auto_map") or {}
-    classes = [
-        each for each in (declared.get("AutoTokenizer") or () if isinstance(declared, dict) else declared) if each
-    ]
+    if isinstance(declared, dict):
+        declared = declared.get("AutoTokenizer") or ()
+    classes = [each for each in declared if each]
     if not classes:
         return trusted
     if classes[-1].rpartition(".")[2] in _NEEDLESS_CLASSES:
