@@ -46,7 +46,8 @@ class CompressedTensors(BuiltInFormat):
         require_option("sparsity_config.format", (config.get("sparsity_config") or {}).get("format"), None, "dense")
         if config.get("transform_config"):
             raise ValueError("transform_config (rotated weights) is not supported")
-        self._schemes = [each for each in (config.get("config_groups") or {}).values() if each.get("weights")]
+        groups = (config.get("config_groups") or {}).values()
+        self._schemes: list[Mapping[str, Any]] = [each for each in groups if each.get("weights")]
         for scheme in self._schemes:
             weights = scheme["weights"]
             bits = weights.get("num_bits", 8)
