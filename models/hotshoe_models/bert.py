@@ -21,6 +21,8 @@ from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ModelLoadError
 
 
 class BertEmbeddings(nn.Module):
+    """The sum of the word, position and token type embeddings, normalised."""
+
     def __init__(self, config: Any, context: ModelContext, first_row: int) -> None:
         super().__init__()
         positions = getattr(config, "position_embedding_type", "absolute")
@@ -41,9 +43,12 @@ class BertEmbeddings(nn.Module):
 
 
 class BertLayer(nn.Module):
+    """One post-norm block: bidirectional attention, then an MLP."""
+
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()
-        size, heads = config.hidden_size, config.num_attention_heads
+        size = config.hidden_size
+        heads = config.num_attention_heads
         head_size = size // heads
         spec = AttentionSpec(
             heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5, causal=config.is_decoder
@@ -62,6 +67,8 @@ class BertLayer(nn.Module):
 
 
 class Bert(Model):
+    """The BERT encoder, with a classification head if the task needs one."""
+
     names = CheckpointNames(
         base="bert",
         heads=("classifier", "cls"),

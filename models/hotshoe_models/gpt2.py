@@ -20,9 +20,12 @@ from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch
 
 
 class GPT2Block(nn.Module):
+    """One pre-norm block: attention, then an MLP."""
+
     def __init__(self, config: Any, context: ModelContext, index: int) -> None:
         super().__init__()
-        size, heads = config.n_embd, config.n_head
+        size = config.n_embd
+        heads = config.n_head
         scale = (size // heads) ** -0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -42,6 +45,8 @@ class GPT2Block(nn.Module):
 
 
 class GPT2(Model):
+    """The GPT-2 decoder."""
+
     names = CheckpointNames(
         base="transformer",
         heads=("lm_head", "score"),
@@ -65,7 +70,8 @@ class GPT2(Model):
 
     def forward(self, batch: Batch) -> Tensor:
         # The first norm adds the two embeddings, as later ones add a block's output to the residual.
-        hidden, residual = self.wte(batch.token_ids), self.wpe(batch.positions)
+        hidden = self.wte(batch.token_ids)
+        residual = self.wpe(batch.positions)
         for index, block in enumerate(self.h):
             hidden, residual = block(hidden, residual, batch.layer(index))
         return self.ln_f.after_adding(hidden, residual)[0]

@@ -33,22 +33,30 @@ def sliding_window(config: Any, index: int) -> int | None:
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
         raise ModelLoadError(f"the layer type {kinds[index]!r} is not supported")
-    return None if kinds and kinds[index] == "full_attention" else config.sliding_window
+    if kinds and kinds[index] == "full_attention":
+        return None
+    window: int | None = config.sliding_window
+    return window
 
 
 class LlamaAttention(nn.Module):
+    """Grouped-query attention with rotary positions."""
+
     def __init__(
         self, config: Any, context: ModelContext, *, bias: bool, output_bias: bool, window: int | None = None
     ) -> None:
         super().__init__()
-        size, causal = head_size(config), getattr(config, "is_causal", True)
+        size = head_size(config)
+        causal = getattr(config, "is_causal", True)
+        if window and not causal:
+            window += 1  # a two-sided window includes its ends
         spec = AttentionSpec(
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_size=size,
             scale=size**-0.5,
             causal=causal,
-            window=window + (not causal) if window else None,  # a two-sided window includes its ends
+            window=window or None,
         )
         self.qkv_proj = QKVLinear(context, config.hidden_size, spec, bias=bias)
         self.attention = Attention(context, spec)
@@ -65,6 +73,8 @@ class LlamaAttention(nn.Module):
 
 
 class LlamaLayer(nn.Module):
+    """One pre-norm block: attention, then an MLP."""
+
     def __init__(self, config: Any, context: ModelContext, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(context, config.hidden_size, config.rms_norm_eps)
@@ -82,7 +92,10 @@ class LlamaLayer(nn.Module):
 
 
 class Llama(Model):
-    """Related families subclass this, and replace the parts in which they differ."""
+    """The Llama decoder.
+
+    Related families subclass this, and replace the parts in which they differ.
+    """
 
     layer_class: ClassVar[type[nn.Module]] = LlamaLayer
     names = CheckpointNames(
@@ -127,7 +140,8 @@ class Llama(Model):
 
     def decode(self, embeddings: Tensor, batch: Batch) -> Tensor:
         """Run the layers on [tokens, hidden size] embeddings, which need not be those of the batch's tokens."""
-        hidden, residual = embeddings, None
+        hidden = embeddings
+        residual = None
         rotate = self.rotary(batch.positions)
         for index, layer in enumerate(self.layers):
             hidden, residual = layer(hidden, residual, rotate, batch.layer(index))

@@ -11,6 +11,8 @@ from hotshoe_models.qwen2 import Qwen2
 
 
 class MiniCPMV(Qwen2):
+    """A Qwen2 decoder with an image encoder."""
+
     names = CheckpointNames(
         renames={
             **Qwen2.names.renames,
@@ -41,7 +43,8 @@ class MiniCPMV(Qwen2):
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         # Other versions go by the same name, with other language models and resamplers.
-        if str(version := getattr(config, "version", "2.0")) != "2.6":
+        version = getattr(config, "version", "2.0")
+        if str(version) != "2.6":
             raise ModelLoadError(f"MiniCPM-V {version} is not supported; only version 2.6 is")
         super().__init__(config, context)
         self.vision = MiniCPMVision(config, context)

@@ -1,5 +1,6 @@
 """MiniCPM-V 2.6's image encoder: a SigLIP tower, and a resampler whose learnt queries sum up its patches."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -59,11 +60,17 @@ class PatchEmbedding(WeightedLayer):
 
 
 class TowerBlock(nn.Module):
+    """One pre-norm block of the SigLIP tower."""
+
     def __init__(self, config: Mapping[str, Any], context: ModelContext) -> None:
         super().__init__()
-        size, inner_size, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-        spec, eps = _bidirectional(heads, size // heads), config.get("layer_norm_eps", _EPS)
-        self.layer_norm1, self.layer_norm2 = LayerNorm(context, size, eps), LayerNorm(context, size, eps)
+        size = config["hidden_size"]
+        inner_size = config["intermediate_size"]
+        heads = config["num_attention_heads"]
+        spec = _bidirectional(heads, size // heads)
+        eps = config.get("layer_norm_eps", _EPS)
+        self.layer_norm1 = LayerNorm(context, size, eps)
+        self.layer_norm2 = LayerNorm(context, size, eps)
         self.self_attn = nn.ModuleDict(
             {"qkv_proj": QKVLinear(context, size, spec, bias=True), "out_proj": Linear(context, size, size, bias=True)}
         )
@@ -81,23 +88,30 @@ class TowerBlock(nn.Module):
 
 
 class Tower(nn.Module):
+    """The SigLIP vision transformer."""
+
     def __init__(self, config: Mapping[str, Any], context: ModelContext, depth: int) -> None:
         super().__init__()
-        size, patch_size = config["hidden_size"], config["patch_size"]
+        size = config["hidden_size"]
+        patch_size = config["patch_size"]
         self.patch_embedding = PatchEmbedding(context, size, patch_size)
         self.position_embedding = Embedding(context, (config["image_size"] // patch_size) ** 2, size)
         self.blocks = nn.ModuleList(TowerBlock(config, context) for _ in range(depth))
         self.post_layernorm = LayerNorm(context, size, config.get("layer_norm_eps", _EPS))
 
     def forward(self, patches: Tensor, positions: Tensor, inputs: AttentionInputs) -> Tensor:
-        hidden, residual = self.patch_embedding(patches), self.position_embedding(positions)
+        hidden = self.patch_embedding(patches)
+        residual = self.position_embedding(positions)
         for block in self.blocks:
             hidden, residual = block(hidden, residual, inputs)
         return self.post_layernorm.after_adding(hidden, residual)[0]
 
 
 class CrossAttention(WeightedLayer):
-    """Laid out as torch's MultiheadAttention. Backends take as many queries as keys, so the queries are repeated."""
+    """Attention from the resampler's queries to the patches.
+
+    Laid out as torch's MultiheadAttention. Backends take as many queries as keys, so the queries are repeated.
+    """
 
     def __init__(self, context: ModelContext, size: int) -> None:
         super().__init__(context)
@@ -119,12 +133,15 @@ class CrossAttention(WeightedLayer):
             matrix.linear(x, bias).unflatten(-1, (self.attention.spec.heads, -1))
             for x, matrix, bias in zip((queries, keys, values), self._matrices, self._biases, strict=True)
         )
-        repeated = query.repeat(-(-len(key) // len(query)), 1, 1)[: len(key)]
+        copies = math.ceil(len(key) / len(query))
+        repeated = query.repeat(copies, 1, 1)[: len(key)]
         result: Tensor = self.out_proj(self.attention(repeated, key, value, inputs)[: len(query)])
         return result
 
 
 class Resampler(WeightedLayer):
+    """Sums up a piece's patches in a fixed number of features, by cross-attention."""
+
     query: Tensor
     frequencies: Tensor
 
@@ -145,7 +162,8 @@ class Resampler(WeightedLayer):
         super().load({"query": weights["query"], "frequencies": frequencies.to(self.context.device)})
 
     def forward(self, patches: Tensor, columns: Tensor, rows: Tensor, inputs: AttentionInputs) -> Tensor:
-        ops, values = self.context.ops, self.ln_kv(self.kv_proj(patches))
+        ops = self.context.ops
+        values = self.ln_kv(self.kv_proj(patches))
         angles = (ops.rotary_angles(each, self.frequencies, 1.0).chunk(2, dim=-1) for each in (columns, rows))
         positions = torch.cat([part for cosines, sines in angles for part in (sines, cosines)], dim=-1)
         mixed = self.attn(self.ln_q(self.query), ops.add(values, positions.to(values.dtype)), values, inputs)
@@ -153,8 +171,11 @@ class Resampler(WeightedLayer):
 
 
 class MiniCPMVision(ImageEncoder):
+    """The whole image encoder: the tower, then the resampler."""
+
     def __init__(self, config: Any, context: ModelContext) -> None:
-        tower, slicing = config.vision_config, getattr(config, "slice_config", None) or {}
+        tower = config.vision_config
+        slicing = getattr(config, "slice_config", None) or {}
         slicer = Slicer(
             side=slicing.get("scale_resolution", 448),
             patch_size=tower["patch_size"],
@@ -172,8 +193,10 @@ class MiniCPMVision(ImageEncoder):
         self.resampler = Resampler(self.context, slicer.features, tower["hidden_size"], config.hidden_size)
 
     def patches(self, pixels: NDArray[np.uint8]) -> Sequence[NDArray[Any]]:
-        size, side = self._slicer.patch_size, self._positions_per_side
-        height, width = pixels.shape[0] // size, pixels.shape[1] // size
+        size = self._slicer.patch_size
+        side = self._positions_per_side
+        height = pixels.shape[0] // size
+        width = pixels.shape[1] // size
         flat = pixels.reshape(height, size, width, size, 3).transpose(0, 2, 4, 1, 3).reshape(height * width, -1)
         rows, columns = np.divmod(np.arange(height * width, dtype=np.int32), width)
         # Whatever its shape, a piece is stretched over the whole square of learnt positions.
@@ -181,7 +204,8 @@ class MiniCPMVision(ImageEncoder):
         return (flat.astype(np.float32) / 255 - 0.5) / 0.5, positions, columns, rows
 
     def blank_piece(self) -> ImagePiece:
-        size, features = self._slicer.patch_size, self._slicer.features
+        size = self._slicer.patch_size
+        features = self._slicer.features
         return ImagePiece(np.zeros((size, size * features, 3), np.uint8), features)
 
     def forward(self, patches: Sequence[Tensor], inputs: AttentionInputs) -> Tensor:

@@ -9,6 +9,8 @@ from hotshoe_models.llama import Llama, LlamaAttention, sliding_window
 
 
 class Mistral(Llama):
+    """The Mistral decoder."""
+
     example_config: ClassVar = {**Llama.example_config, "model_type": "mistral", "sliding_window": 12}
 
     def attention(self, config: Any, context: ModelContext, index: int) -> nn.Module:

@@ -10,6 +10,8 @@ from hotshoe_models.mistral import Mistral
 
 
 class Mixtral(Mistral):
+    """The Mixtral decoder."""
+
     names = replace(
         Mistral.names,
         renames={**Mistral.names.renames, "mlp": "block_sparse_moe", "gate_up_proj": ("w1", "w3"), "down_proj": "w2"},

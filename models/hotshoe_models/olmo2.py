@@ -10,6 +10,8 @@ from hotshoe_models.llama import Llama, LlamaAttention, Rotate, head_size
 
 
 class Olmo2Attention(LlamaAttention):
+    """Llama's attention, with queries and keys normalised across all heads."""
+
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context, bias=config.attention_bias, output_bias=config.attention_bias)
         self.q_norm = AcrossHeadsRMSNorm(context, config.num_attention_heads, head_size(config), config.rms_norm_eps)
@@ -21,6 +23,8 @@ class Olmo2Attention(LlamaAttention):
 
 
 class Olmo2Layer(nn.Module):
+    """One block, whose norms follow attention and the MLP."""
+
     def __init__(self, config: Any, context: ModelContext, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.self_attn = attention
@@ -38,6 +42,8 @@ class Olmo2Layer(nn.Module):
 
 
 class Olmo2(Llama):
+    """The OLMo 2 decoder."""
+
     layer_class = Olmo2Layer
     example_config: ClassVar = {**Llama.example_config, "model_type": "olmo2"}
 

@@ -24,9 +24,13 @@ _FIRST_POSITION_ROW = 2
 
 
 class OPTLayer(nn.Module):
+    """One block, with its norms before or after attention and the MLP."""
+
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()
-        size, heads, bias = config.hidden_size, config.num_attention_heads, config.enable_bias
+        size = config.hidden_size
+        heads = config.num_attention_heads
+        bias = config.enable_bias
         spec = AttentionSpec(heads=heads, kv_heads=heads, head_size=size // heads, scale=(size // heads) ** -0.5)
         self.qkv_proj = QKVLinear(context, size, spec, bias=bias)
         self.attention = Attention(context, spec)
@@ -51,11 +55,15 @@ class OPTLayer(nn.Module):
 
 
 class OPTDecoder(nn.Module):
+    """The embeddings and the stack of blocks."""
+
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()
         if not config.layer_norm_elementwise_affine:
             raise ModelLoadError("layer_norm_elementwise_affine=false is not supported")
-        size, word_size, positions = config.hidden_size, config.word_embed_proj_dim, config.max_position_embeddings
+        size = config.hidden_size
+        word_size = config.word_embed_proj_dim
+        positions = config.max_position_embeddings
         self.embed_tokens = Embedding(context, config.vocab_size, word_size, split=True)
         self.project_in = nn.Identity() if word_size == size else Linear(context, word_size, size, bias=False)
         self.embed_positions = PositionEmbedding(context, positions, size, first=_FIRST_POSITION_ROW)
@@ -74,6 +82,8 @@ class OPTDecoder(nn.Module):
 
 
 class OPT(Model):
+    """The OPT decoder and its head."""
+
     names = CheckpointNames(
         base="model",
         heads=("lm_head", "score"),

@@ -9,6 +9,8 @@ from hotshoe_models.llama import Llama, LlamaAttention, sliding_window
 
 
 class Qwen2(Llama):
+    """The Qwen2 and Qwen2.5 decoder."""
+
     example_config: ClassVar = {**Llama.example_config, "model_type": "qwen2"}
 
     def attention(self, config: Any, context: ModelContext, index: int) -> nn.Module:

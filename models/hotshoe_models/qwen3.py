@@ -9,6 +9,8 @@ from hotshoe_models.llama import Llama, LlamaAttention, head_size, sliding_windo
 
 
 class Qwen3Attention(LlamaAttention):
+    """Llama's attention, with each query and key head normalised."""
+
     def __init__(self, config: Any, context: ModelContext, index: int) -> None:
         bias = config.attention_bias
         super().__init__(config, context, bias=bias, output_bias=bias, window=sliding_window(config, index))
@@ -17,12 +19,15 @@ class Qwen3Attention(LlamaAttention):
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         # Both norms run over all heads: those are evenly spaced rows, which queries or keys alone are only if copied.
-        heads, separate = self.qkv_proj.all_heads(hidden), self.qkv_proj.separate
+        heads = self.qkv_proj.all_heads(hidden)
+        separate = self.qkv_proj.separate
         for_queries, for_keys = (norm(heads.flatten(0, 1)).view_as(heads) for norm in (self.q_norm, self.k_norm))
         return separate(for_queries)[0], separate(for_keys)[1], separate(heads)[2]
 
 
 class Qwen3(Llama):
+    """The dense Qwen3 decoder."""
+
     example_config: ClassVar = {**Llama.example_config, "model_type": "qwen3", "head_dim": 32}
 
     def attention(self, config: Any, context: ModelContext, index: int) -> nn.Module:
@@ -30,6 +35,8 @@ class Qwen3(Llama):
 
 
 class Qwen3Moe(Qwen3):
+    """The Qwen3 decoder with mixtures of experts."""
+
     example_config: ClassVar = {
         **Qwen3.example_config,
         "model_type": "qwen3_moe",

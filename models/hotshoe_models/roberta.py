@@ -7,6 +7,8 @@ from hotshoe_models.bert import Bert
 
 
 class Roberta(Bert):
+    """The RoBERTa and XLM-R encoder."""
+
     names = replace(
         Bert.names,
         base="roberta",

@@ -41,7 +41,8 @@ def require_same_logprobs(
     result: RequestOutput, reference: RequestFactory, tolerance: float, *, greedy: bool = True
 ) -> None:
     """Have the reference score the same tokens, so that one near tie cannot send the two engines apart."""
-    sample, prompt_length = result.outputs[0], len(result.prompt_token_ids)
+    sample = result.outputs[0]
+    prompt_length = len(result.prompt_token_ids)
     token_ids = result.prompt_token_ids + sample.token_ids
     (scored,) = generate(reference, [{"prompt_token_ids": token_ids}], SamplingParams(max_tokens=0, prompt_logprobs=1))
     rows = [*(result.prompt_logprobs or [None] * prompt_length), *(sample.logprobs or ())]

@@ -36,11 +36,15 @@ def require(condition: bool, otherwise: str) -> None:
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Each row's largest error is taken relative to that row's largest value."""
+    """Raise `MismatchError` unless the values agree within the tolerance.
+
+    Each row's largest error is taken relative to that row's largest value.
+    """
     actual = on_host(actual)
     require(actual.shape == expected.shape, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
     require(bool(actual.isfinite().all()), f"{what} holds NaN or infinite values")
-    actual, expected = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1).float()
+    actual = actual.reshape(len(actual), -1)
+    expected = expected.reshape(len(expected), -1).float()
     scales = expected.abs().amax(-1).clamp(min=max(float(expected.square().mean().sqrt()), 1e-30))
     error, row = ((actual - expected).abs().amax(-1) / scales).max(0)
     require(

@@ -27,7 +27,10 @@ _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_}
 
 
 class Simulator:
-    """Mixing host and device tensors raises, memory is limited, and fresh memory holds NaN."""
+    """A simulated accelerator.
+
+    Mixing host and device tensors raises, memory is limited, and fresh memory holds NaN.
+    """
 
     _installed: ClassVar[Simulator | None] = None
 
@@ -82,7 +85,8 @@ class Simulator:
         return result, replay
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        packet, tensors = operation.overloadpacket, _tensors((args, kwargs))
+        packet = operation.overloadpacket
+        tensors = _tensors((args, kwargs))
         wrappers = {id(each.on_host): each for each in tensors if isinstance(each, _DeviceTensor)}
         strangers = [each for each in tensors if type(each) is not _DeviceTensor and each.ndim]
         strangers = [each for each in strangers if each.device.type != self.name]
@@ -90,7 +94,8 @@ class Simulator:
             raise RuntimeError(f"{operation} was given tensors on both {self.name} and {strangers[0].device}")
         target = kwargs.get("device") or (args[0].device if packet is _aten.copy_ else self.device)
         leaves = target is not self.device and torch.device(target).type != self.name
-        host_args, host_kwargs = _map(self._to_host, args), _map(self._to_host, kwargs)
+        host_args = _map(self._to_host, args)
+        host_kwargs = _map(self._to_host, kwargs)
         result = operation(*host_args, **host_kwargs)
 
         touched = _tensors((host_args, result))
@@ -134,7 +139,8 @@ class Simulator:
 
     def _count_memory(self, result: Any) -> None:
         for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
-            address, size = storage.data_ptr(), storage.nbytes()
+            address = storage.data_ptr()
+            size = storage.nbytes()
             if address not in self._storages:
                 if self.allocated + size > self.memory_limit:
                     in_use = f"{self.allocated} of {self.memory_limit} bytes are in use"
@@ -150,6 +156,8 @@ class Simulator:
 
 
 class _DeviceTensor(Tensor):
+    """A tensor on the simulated device, whose values are in `on_host`."""
+
     on_host: Tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -195,8 +203,12 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, dict):
+        tree = tree.values()
+    elif not isinstance(tree, (list, tuple)):
+        tree = (tree,)
     found = []
-    for each in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else (tree,):
+    for each in tree:
         if isinstance(each, Tensor):
             found.append(each)
         elif isinstance(each, (list, tuple, dict)):
@@ -205,15 +217,12 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _is_plain_copy(operation: Any, args: Any) -> bool:
-    """Moving bytes needs no kernel, and so no compilation."""
+    """Say whether an operation only moves bytes, which needs no kernel and so no compilation."""
     if operation.overloadpacket is not _aten.copy_:
         return False
     target, source = args[:2]
-    return (target.shape, target.dtype, True) == (
-        source.shape,
-        source.dtype,
-        target.is_contiguous() and source.is_contiguous(),
-    )
+    alike = target.shape == source.shape and target.dtype == source.dtype
+    return bool(alike and target.is_contiguous() and source.is_contiguous())
 
 
 def _waits_for_values(operation: Any, args: Any) -> bool:

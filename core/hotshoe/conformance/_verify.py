@@ -54,6 +54,8 @@ _DEPTH_ALLOWANCE = 5  # a real model's many layers add up their rounding
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence:
+    """The first place where a device's result differs from the reference's."""
+
     layer: str
     op: str
     detail: str
@@ -61,6 +63,8 @@ class Divergence:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """What `verify` has found."""
+
     device: str
     ops_checked: int
     divergence: Divergence | None
@@ -88,7 +92,7 @@ def _answer(calls: RequestFactory, prompt: str) -> Any:
 def _compare_whole_runs(
     args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str
 ) -> Divergence | None:
-    """This time with the runner's padding, graphs and compilation, which lie between the ops."""
+    """Compare whole answers, which shows faults in the runner's padding, graphs and compilation."""
     precision = platform.precision(args.dtype)
     types = (precision.activations, precision.cache)
     try:
@@ -144,13 +148,17 @@ class _Watcher:
         result = ours(*args, **kwargs)
         if self.enabled and not self.divergence:
             expected = theirs(*map(_host_value, args), **{name: _host_value(each) for name, each in kwargs.items()})
-            for pair in zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]:
-                self.compare(op, pair[0], pair[1], tolerance)
+            if isinstance(result, tuple):
+                for actual_part, expected_part in zip(result, expected, strict=True):
+                    self.compare(op, actual_part, expected_part, tolerance)
+            else:
+                self.compare(op, result, expected, tolerance)
             self.count += 1
         return result
 
     def compare(self, op: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-        actual, expected = on_host(actual)[: self.rows], expected[: self.rows]
+        actual = on_host(actual)[: self.rows]
+        expected = expected[: self.rows]
         try:
             if not expected.isfinite().all():
                 raise MismatchError("its result is not finite even in float32, so the model's weights are at fault")
@@ -174,9 +182,12 @@ def _host_value(value: Any) -> Any:
 
 
 class _WatchedOps:
+    """A device's ops, each compared with the reference's as it is called."""
+
     def __init__(self, watcher: _Watcher, ours: Ops, theirs: Ops) -> None:
         for op in Ops.__abstractmethods__:
-            own, reference = getattr(ours, op), getattr(theirs, op)
+            own = getattr(ours, op)
+            reference = getattr(theirs, op)
             if op in _MATRIX_OPS:
                 setattr(self, op, partial(_WatchedMatrix, watcher, own, reference))
             elif op == "experts":
@@ -188,8 +199,12 @@ class _WatchedOps:
 
 
 class _WatchedMatrix(Matrix):
+    """A device's matrix, whose products are compared with the reference's."""
+
     def __init__(self, watcher: _Watcher, ours: Callable[[Any], Matrix], theirs: Callable[[Any], Matrix], weight: Any):
-        self._watcher, self.theirs, self.ours = watcher, theirs(weight), ours(weight)
+        self._watcher = watcher
+        self.theirs = theirs(weight)
+        self.ours = ours(weight)
         self.tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
         if getattr(weight, "integer_products", False):
             self.tolerance += INTEGER_TOLERANCE
@@ -204,12 +219,16 @@ class _WatchedMatrix(Matrix):
 def _watched_experts(
     watcher: _Watcher, ours: Ops, theirs: Ops, weights: ExpertWeights
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """A fused mixture reads its matrices in the device's own layout, so it is given them unwatched."""
+    """Return a mixture of experts that is compared as a whole.
+
+    A fused mixture reads its matrices in the device's own layout, so it is given them unwatched.
+    """
     matrices = [each for each in (*weights.gate_up, *weights.down) if isinstance(each, _WatchedMatrix)]
     count = len(weights.down)
     if len(matrices) < 2 * count:  # some are joined from several, which are watched one by one
         return ours.experts(weights)
-    on_device, on_reference = tuple(each.ours for each in matrices), tuple(each.theirs for each in matrices)
+    on_device = tuple(each.ours for each in matrices)
+    on_reference = tuple(each.theirs for each in matrices)
     own = ours.experts(replace(weights, gate_up=on_device[:count], down=on_device[count:]))
     reference = theirs.experts(replace(weights, gate_up=on_reference[:count], down=on_reference[count:]))
     tolerance = 2 * max(each.tolerance for each in matrices)  # one product follows another
@@ -228,18 +247,25 @@ def _watched_experts(
 
 
 class _WatchedAttention(AttentionBackend[Any]):
-    """Keeps the one sequence's queries, keys and values on the host, since the device's cache is opaque."""
+    """A device's attention, compared with the reference's.
+
+    It keeps the one sequence's queries, keys and values on the host, since the device's KV cache is opaque.
+    """
 
     def __init__(
         self, watcher: _Watcher, ours: AttentionBackend[Any], theirs: AttentionBackend[Any], precision: Precision
     ):
-        self._watcher, self._ours, self._theirs, self._precision = watcher, ours, theirs, precision
+        self._watcher = watcher
+        self._ours = ours
+        self._theirs = theirs
+        self._precision = precision
         self._history: dict[int, list[list[Tensor]]] = defaultdict(list)
         self._layer = 0
         self._context = 0
 
     def prepare(self, step: Step) -> Any:
-        self._layer, self._watcher.rows = 0, int(step.query_lens[0])
+        self._layer = 0
+        self._watcher.rows = int(step.query_lens[0])
         self._context = int(step.context_lens[0]) if isinstance(step, GenerationStep) else self._watcher.rows
         return self._ours.prepare(step)
 

@@ -26,6 +26,8 @@ _RENAMED_IN_MEMORY = {"gpt_neox": {"lm_head": "embed_out"}}
 
 
 class Fallback(Model):
+    """A decoder that runs on transformers' own code."""
+
     example_config: ClassVar = {
         "model_type": "gemma2",
         "hidden_size": 64,
@@ -63,7 +65,8 @@ class Fallback(Model):
         for owner, shapes in skeleton.other_weights().items():
             owner.add_module(f"{OURS}_others", _OtherWeights(context, owner, shapes))
 
-        self._body, head = skeleton.body, skeleton.detach_head(output_type)
+        self._body = skeleton.body
+        head = skeleton.detach_head(output_type)
         if context.task == "generate":
             self._head = head
         unnamed = dict.fromkeys(("_body", "_head", OURS, f"{OURS}_others"), "")

@@ -18,6 +18,8 @@ _FEATURES = {"s_aux": "sinks", "position_bias": "a position bias"}
 
 
 class Findings(NamedTuple):
+    """What the probe has learnt about a model."""
+
     specs: dict[str, AttentionSpec]
     """By the path of the module that attends."""
     output_type: type
@@ -48,13 +50,15 @@ def _check_declarations(config: Any) -> None:
         raise ModelLoadError("it is more than a text decoder")
     if not kind.is_backend_compatible():
         raise ModelLoadError("transformers does not let its attention be replaced")
-    if odd := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ModelLoadError(f"it has {min(odd)} layers")
+    unsupported = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if unsupported:
+        raise ModelLoadError(f"it has {min(unsupported)} layers")
 
 
 def _try_out(config: Any) -> Findings:
     skeleton = _with_stand_ins(config)
-    tokens, positions = torch.arange(3, 3 + _TOKENS), torch.arange(_TOKENS)
+    tokens = torch.arange(3, 3 + _TOKENS)
+    positions = torch.arange(_TOKENS)
     output = Skeleton.run(skeleton.body, tokens, positions)
     calls = {path: vars(module).get(_PROBE) for path, module in skeleton.whole.named_modules()}
     if any(len(each or ()) > 1 for each in calls.values()):
@@ -64,7 +68,8 @@ def _try_out(config: Any) -> Findings:
         raise ModelLoadError(f"only {len(specs)} of its {config.num_hidden_layers} layers use replaceable attention")
 
     # With attention cut out, a token's result must not depend on its neighbours or on its row.
-    hidden, order = output.last_hidden_state, torch.tensor([3, 1, 4])
+    hidden = output.last_hidden_state
+    order = torch.tensor([3, 1, 4])
     whole = Skeleton.run(skeleton.whole, tokens[order], positions[order]).logits
     in_parts = skeleton.detach_head(type(output))(inputs_embeds=hidden[:, order], return_dict=True).logits
     if not torch.allclose(whole, in_parts, atol=1e-4, rtol=1e-3):
@@ -125,7 +130,8 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    (_, heads, tokens, size), kv_heads = query.shape, key.shape[1]
+    _, heads, tokens, size = query.shape
+    kv_heads = key.shape[1]
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("position_ids", "cache_position"):
             raise ModelLoadError(f"its attention has {_FEATURES.get(name, name)}")

@@ -13,8 +13,11 @@ OURS = "hotshoe"
 
 
 class Skeleton:
+    """A transformers model built on the meta device, whose modules can hand their work to our layers."""
+
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, attention: str = OURS) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         with torch.device("meta"):
             self.whole: Any = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
@@ -39,7 +42,8 @@ class Skeleton:
         places = [(self.whole.get_submodule(path), name) for path, _, name in constants]
         for owner, name in places:
             buffer = owner.get_buffer(name)
-            setattr(owner, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
+            unset = torch.nan if buffer.is_floating_point() else 0
+            setattr(owner, name, torch.full_like(buffer, unset, device="cpu"))
         self.whole.initialize_weights()
         for owner, name in places:
             setattr(owner, name, owner.get_buffer(name).to(self._device))
@@ -84,12 +88,16 @@ AttentionInterface.register(OURS, _attention)
 
 
 class _DelegatingLinear(nn.Linear):
+    """A linear module whose product is done by one of our layers."""
+
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = getattr(self, OURS)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
         return result if self.bias is None else result + self.bias
 
 
 class _DelegatingEmbedding(nn.Embedding):
+    """An embedding whose lookup is done by one of our layers."""
+
     def forward(self, ids: Tensor) -> Tensor:
         result: Tensor = getattr(self, OURS)(ids.flatten().int()).view(*ids.shape, -1)
         return result
@@ -102,6 +110,8 @@ def _beneath(kind: type, delegator: type) -> type:
 
 
 class _NoBody(nn.Module):
+    """Stands in for a model's body, and passes hidden states straight on to its head."""
+
     def __init__(self, output_type: type) -> None:
         super().__init__()
         self._output_type = output_type

@@ -30,6 +30,8 @@ def step_layout(
 
 
 class CpuCache(PortableCache):
+    """A KV cache in the page layout that the C++ attention kernel reads."""
+
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
 
@@ -41,6 +43,8 @@ class CpuCache(PortableCache):
 
 
 class CpuAttention(AttentionBackend[Tensor]):
+    """The attention backend on the C++ kernel."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
@@ -74,7 +78,10 @@ class CpuAttention(AttentionBackend[Tensor]):
         layout: Tensor,
         spec: AttentionSpec,
     ) -> Tensor:
-        count, heads, kv_heads, size = query.shape[0], spec.heads, spec.kv_heads, spec.head_size
+        count = query.shape[0]
+        heads = spec.heads
+        kv_heads = spec.kv_heads
+        size = spec.head_size
         out = output(count, heads, size)
         self._kernels.call(
             Kernel.ATTENTION,

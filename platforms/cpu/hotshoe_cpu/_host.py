@@ -23,20 +23,25 @@ def usable_cores(sharers: int = 1) -> int:
             # Rounded down: spinning threads would use up a fraction at once, and then all be throttled.
             limits.append(int(quota[0]) // int(quota[1]))
     limits = [limit // sharers for limit in limits]
-    if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        limits.append(int(wanted))
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdigit():
+        limits.append(int(requested))
     return max(1, min(limits))
 
 
 def usable_memory(sharers: int = 1) -> DeviceMemory:
     host = psutil.virtual_memory()
-    total, available, source = host.total, host.available, "host memory"
+    total = host.total
+    available = host.available
+    source = "host memory"
     for group in _cgroups("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            if (limit := _number(group / name)) is not None:
+            limit = _number(group / name)
+            if limit is not None:
                 available = min(available, max(0, limit - _unreclaimable(group)))
                 if limit < total:
-                    total, source = limit, "cgroup limit"
+                    total = limit
+                    source = "cgroup limit"
     return DeviceMemory(
         total=total // sharers,
         available=available // sharers,
@@ -54,7 +59,10 @@ def _physical_cores() -> int:
 
 
 def _unreclaimable(group: Path) -> int:
-    """A group's usage counts cached files, the checkpoint among them, which the kernel drops when it must."""
+    """Return the bytes that a cgroup uses and the kernel cannot take back.
+
+    A group's usage counts cached files, the checkpoint among them, which the kernel drops when it must.
+    """
     used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
     words = _words(group / "memory.stat")
     stat = dict(zip(words[::2], words[1::2], strict=False))
@@ -69,7 +77,8 @@ def _cgroups(controller: str) -> Iterator[Path]:
     for line in _text(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            paths[mount / controller if controllers else mount] = Path(path.lstrip("/"))
+            base = mount / controller if controllers else mount
+            paths[base] = Path(path.lstrip("/"))
     for base, own in paths.items():
         yield from (base / group for group in (own, *own.parents))
 

@@ -17,6 +17,8 @@ Argument = Tensor | int | float | None
 
 
 class Kernel(IntEnum):
+    """The number by which the library knows each kernel."""
+
     PACK = 0
     LINEAR = 1
     LOOKUP = 2

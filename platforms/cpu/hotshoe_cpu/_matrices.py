@@ -28,12 +28,15 @@ class Panels(NamedTuple):
 
 
 class PackedMatrix(Matrix):
+    """A weight in column panels, which the C++ kernels multiply by."""
+
     def __init__(self, kernels: Kernels, packed: Panels) -> None:
         self._kernels = kernels
         self.packed = packed
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        count, packed = x.shape[0], self.packed
+        count = x.shape[0]
+        packed = self.packed
         out = output(count, packed.outputs)
         bias = None if bias is None else vector(bias, packed.outputs)
         self._kernels.call(Kernel.LINEAR, out, *rows(x, count, packed.inputs), count, *packed, bias)
@@ -47,6 +50,8 @@ class PackedMatrix(Matrix):
 
 
 class Packer:
+    """Rearranges each kind of weight into `Panels`."""
+
     def __init__(self, kernels: Kernels, allocate: Callable[[int], Tensor]) -> None:
         self._kernels = kernels
         self._allocate = allocate
@@ -61,17 +66,21 @@ class Packer:
         return packed
 
     def eight_bit(self, weight: EightBitWeight) -> Panels:
-        (outputs, inputs), (height, group_size) = weight.values.shape, weight.block
+        outputs, inputs = weight.values.shape
+        height, group_size = weight.block
         codes = self._halves(weight.values.view(torch.uint8))
         scales = weight.scales.repeat_interleave(height, 0)[:outputs]
         is_int8 = weight.values.dtype == torch.int8
         if weight.integer_products and is_int8 and _suits_integers(scales, group_size, inputs):
             return Panels(self._integer_groups(codes, scales), _INTEGERS_8, outputs, inputs)
-        panels, storage = self._keep(codes.permute(0, 3, 1, 2)), _INT8 if is_int8 else _FLOAT8
+        panels = self._keep(codes.permute(0, 3, 1, 2))
+        storage = _INT8 if is_int8 else _FLOAT8
         return Panels(panels, storage, outputs, inputs, self._per_group(scales), group_size)
 
     def four_bit(self, weight: FourBitWeight) -> Panels:
-        outputs, inputs, table = len(weight.codes), 2 * weight.codes.shape[1], weight.table
+        outputs = len(weight.codes)
+        inputs = 2 * weight.codes.shape[1]
+        table = weight.table
         low, high = self._halves(weight.codes).unbind(1)
         # From two inputs to a byte, to two columns to a byte.
         codes = torch.stack((low & 15 | high << 4, low >> 4 | high & 0xF0), dim=-1).flatten(-2)[:, None]
@@ -86,16 +95,20 @@ class Packer:
             return Panels(groups, _INTEGERS_4, outputs, inputs, levels=table.to(torch.int8))
         if table is None:
             assert weight.zeros is not None
-            storage, levels = _ZEROED_4, self._per_group(weight.zeros)
+            storage = _ZEROED_4
+            levels = self._per_group(weight.zeros)
         else:
-            storage, levels = _TABLED_4, self._keep(table)
-        panels, scales = self._keep(codes.permute(0, 3, 1, 2)), self._per_group(weight.scales)
+            storage = _TABLED_4
+            levels = self._keep(table)
+        panels = self._keep(codes.permute(0, 3, 1, 2))
+        scales = self._per_group(weight.scales)
         permutation = None if weight.permutation is None else self._keep(weight.permutation)
         return Panels(panels, storage, outputs, inputs, scales, weight.group_size, levels, permutation)
 
     def _halves(self, per_output: Tensor) -> Tensor:
         """Regard [outputs, n] as [panels, 2, lanes, n], with zeros for the last panel's missing columns."""
-        if missing := -len(per_output) % (2 * self._lanes):
+        missing = -len(per_output) % (2 * self._lanes)
+        if missing:
             per_output = functional.pad(per_output, (0, 0, 0, missing))
         return per_output.reshape(-1, 2, self._lanes, per_output.shape[1])
 
@@ -113,9 +126,8 @@ class Packer:
         return kept
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        return (
-            self._allocate(tensor.numel() * tensor.element_size()).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        )
+        memory = self._allocate(tensor.numel() * tensor.element_size())
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _suits_integers(scales: Tensor, group_size: int, inputs: int) -> bool:

@@ -21,15 +21,17 @@ _ACTIVATION_CODES: dict[ActivationKind, int] = {
 
 
 class CpuOps(PortableOps):
+    """The ops that have a C++ kernel. The rest are the portable ones."""
+
     def __init__(self, kernels: Kernels, precision: Precision, allocate: Callable[[int], Tensor]) -> None:
         super().__init__(torch.device("cpu"), precision)
         self._kernels = kernels
         self._packer = Packer(kernels, allocate)
 
     def dense(self, weight: Tensor) -> Matrix:
-        return PackedMatrix(
-            self._kernels, self._packer.dense(weight if weight.dtype in STORAGE_CODES else weight.float())
-        )
+        if weight.dtype not in STORAGE_CODES:
+            weight = weight.float()
+        return PackedMatrix(self._kernels, self._packer.dense(weight))
 
     def eight_bit(self, weight: EightBitWeight) -> Matrix:
         return PackedMatrix(self._kernels, self._packer.eight_bit(weight))
@@ -43,11 +45,13 @@ class CpuOps(PortableOps):
         if len(matrices) < 2 * experts:  # a fused layer whose parts differ in format is not one matrix
             return super().experts(weights)
         table = torch.tensor([[to_word(field) for field in matrix] for matrix in matrices])
-        inner, size = matrices[-1].inputs, matrices[-1].outputs
+        inner = matrices[-1].inputs
+        size = matrices[-1].outputs
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
             count = x.shape[0]
-            out, workspace = output(count, size), output(count, size + 3 * inner)
+            out = output(count, size)
+            workspace = output(count, size + 3 * inner)
             inputs = (*rows(x, count, size), *rows(logits, count, experts), count, table, table[experts:], experts)
             settings = (weights.chosen, weights.renormalize, _ACTIVATION_CODES[weights.activation])
             self._kernels.call(Kernel.EXPERTS, out, workspace, *inputs, *settings)
@@ -79,14 +83,19 @@ class CpuOps(PortableOps):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         shape = count, size = x.shape
-        out, total = output(*shape), None if residual is None else output(*shape)
-        added: tuple[Tensor | None, int] = (None, 0) if residual is None else rows(residual, *shape)
+        out = output(*shape)
+        total = None
+        added: tuple[Tensor | None, int] = (None, 0)
+        if residual is not None:
+            total = output(*shape)
+            added = rows(residual, *shape)
         affine = (vector(weight, size), None if bias is None else vector(bias, size))
         self._kernels.call(Kernel.NORM, out, total, *rows(x, *shape), *added, count, size, *affine, float(eps))
         return out, x if total is None else total
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        count, pairs = positions.shape[0], frequencies.shape[0]
+        count = positions.shape[0]
+        pairs = frequencies.shape[0]
         out = output(count, 2 * pairs)
         inputs = (vector(positions, count, torch.int32), vector(frequencies, pairs))
         self._kernels.call(Kernel.ROTARY_ANGLES, out, *inputs, count, pairs, float(scale))
@@ -106,7 +115,8 @@ class CpuOps(PortableOps):
         return self._activate(x, kind, parts=2)
 
     def _activate(self, x: Tensor, kind: ActivationKind, parts: int) -> Tensor:
-        count, size = x.shape[0], x.shape[1] // parts
+        count = x.shape[0]
+        size = x.shape[1] // parts
         out = output(count, size)
         code = _ACTIVATION_CODES[kind]
         self._kernels.call(Kernel.ACTIVATION, out, *rows(x, count, size * parts), count, size, code, parts == 2)

@@ -37,5 +37,6 @@ class WeightArena:
     def take(self, size: int) -> Tensor:
         if size > len(self._free):
             self._free = map_bytes(max(size, _CHUNK))
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return taken

@@ -8,6 +8,8 @@ from hotshoe_triton.platform import TritonPlatform
 
 
 class CudaPlatform(TritonPlatform):
+    """An NVIDIA card."""
+
     name = "cuda"
 
     @staticmethod

@@ -11,6 +11,8 @@ _SUPPORTED = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
 class RocmPlatform(TritonPlatform):
+    """An AMD card."""
+
     name = "rocm"
 
     @staticmethod
