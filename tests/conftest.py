@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from hotshoe import LLM
 from tests.support import checkpoints, platforms
 
-pytest_plugins = ["tests.support.command"]
+pytest_plugins = ["tests.support.command", "tests.support.released"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,6 @@
 """Hotshoe runs language models on any device. Importing it imports neither torch nor a vendor's library."""
 
+import sys as _sys
 from importlib import metadata as _metadata
 
 from hotshoe._api.async_llm import AsyncLLM
@@ -34,6 +35,18 @@ __version__ = _metadata.version("hotshoe")
 # vLLM's other names for the same things.
 AsyncEngineArgs = EngineArgs
 AsyncLLMEngine = AsyncLLM
+
+# A pickle names the module of each class, so those of earlier releases need the old names.
+_MOVED_MODULES = {
+    "hotshoe._async_llm": "hotshoe._api.async_llm",
+    "hotshoe._engine_args": "hotshoe._types.engine_args",
+    "hotshoe._errors": "hotshoe._types.errors",
+    "hotshoe._llm": "hotshoe._api.llm",
+    "hotshoe._outputs": "hotshoe._types.outputs",
+    "hotshoe._params": "hotshoe._types.params",
+    "hotshoe._prompts": "hotshoe._types.prompts",
+}
+_sys.modules.update({old: _sys.modules[new] for old, new in _MOVED_MODULES.items()})
 
 __all__ = [
     "LLM",
