@@ -28,6 +28,7 @@ from hotshoe.plugin._hooks import Hooks
 DEVICE_VARIABLE = "HOTSHOE_DEVICE"
 
 _logger = logging.getLogger("hotshoe")
+_OLDEST_API_VERSION = 1
 _DEVICE_PATTERN = re.compile(r"([a-z][a-z0-9_-]*)(?:\s*:\s*([0-9]{1,6}))?")
 # Vendor libraries are known to call exit() when they miss their driver.
 _PLUGIN_FAULTS = (Exception, SystemExit)
@@ -65,7 +66,8 @@ class Plugins:
             try:
                 self._load(entry_point)
             except _PLUGIN_FAULTS as error:
-                package, reason = _package(entry_point), f"failed to load: {one_line(error)}"
+                package = _package(entry_point)
+                reason = f"failed to load: {one_line(error)}"
                 _logger.warning("the plugin %r from %s %s", entry_point.name, package, reason)
                 self.broken.append(Device(entry_point.name, package, Availability(False, reason)))
 
@@ -94,9 +96,11 @@ class Plugins:
 
     def choose(self, requested: str | None, probed: list[Device] | None = None) -> Choice:
         """Pick `requested`, else the environment's device, else the best usable one. `probed` saves probing again."""
-        wanted, origin = (requested or "").strip(), "the device"
+        wanted = (requested or "").strip()
+        origin = "the device"
         if not wanted:
-            wanted, origin = os.environ.get(DEVICE_VARIABLE, "").strip(), f"{DEVICE_VARIABLE}'s device"
+            wanted = os.environ.get(DEVICE_VARIABLE, "").strip()
+            origin = f"{DEVICE_VARIABLE}'s device"
         if wanted.lower() in ("", "auto"):
             return Choice(_best(probed or self.devices()), None)
         match = _DEVICE_PATTERN.fullmatch(wanted.lower())
@@ -167,8 +171,9 @@ def _best(devices: Iterable[Device]) -> PlatformSpec:
 
 
 def _probe(spec: PlatformSpec) -> Availability:
-    if spec.api_version != API_VERSION:
+    if spec.api_version not in range(_OLDEST_API_VERSION, API_VERSION + 1):
         reason = f"was written for plugin API version {spec.api_version}, and this Hotshoe has version {API_VERSION}"
+        reason += f" (it accepts {_OLDEST_API_VERSION} to {API_VERSION})"
     else:
         try:
             availability = spec.probe()

@@ -150,6 +150,15 @@ def test_nothing_imports_torch_before_the_chosen_platforms_probe(install_plugin)
     assert hotshoe("generate", "any", "text").stdout == "[]\n"
 
 
+@pytest.mark.parametrize(("version", "usable"), [(0, False), (1, True), (2, True), (3, True), (4, False), ("1", False)])
+def test_a_later_core_accepts_every_version_up_to_its_own(install_plugin, monkeypatch, version, usable):
+    monkeypatch.setattr("hotshoe._discovery.API_VERSION", 3)
+    install_plugin("hotshoe-acme", platform_source("acme", api_version=repr(version)), "acme")
+    (device,) = Plugins().devices("acme")
+    assert device.availability.usable == usable
+    assert usable or "accepts 1 to 3" in device.availability.detail
+
+
 def test_a_platform_of_two_members_runs_a_model_and_says_what_is_portable(on_platform, tiny_llama, caplog):
     with caplog.at_level(logging.INFO, "hotshoe"):
         llm = on_platform(HostPlatform, tiny_llama)

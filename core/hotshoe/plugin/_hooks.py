@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hotshoe.plugin._platform import Task
 
 API_VERSION = 1
+"""The newest version of the plugin API. Plugins written for any version from 1 up to it are accepted."""
 
 hookimpl = pluggy.HookimplMarker("hotshoe")
 _hookspec = pluggy.HookspecMarker("hotshoe")
