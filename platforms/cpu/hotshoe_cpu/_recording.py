@@ -3,6 +3,8 @@
 Kernel calls are heard from `Kernels`, and every torch operation through a dispatch mode, so nothing can be lost.
 A recording keeps its structure apart from its integers (sizes, strides, offsets), so that recordings at
 different token counts can be compared.
+
+This module and `_replay` use private parts of torch, so the runners import them late and can do without them.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from hotshoe.plugin import Batch
 from hotshoe_cpu._kernels import Argument, Kernels, to_word
@@ -91,9 +93,13 @@ class Recording:
 
 
 def inputs_of(batch: Batch) -> list[Tensor]:
-    """The tensors that are new in every step. Each starts at the start of its storage."""
-    tensors = [batch.token_ids, batch.positions, batch.attention]
-    return tensors if batch.token_types is None else [*tensors, batch.token_types]
+    """List the tensors that are new in every step. Each starts at the start of its storage."""
+    # Unpacked whole, so that a field which is not handled here is an error. The cache stays where it is.
+    token_ids, positions, layout, _cache, token_types = batch
+    tensors = [token_ids, positions, layout]
+    if token_types is not None:
+        tensors.append(token_types)
+    return tensors
 
 
 def record(model: Callable[[Batch], Tensor], batch: Batch, kernels: Kernels) -> Recording:
@@ -140,8 +146,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outcome = func(*args, **(kwargs or {}))
-        arguments, nesting = pytree.tree_flatten((args, kwargs or {}))
-        results = pytree.tree_leaves(outcome)
+        arguments, nesting = tree_flatten((args, kwargs or {}))
+        results = tree_leaves(outcome)
         if _depends_on_values(func, arguments, results):
             raise NotReplayableError(f"it calls {func}, whose result steers Python or has no fixed shape")
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from hotshoe.plugin import Batch
 from hotshoe_cpu._kernels import CALL_WORDS, Kernels
@@ -58,7 +58,7 @@ class _Program(NamedTuple):
 
 
 class Replay:
-    """Stands in for the model. Its result lies in memory that the next call overwrites."""
+    """A recorded forward pass, called in place of the model. The next call overwrites its result."""
 
     def __init__(
         self, model: Callable[[Batch], Tensor], make_batch: Callable[[int], Batch], kernels: Kernels, most_tokens: int
@@ -92,12 +92,13 @@ class Replay:
 
     @property
     def is_mostly_native(self) -> bool:
-        """If not, it is slower than the model, since a torch call costs more to replay than to make."""
+        """Whether most calls are kernels. If not it is slower than the model, as torch calls cost more to replay."""
         torch_calls = sum(isinstance(segment, TorchCall) for segment in self._recording.segments)
         return torch_calls * CALL_WORDS <= len(self._word_regions)
 
     def __call__(self, batch: Batch) -> Tensor:
-        tokens, inputs = batch.token_ids.shape[0], inputs_of(batch)
+        tokens = batch.token_ids.shape[0]
+        inputs = inputs_of(batch)
         program = self._program
         if program.tokens != tokens:  # decodes mostly have as many as the step before
             self._program = program = self._program_for(tokens)
@@ -141,8 +142,8 @@ def _tensor(view: View, program: _Program, storage: torch.UntypedStorage, start:
 
 
 def _call_torch(call: TorchCall, real: Callable[[Any], Any]) -> None:
-    args, kwargs = pytree.tree_unflatten([real(argument) for argument in call.arguments], call.nesting)
-    for result, view in zip(pytree.tree_leaves(call.operation(*args, **kwargs)), call.results, strict=True):
+    args, kwargs = tree_unflatten([real(argument) for argument in call.arguments], call.nesting)
+    for result, view in zip(tree_leaves(call.operation(*args, **kwargs)), call.results, strict=True):
         if view is not None:
             target = real(view)
             if target.shape != result.shape:

@@ -26,8 +26,6 @@ from hotshoe_cpu._attention import step_layout
 from hotshoe_cpu._core_lock import with_core_lock
 from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._pages import return_freed_memory
-from hotshoe_cpu._recording import NotReplayableError
-from hotshoe_cpu._replay import Replay
 
 _logger = logging.getLogger("hotshoe.cpu")
 
@@ -46,8 +44,15 @@ class Cores:
         return with_core_lock(self._torch_threads, work)
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
-        """Return the fastest way to the model's own bits."""
+        """Return a replay of the model, which gives the same bits, or the model itself if that is all that works."""
         if self._kernels is None or setup.enforce_eager:
+            return setup.model
+        try:
+            from hotshoe_cpu._recording import NotReplayableError
+            from hotshoe_cpu._replay import Replay
+        except ImportError as error:
+            reason = f"torch {torch.__version__} has moved what recording a step needs ({error})"
+            _logger.warning("this model runs eagerly, which is slower, because %s", reason)
             return setup.model
         random = np.random.default_rng(0)
 
@@ -61,8 +66,8 @@ class Cores:
 
         try:
             replay = self.run(partial(Replay, setup.model, make_batch, self._kernels, size.tokens))
-        except NotReplayableError as reason:
-            _logger.warning("this model runs eagerly, which is slower, because %s", reason)
+        except NotReplayableError as error:
+            _logger.warning("this model runs eagerly, which is slower, because %s", error)
             return setup.model
         return replay if replay.is_mostly_native else setup.model
 
@@ -91,6 +96,9 @@ class CpuPoolingRunner(PortablePoolingRunner):
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, None)
         return_freed_memory()
+
+    def run(self, work: Callable[[], ResultT]) -> ResultT:
+        return self._cores.run(work)
 
     def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
         return self._cores.run(partial(super().submit, step))

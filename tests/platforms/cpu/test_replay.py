@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 import torch
@@ -116,3 +117,25 @@ def test_a_model_that_cannot_be_replayed_runs_eagerly_and_says_so(tiny_llama, ll
     with caplog.at_level(logging.WARNING):
         assert answers(LLM(tiny_llama, dtype="float32").generate(prompts, greedy())) == expected
     assert "runs eagerly" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("torch.utils._pytree", "tree_unflatten"), ("torch.utils._python_dispatch", None)],
+    ids=["a function", "a module"],
+)
+def test_it_runs_eagerly_and_says_so_if_torch_moves_a_private_name(tiny_llama, llm, monkeypatch, caplog, module, name):
+    prompts = random_prompts(9)
+    expected = answers(llm.generate(prompts, greedy()))
+    # The plugin is imported afresh, so an import at the top of any of its modules would fail here.
+    for own in ("_platform", "_runners", "_replay", "_recording"):
+        monkeypatch.delitem(sys.modules, f"hotshoe_cpu.{own}")
+        monkeypatch.delattr(f"hotshoe_cpu.{own}")
+    if name:
+        monkeypatch.delattr(sys.modules[module], name)
+    else:
+        monkeypatch.setitem(sys.modules, module, None)
+    with caplog.at_level(logging.WARNING):
+        assert answers(LLM(tiny_llama, dtype="float32").generate(prompts, greedy())) == expected
+    assert "runs eagerly" in caplog.text
+    assert module in caplog.text
