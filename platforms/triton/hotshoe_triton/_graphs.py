@@ -14,7 +14,7 @@ _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class DecodeGraphs:
-    """All graphs share one pool and the leading rows of one set of buffers, so only one may run at a time."""
+    """A CUDA graph for each bucket. They share one pool and one set of buffers, so only one may run at a time."""
 
     def __init__(self, setup: GenerationSetup, largest: Batch, sizes: Iterable[int]) -> None:
         """`largest` becomes the buffers, so its block tables must be as wide as any to come. `sizes` descend."""
@@ -48,5 +48,10 @@ class DecodeGraphs:
 
 
 def _inputs(batch: Batch) -> tuple[Tensor, ...]:
-    layout = batch.attention
-    return batch.token_ids, batch.positions, layout.decodes, layout.slots, layout.tables
+    """List the tensors of a step of decodes that are new in every step. The cache stays where it is."""
+    # Unpacked whole, so that a field which is not handled here is an error.
+    token_ids, positions, layout, _cache, token_types = batch
+    prompts, *decode_layout = layout
+    if prompts is not None or token_types is not None:
+        raise ValueError("a graph for decodes has no buffer for prompts or token types")
+    return token_ids, positions, *decode_layout
