@@ -13,10 +13,13 @@ from hotshoe.engine.loop import Request
 
 
 def finish(calls: RequestFactory, requests: Sequence[Request]) -> None:
-    for _ in calls.runtime.engine.run(requests):
+    engine = calls.runtime.engine
+    for _ in engine.run(requests):
         pass
     for request in requests:
         require(request.failure is None, f"a request failed in the runner: {request.failure}")
+    # The engine retries a failed step's requests alone, which would hide a runner that cannot run batches.
+    require(engine.last_step_error is None, f"a step failed in the runner: {engine.last_step_error}")
 
 
 def generate(calls: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:

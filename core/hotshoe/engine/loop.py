@@ -65,6 +65,8 @@ class Engine:
 
     def __init__(self, handler: TaskHandler, executor: Executor, *, overlaps_steps: bool) -> None:
         self.handler = handler
+        self.last_step_error: str | None = None
+        """Why a step last failed, even if its requests then succeeded alone."""
         self._executor = executor
         self._depth = 2 if overlaps_steps else 1
         self._in_flight: deque[tuple[Work, StepHandle[Any]]] = deque()
@@ -120,6 +122,7 @@ class Engine:
         if isinstance(error, EngineDeadError):
             raise error
         _logger.debug("a step failed", exc_info=error)
+        self.last_step_error = one_line(error)
         self._in_flight.clear()
         try:
             self._executor.recover()
