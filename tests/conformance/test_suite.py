@@ -64,7 +64,7 @@ def test_the_command_reports_in_json(hotshoe):
     report = json.loads(outcome.out)
     assert (outcome.status, report["device"], report["conforms"]) == (0, "cpu", True)
     assert {result["name"].split("/")[0] for result in report["results"]} == {
-        *("platform", "ops", "weights", "attention", "cache", "models", "engine")
+        *("platform", "ops", "weights", "attention", "cache", "models", "engine", "features")
     }
 
 

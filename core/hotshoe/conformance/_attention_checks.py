@@ -1,6 +1,6 @@
 """Attention and the cache. The cache's layout is the platform's own, so it is judged by what attention reads back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from hotshoe.conformance._attention_rig import Rig, Span
 from hotshoe.conformance._compare import require
 from hotshoe.conformance._subject import Check, Subject
-from hotshoe.plugin import AttentionSpec
+from hotshoe.plugin import AttentionSpec, Task
 
 _GROUPED = AttentionSpec(heads=6, kv_heads=2, head_size=64, scale=0.2)
 _CAUSAL_SPECS = {
@@ -52,15 +52,25 @@ def attention_checks(subject: Subject) -> Iterator[Check]:
         yield Check(name, run) if pools else Check(name, None, "the platform does not pool")
 
 
+def sink_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the checks of `AttentionBackend.with_sinks`."""
+    for dtype in subject.capabilities.dtypes:
+        for name in ("grouped-query", "window", "soft-cap"):
+            check = _ragged if task == "generate" else _cacheless
+            yield f"{name}/{dtype}", partial(check, subject, dtype, _CAUSAL_SPECS[name], sinks=True)
+
+
 def _allocated(subject: Subject, blocks: int, host_blocks: int = 0) -> Rig:
     rig = Rig(subject, "auto", _GROUPED, paged=True)
     rig.cache.allocate(blocks, host_blocks)
     return rig
 
 
-def _ragged(subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None) -> None:
+def _ragged(
+    subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None, *, sinks: bool = False
+) -> None:
     """Prompts, later chunks and decodes of unlike lengths over scattered blocks, with a prefix that two share."""
-    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size)
+    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size, sinks=sinks)
     size = rig.block_size
     lengths = (2 * size + 6, 4, size + 2)
     width = -(-max(lengths) // size)
@@ -102,8 +112,8 @@ def _stale_slots(subject: Subject) -> None:
         )
 
 
-def _cacheless(subject: Subject, dtype: str, spec: AttentionSpec) -> None:
-    rig = Rig(subject, dtype, spec, paged=False)
+def _cacheless(subject: Subject, dtype: str, spec: AttentionSpec, *, sinks: bool = False) -> None:
+    rig = Rig(subject, dtype, spec, paged=False, sinks=sinks)
     rig.cacheless("a ragged batch", [rig.stream(length) for length in (19, 1, 70)])
     rig.cacheless("beside a sequence of NaN", [rig.stream(5, broken=True), rig.stream(9), rig.stream(3, broken=True)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotshoe.conformance._compare import require_close, value_tolerance
 from hotshoe.conformance._subject import Subject
-from hotshoe.plugin import AttentionSpec, CacheSpec, GenerationStep
+from hotshoe.plugin import AttentionBackend, AttentionSpec, CacheSpec, GenerationStep
 from hotshoe.portable import blank_generation_step, blank_pooling_step
 
 LAYERS = 2
@@ -35,16 +35,32 @@ class Span(NamedTuple):
 
 
 class Rig:
+    """One attention backend and its cache, whose every result is compared with the reference's."""
+
     def __init__(
-        self, subject: Subject, dtype: str, spec: AttentionSpec, *, paged: bool, block_size: int | None = None
+        self,
+        subject: Subject,
+        dtype: str,
+        spec: AttentionSpec,
+        *,
+        paged: bool,
+        block_size: int | None = None,
+        sinks: bool = False,
     ):
-        self._subject, self._spec = subject, spec
+        self._subject = subject
+        self._spec = spec
         self._precision = subject.platform.precision(dtype)
         self._limits = subject.limits("generate" if paged else "embed")
         self._backend = subject.platform.attention(self._precision)
         self._tolerance = value_tolerance(*subject.loosest_types(dtype, cached=paged))
         self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         self.block_size = block_size or subject.capabilities.block_sizes[0]
+        self._sinks: Tensor | None = None
+        self._method = "paged" if paged else "cacheless"
+        if sinks:
+            # From a sink that takes almost nothing to one that takes most of the weight.
+            self._sinks = torch.linspace(-2, 6, spec.heads).to(self._precision.activations)
+            self._method = "with_sinks"
         if paged:
             device, layers = subject.platform.device, (spec,) * LAYERS
             self.cache = subject.platform.cache_engine(
@@ -60,7 +76,7 @@ class Rig:
         metadata = reference.prepare(blank_pooling_step([length]))
         split = (layer.float().split_with_sizes(self._heads, dim=1) for layer in qkv)
         expected = torch.stack(
-            [reference.cacheless(query, key, value, metadata, self._spec) for query, key, value in split]
+            [self._attend(reference, query, key, value, None, metadata) for query, key, value in split]
         )
         return Stream(qkv, expected, list(blocks))
 
@@ -76,15 +92,25 @@ class Rig:
             metadata = self._backend.prepare(self._generation_step(members))
             for layer in range(LAYERS):
                 query, key, value = self._packed(members, layer)
-                mixed = self._backend.paged(query, key, value, self.cache.layers[layer], metadata, self._spec)
-                self._verify(f"{what}: AttentionBackend.paged", members, layer, mixed)
+                mixed = self._attend(self._backend, query, key, value, self.cache.layers[layer], metadata)
+                self._verify(f"{what}: AttentionBackend.{self._method}", members, layer, mixed)
 
     def cacheless(self, what: str, streams: Sequence[Stream]) -> None:
         for members in self._group([Span(stream, 0, len(stream)) for stream in streams]):
             metadata = self._backend.prepare(blank_pooling_step([span.end for span in members]))
             query, key, value = self._packed(members, 0)
-            mixed = self._backend.cacheless(query, key, value, metadata, self._spec)
-            self._verify(f"{what}: AttentionBackend.cacheless", members, 0, mixed)
+            mixed = self._attend(self._backend, query, key, value, None, metadata)
+            self._verify(f"{what}: AttentionBackend.{self._method}", members, 0, mixed)
+
+    def _attend(
+        self, backend: AttentionBackend[Any], query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any
+    ) -> Tensor:
+        if self._sinks is not None:
+            sinks = self._sinks.to(query.device, query.dtype)
+            return backend.with_sinks(query, key, value, cache, metadata, self._spec, sinks)
+        if cache is None:
+            return backend.cacheless(query, key, value, metadata, self._spec)
+        return backend.paged(query, key, value, cache, metadata, self._spec)
 
     def _group(self, prompts: list[Span]) -> list[list[Span]]:
         size = self._limits.prompts_per_step or max(1, len(prompts))

@@ -43,7 +43,7 @@ def engine_checks(subject: Subject) -> Iterator[Check]:
                 "max_position_embeddings": 1024,
                 **example,
             }
-            scenarios = partial(_Scenarios, subject, config, task)
+            scenarios = partial(Scenarios, subject, config, task)
             # The first model of a task tries the runner. The others only add layers, so few shapes will do.
             for dtype in (exact,) if task in tasks_seen else dtypes:
                 run = scenarios(dtype).batch if task == "generate" else scenarios(dtype).pool
@@ -74,9 +74,14 @@ def _params(**fields: Any) -> SamplingParams:
     return SamplingParams(**defaults | fields)
 
 
-class _Scenarios:
+class Scenarios:
+    """Requests to run on an engine of one model, task and dtype, and compare with the reference."""
+
     def __init__(self, subject: Subject, config: Mapping[str, Any], task: Task, dtype: str) -> None:
-        self._subject, self._config, self._task, self._dtype = subject, config, task, dtype
+        self._subject = subject
+        self._config = config
+        self._task = task
+        self._dtype = dtype
         # Lengths are in these units, so that sequences cross blocks whatever their size.
         self._unit = max(16, subject.capabilities.block_sizes[0])
 

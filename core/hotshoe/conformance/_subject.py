@@ -17,6 +17,7 @@ from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._platforms import ReferencePlatform
+from hotshoe.engine.features import MissingFeatureError
 from hotshoe.engine.startup.build import start
 from hotshoe.engine.worker import Worker
 from hotshoe.plugin import Platform, SchedulingLimits, Task
@@ -29,9 +30,13 @@ class Check(NamedTuple):
     name: str
     run: Callable[[], None] | None
     skipped_because: str = ""
+    note: str = ""
+    """The result's `detail` if it passes."""
 
 
 class Subject:
+    """The platform under test, beside the reference."""
+
     def __init__(self, name: str, platform: Platform, plugins: Plugins) -> None:
         self.name = name
         self.platform = platform
@@ -55,11 +60,18 @@ class Subject:
 
     def limits(self, task: Task) -> SchedulingLimits:
         """Ask the task's runner, which takes a model to construct but loads nothing."""
-        args = self._arguments(_ANY_DECODER, task, {})
+        return self.worker(_ANY_DECODER, task).limits
+
+    def worker(self, config: Mapping[str, Any], task: Task) -> Worker:
+        """Construct a model and the parts that would run it, with no weights."""
+        args = self._arguments(config, task, {})
         source = ModelSource(args.model)
-        config, rules = ModelConfig(source, args, self.plugins), None if task == "generate" else PoolingRules()
+        model_config = ModelConfig(source, args, self.plugins)
+        rules = None if task == "generate" else PoolingRules()
         try:
-            return Worker(self.platform, source, config, args, rules).limits
+            return Worker(self.platform, source, model_config, args, rules)
+        except MissingFeatureError:
+            raise
         except Exception as error:
             runner = "generation_runner" if task == "generate" else "pooling_runner"
             raise MismatchError(

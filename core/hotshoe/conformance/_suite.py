@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
     name: str
-    """A path that starts with the part: ops, weights, attention, cache, models, engine or platform."""
+    """A path that starts with the part: ops, weights, attention, cache, models, engine, features or platform."""
     status: Literal["passed", "failed", "skipped"]
     """A check is skipped only for something that the platform does not declare."""
     detail: str = ""
+    """Why it failed or was skipped. A feature's check that passes says "native" or "portable"."""
     seconds: float = 0
 
 
@@ -90,12 +91,13 @@ def open_subject(device: str | None, options: Mapping[str, Any] | None) -> Subje
 def _list_checks(subject: Subject) -> list[Check]:
     from hotshoe.conformance._attention_checks import attention_checks
     from hotshoe.conformance._engine_checks import engine_checks
+    from hotshoe.conformance._feature_checks import feature_checks
     from hotshoe.conformance._op_checks import op_checks
     from hotshoe.conformance._platform_checks import platform_checks
 
     checks = list(platform_checks(subject))
     if subject.capabilities.dtypes and subject.capabilities.block_sizes:
-        checks += [*op_checks(subject), *attention_checks(subject), *engine_checks(subject)]
+        checks += [*op_checks(subject), *attention_checks(subject), *engine_checks(subject), *feature_checks(subject)]
     return checks
 
 
@@ -110,7 +112,7 @@ def _run(check: Check) -> CheckResult:
     except Exception as error:
         detail = str(error) if isinstance(error, MismatchError) else one_line(error)
         return CheckResult(name=check.name, status="failed", detail=detail, seconds=time.perf_counter() - start)
-    return CheckResult(name=check.name, status="passed", seconds=time.perf_counter() - start)
+    return CheckResult(name=check.name, status="passed", detail=check.note, seconds=time.perf_counter() - start)
 
 
 def _run_seeded(name: str, run: Callable[[], None]) -> None:

@@ -29,7 +29,8 @@ from hotshoe.conformance._compare import (
     value_tolerance,
 )
 from hotshoe.conformance._platforms import ReferencePlatform
-from hotshoe.engine.startup.build import start
+from hotshoe.engine.startup.build import explaining_failure, start
+from hotshoe.engine.startup.model_files import ModelFiles
 from hotshoe.plugin import (
     AttentionBackend,
     AttentionSpec,
@@ -71,7 +72,10 @@ class Verdict:
 
 
 def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str) -> Verdict:
-    watcher = _Watcher(platform, platform.precision(args.dtype))
+    # Watch the parts that an engine would choose, which are the portable ones if the plugin lacks a feature.
+    with explaining_failure(args, name):
+        chosen = ModelFiles(args, plugins).worker(name, platform).parts.platform
+    watcher = _Watcher(chosen, platform.precision(args.dtype))
     watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
     watcher.enabled = True
     try:
@@ -259,6 +263,7 @@ class _WatchedAttention(AttentionBackend[Any]):
         self._ours = ours
         self._theirs = theirs
         self._precision = precision
+        self.supported_features = getattr(ours, "supported_features", ())
         self._history: dict[int, list[list[Tensor]]] = defaultdict(list)
         self._layer = 0
         self._context = 0
@@ -281,11 +286,25 @@ class _WatchedAttention(AttentionBackend[Any]):
         self._compare("cacheless attention", mixed, (query, key, value), spec, self._precision.activations)
         return mixed
 
+    def with_sinks(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any, spec: AttentionSpec, sinks: Tensor
+    ) -> Tensor:
+        mixed = self._ours.with_sinks(query, key, value, cache, metadata, spec, sinks)
+        stored = self._precision.activations if cache is None else self._precision.cache
+        self._compare("attention with sinks", mixed, (query, key, value), spec, stored, sinks)
+        return mixed
+
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         return self._ours.workspace_bytes(spec, size)
 
     def _compare(
-        self, op: str, mixed: Tensor, qkv: tuple[Tensor, ...], spec: AttentionSpec, stored: torch.dtype
+        self,
+        op: str,
+        mixed: Tensor,
+        qkv: tuple[Tensor, ...],
+        spec: AttentionSpec,
+        stored: torch.dtype,
+        sinks: Tensor | None = None,
     ) -> None:
         watcher = self._watcher
         if not watcher.enabled or watcher.divergence:
@@ -297,8 +316,10 @@ class _WatchedAttention(AttentionBackend[Any]):
         # Rounded as the cache rounds them: sharp attention magnifies that, and it is no fault of the op.
         largest = torch.finfo(stored).max
         key, value = (each.clamp(-largest, largest).to(stored).float() for each in (key, value))
-        expected = self._theirs.cacheless(
-            query, key, value, self._theirs.prepare(blank_pooling_step([self._context])), spec
-        )
+        metadata = self._theirs.prepare(blank_pooling_step([self._context]))
+        if sinks is None:
+            expected = self._theirs.cacheless(query, key, value, metadata, spec)
+        else:
+            expected = self._theirs.with_sinks(query, key, value, None, metadata, spec, on_host(sinks))
         watcher.compare(op, mixed, expected[-watcher.rows :], value_tolerance(self._precision.activations, stored))
         watcher.count += 1

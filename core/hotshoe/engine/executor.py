@@ -27,10 +27,12 @@ class WorkerReport:
     number_types: str
     """Ranks that differed in these would misread each other's collectives."""
     images: ImageProcessor | None = None
+    fallback_notice: str | None = None
+    """The line for the log if portable parts stand in for the plugin's, which lack a feature."""
 
 
 class Executor(Protocol):
-    """Start-up calls `report`, `plan`, `load` and `start`, in that order. Then come the steps."""
+    """Runs a model for the engine. Start-up calls `report`, `plan`, `load` and `start`, in that order."""
 
     def report(self) -> WorkerReport: ...
 

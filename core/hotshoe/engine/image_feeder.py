@@ -8,19 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotshoe.engine.feeders import Feeder
 from hotshoe.layers import Attention, ImageEncoder, Linear
-from hotshoe.plugin import AttentionInputs, ModelRunner, StepImage, StepSize, Transfer
+from hotshoe.plugin import AttentionInputs, GenerationStep, ModelRunner, Step, StepImage, StepSize, Transfer
 from hotshoe.portable import blank_pooling_step, pad_inputs
 
 # Beside a layer's widest product, and a copy of it: positions, norms, queries, keys and values at the model's width.
 _HIDDEN_STATES_ALIVE = 12
 
 
-class ImageFeeder:
-    """Pieces go one at a time, as the platform's attention backend takes a pooling step of one sequence.
+class ImageFeeder(Feeder):
+    """Fills an image encoder's table with the features of a step's images.
 
-    A step carries all that it needs, so preemption and retries need no care. Only the last piece is remembered,
-    because the next chunk of its prompt may begin inside it.
+    Pieces go one at a time, as the platform's attention backend takes a pooling step of one sequence. Only the last
+    piece is remembered, because the next chunk of its prompt may begin inside it.
     """
 
     def __init__(self, encoder: ImageEncoder, runner: ModelRunner[Any, Any], transfer: Transfer) -> None:
@@ -32,25 +33,33 @@ class ImageFeeder:
 
     def workspace_bytes(self, size: StepSize) -> int:
         """Bound the table of features and the temporary memory of the largest piece."""
-        encoder, patches = self.encoder, self._limits.prompt_cost(self.encoder.most_patches)
-        layers, piece = list(encoder.modules()), StepSize(tokens=patches, sequences=1, context=patches)
+        encoder = self.encoder
+        patches = self._limits.prompt_cost(encoder.most_patches)
+        layers = list(encoder.modules())
+        piece = StepSize(tokens=patches, sequences=1, context=patches)
         widest = max((each.inputs + sum(each.outputs) for each in layers if isinstance(each, Linear)), default=0)
         specs = {each.spec for each in layers if isinstance(each, Attention)}
         attention = max((encoder.context.attention.workspace_bytes(spec, piece) for spec in specs), default=0)
         table = (1 + size.tokens) * encoder.hidden_size * encoder.context.precision.activations.itemsize
         return table + attention + 4 * patches * (2 * widest + _HIDDEN_STATES_ALIVE * encoder.hidden_size)
 
+    def allocate(self, size: StepSize) -> None:
+        self.encoder.allocate(size.tokens)
+
     def warm_up(self) -> None:
         """Run every length that the runner pads to, if it pads."""
-        piece, most = self.encoder.blank_piece(), self._limits.prompt_cost(self.encoder.most_patches)
-        patches, unused = self.encoder.patches(piece.pixels), np.full(piece.features, -1, np.int32)
+        piece = self.encoder.blank_piece()
+        most = self._limits.prompt_cost(self.encoder.most_patches)
+        patches = self.encoder.patches(piece.pixels)
+        unused = np.full(piece.features, -1, np.int32)
         for length in self._limits.prompt_buckets:
             if len(patches[0]) <= length <= most:
                 self._store(self._runner.run(partial(self._encode, patches, length)), unused)
 
-    def feed(self, images: Sequence[StepImage]) -> None:
-        for image in images:
-            self._runner.run(partial(self._feed, image))
+    def feed(self, step: Step) -> None:
+        if isinstance(step, GenerationStep):
+            for image in step.images:
+                self._runner.run(partial(self._feed, image))
 
     def forget(self) -> None:
         self._last = None

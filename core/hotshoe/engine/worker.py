@@ -22,10 +22,12 @@ from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
 from hotshoe.engine.executor import WorkerReport
+from hotshoe.engine.features import choose_parts
+from hotshoe.engine.feeders import Feeder, SideBufferFeeder
 from hotshoe.engine.image_feeder import ImageFeeder
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.scheduling.sequence import Swap
-from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks
+from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks, SideBuffer
 from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
@@ -76,8 +78,14 @@ class Worker:
             precision=precision,
             ranks=ranks or Ranks(),
         )
-        kinds, quantizer = platform.capabilities().weights, quantizer_for(args, config, platform.capabilities())
+        kinds = platform.capabilities().weights
+        quantizer = quantizer_for(args, config, platform.capabilities())
         model = config.build(context)
+        self.parts = choose_parts(platform, model, context, args)
+        if self.parts.platform is not platform:
+            platform = self.parts.platform
+            self._context = context = replace(context, attention=platform.attention(precision))
+            model = config.build(context)
         if args.load_format == "dummy":
             loader = WeightLoader(model, model.names, random_tensors(model), source.name, quantizer=quantizer)
         else:
@@ -97,11 +105,17 @@ class Worker:
         self._cache: CacheEngine | None = None
         self._sampler: Sampler | None = None
         self.output_size = model.vocab_size
-        self._runner = (
-            self._pooling_runner(platform, source, config, rules) if rules else self._generation_runner(platform)
-        )
+        if rules:
+            self._runner = self._pooling_runner(platform, source, config, rules)
+        else:
+            self._runner = self._generation_runner(platform)
         self.limits = self._runner.limits()
-        self._images = ImageFeeder(encoder, self._runner, self._transfer) if encoder else None
+        self._image_processor = encoder.processor if encoder else None
+        self._feeders: list[Feeder] = []
+        if encoder:
+            self._feeders.append(ImageFeeder(encoder, self._runner, self._transfer))
+        if buffers := [each for each in layers if isinstance(each, SideBuffer)]:
+            self._feeders.append(SideBufferFeeder(buffers, self._runner, self._transfer))
         self._weight_bytes = sum(loader.size for loader in self._loaders)
 
     @property
@@ -117,7 +131,8 @@ class Worker:
             host_blocks=self.host_blocks,
             limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
             number_types=f"{precision.activations} activations and a {precision.cache} cache",
-            images=self._images.encoder.processor if self._images else None,
+            images=self._image_processor,
+            fallback_notice=self.parts.fallback_notice,
         )
 
     def footprint(self) -> Footprint:
@@ -163,11 +178,11 @@ class Worker:
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
             self._cache.allocate(plan.blocks, self.host_blocks)
-        if self._images:
-            self._images.encoder.allocate(plan.size.tokens)
+        for feeder in self._feeders:
+            feeder.allocate(plan.size)
         self._runner.warm_up(plan.size)
-        if self._images:
-            self._images.warm_up()
+        for feeder in self._feeders:
+            feeder.warm_up()
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
         if self._failure:
@@ -179,14 +194,14 @@ class Worker:
                     self._cache.swap_out(swap.blocks, swap.host_blocks)
                 else:
                     self._cache.swap_in(swap.host_blocks, swap.blocks)
-            if self._images and isinstance(step, GenerationStep):
-                self._images.feed(step.images)
+            for feeder in self._feeders:
+                feeder.feed(step)
             return self._runner.submit(step)
 
     def recover(self) -> None:
-        """A device that cannot add two numbers is lost; if it can, the step was at fault."""
-        if self._images:
-            self._images.forget()
+        """Test the device after a failed step. If it can add two numbers, the step was at fault; if not, it is lost."""
+        for feeder in self._feeders:
+            feeder.forget()
         try:
             one = self._transfer.upload(np.ones(1, np.float32))
             (total,) = self._transfer.download([self._context.ranks.sum(one + one)])()
@@ -203,6 +218,8 @@ class Worker:
         """There is no process to end, and the memory goes with the last reference."""
 
     def _run_largest_step(self, size: StepSize) -> None:
+        for feeder in self._feeders:
+            feeder.allocate(size)
         count = min(size.sequences, self.limits.prompts_per_step or size.sequences)
         lengths = [min(size.context, size.tokens // count)] * count
         lengths[0] = min(size.context, size.tokens - sum(lengths[1:]))
@@ -226,7 +243,8 @@ class Worker:
         }
 
     def _generation_runner(self, platform: Platform) -> ModelRunner[Any, Any]:
-        context, block_sizes = self._context, platform.capabilities().block_sizes
+        context = self._context
+        block_sizes = platform.capabilities().block_sizes
         block_size = self._args.block_size or block_sizes[0]
         if block_size not in block_sizes:
             raise ConfigurationError(
@@ -249,32 +267,37 @@ class Worker:
     def _pooling_runner(
         self, platform: Platform, source: ModelSource, config: ModelConfig, rules: PoolingRules
     ) -> ModelRunner[Any, Any]:
-        context, modes = self._context, rules.modes or (self.model.pooling_mode,)
+        context = self._context
+        modes = rules.modes or (self.model.pooling_mode,)
         if context.task == "classify":
-            pooler, self.output_size = Pooler(modes, self.model.logits, self._transfer), config.transformers.num_labels
+            pooler = Pooler(modes, self.model.logits, self._transfer)
+            self.output_size = config.transformers.num_labels
         else:
             head = PoolingHead(context, source, rules.stages, len(modes) * self.model.hidden_size)
             self._loaders += head.loaders
             head.loaders = []
-            pooler, self.output_size = Pooler(modes, head, self._transfer), head.outputs
+            pooler = Pooler(modes, head, self._transfer)
+            self.output_size = head.outputs
         return platform.pooling_runner(PoolingSetup(**self._runner_setup(), pooler=pooler))
 
     def _activation_bytes(self, size: StepSize) -> int:
         attention = (self._context.attention.workspace_bytes(spec, size) for spec in set(self._attention_specs))
         sampling = self._sampler.workspace_bytes(size) if self._sampler else 0
-        images = self._images.workspace_bytes(size) if self._images else 0
-        return size.tokens * self._bytes_per_token + max(attention, default=0) + sampling + images
+        feeders = sum(feeder.workspace_bytes(size) for feeder in self._feeders)
+        return size.tokens * self._bytes_per_token + max(attention, default=0) + sampling + feeders
 
     def _portable_parts(self) -> list[str]:
         ops = type(self._context.ops)
         parts = [
             name for name in sorted(Ops.__abstractmethods__) if getattr(ops, name, None) is getattr(PortableOps, name)
         ]
-        return parts + ["attention"] * (type(self._context.attention) is PortableAttention)
+        if type(self._context.attention) is PortableAttention:
+            parts.append("attention")
+        return parts
 
 
 class _SharedSampler(Sampler):
-    """Tokens that stay on the device feed the next step, so all ranks take the first's, even if their chips differ."""
+    """A sampler whose ranks all take the first's tokens, which feed the next step, even if their chips differ."""
 
     def __init__(self, ranks: Ranks, *parts: Any) -> None:
         super().__init__(*parts)
@@ -292,4 +315,6 @@ def _width_on_rank(layer: Linear) -> int:
     cut = layer.weight_specs()[0].cut
     if cut is None:
         return layer.inputs + sum(layer.outputs)
-    return len(cut.ranges[0]) + sum(layer.outputs) if cut.axis else layer.inputs + sum(map(len, cut.ranges))
+    if cut.axis:
+        return len(cut.ranges[0]) + sum(layer.outputs)
+    return layer.inputs + sum(map(len, cut.ranges))

@@ -9,6 +9,7 @@ from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, Wei
 from hotshoe.layers._norms import AcrossHeadsRMSNorm, LayerNorm, RMSNorm
 from hotshoe.layers._ranks import Ranks
 from hotshoe.layers._rotary import Rotary
+from hotshoe.layers._side_buffer import SideBuffer
 
 __all__ = [
     "MLP",
@@ -33,6 +34,7 @@ __all__ = [
     "RMSNorm",
     "Ranks",
     "Rotary",
+    "SideBuffer",
     "WeightSpec",
     "WeightedLayer",
 ]

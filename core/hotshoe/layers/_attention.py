@@ -1,28 +1,46 @@
+from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from hotshoe.layers._model import ModelContext
+from hotshoe.layers._model import Cut, ModelContext, WeightedLayer, WeightSpec
 from hotshoe.plugin import AttentionInputs, AttentionSpec, ModelLoadError
 
 
-class Attention(nn.Module):
-    """Attends through the platform's backend. A model's i-th, in the order of its modules, takes `batch.layer(i)`."""
+class Attention(WeightedLayer):
+    """Attends through the platform's backend. A model's i-th, in the order of its modules, takes `batch.layer(i)`.
 
-    def __init__(self, context: ModelContext, spec: AttentionSpec) -> None:
-        super().__init__()
+    With `sinks` it has a weight of that name: a learned score for each head that joins every softmax, as in gpt-oss.
+    """
+
+    sinks: Tensor
+
+    def __init__(self, context: ModelContext, spec: AttentionSpec, *, sinks: bool = False) -> None:
+        super().__init__(context)
         if spec.heads % spec.kv_heads:
             raise ModelLoadError(f"{spec.heads} attention heads cannot share {spec.kv_heads} key-value heads evenly")
         if context.task == "generate" and not spec.causal:
             raise ModelLoadError("this model's attention is bidirectional, so it cannot generate; use runner='pooling'")
         ranks = context.ranks
-        heads, kv_heads = ranks.share(spec.heads, "attention heads"), ranks.heads(spec.kv_heads)
-        self.spec = replace(spec, heads=len(heads), kv_heads=len(kv_heads))
+        heads = ranks.share(spec.heads, "attention heads")
+        self.spec = replace(spec, heads=len(heads), kv_heads=len(ranks.heads(spec.kv_heads)))
         """With only this rank's heads. The projection that follows needs `split="inputs"`."""
         self._backend = context.attention
+        self._sinks_spec: WeightSpec | None = None
+        if sinks:
+            self.needed_features = ("attention_sinks",)
+            cut = Cut(0, (heads,)) if ranks.count > 1 else None
+            self._sinks_spec = WeightSpec("sinks", ((spec.heads,),), cut=cut)
+
+    def weight_specs(self) -> Sequence[WeightSpec]:
+        return () if self._sinks_spec is None else (self._sinks_spec,)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
         """Map [tokens, heads, size] inputs to [tokens, heads * size]."""
-        if inputs.cache is None:
-            return self._backend.cacheless(query, key, value, inputs.metadata, self.spec).flatten(1)
-        return self._backend.paged(query, key, value, inputs.cache, inputs.metadata, self.spec).flatten(1)
+        if self._sinks_spec is not None:
+            mixed = self._backend.with_sinks(query, key, value, inputs.cache, inputs.metadata, self.spec, self.sinks)
+        elif inputs.cache is None:
+            mixed = self._backend.cacheless(query, key, value, inputs.metadata, self.spec)
+        else:
+            mixed = self._backend.paged(query, key, value, inputs.cache, inputs.metadata, self.spec)
+        return mixed.flatten(1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hotshoe.layers._ranks import Ranks
-from hotshoe.plugin import AttentionBackend, Batch, Matrix, Ops, Precision, Task
+from hotshoe.plugin import AttentionBackend, Batch, Feature, Matrix, Ops, Precision, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,9 @@ class WeightSpec:
 class WeightedLayer(nn.Module):
     """A layer that the loader fills."""
 
+    needed_features: tuple[Feature, ...] = ()
+    """The features that this layer asks of the platform. A model needs those of all its layers."""
+
     def __init__(self, context: ModelContext) -> None:
         super().__init__()
         self.context = context
@@ -95,6 +98,8 @@ class Model(nn.Module):
     """What a classification head reads, and the embedding of a checkpoint that declares none."""
     example_config: ClassVar[Mapping[str, Any] | None] = None
     """config.json for a narrow model. The conformance suite adds depth, vocabulary, positions and random weights."""
+    needed_features: tuple[Feature, ...] = ()
+    """The features that the model asks of the platform, beyond those that its layers state."""
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__()

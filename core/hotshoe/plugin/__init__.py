@@ -3,6 +3,7 @@
 from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
+from hotshoe.plugin._features import Feature
 from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl
 from hotshoe.plugin._ops import ActivationKind, ExpertWeights, Matrix, Ops
 from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
@@ -53,6 +54,7 @@ __all__ = [
     "DeviceMemory",
     "EightBitWeight",
     "ExpertWeights",
+    "Feature",
     "FourBitWeight",
     "GenerationResult",
     "GenerationSetup",

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from hotshoe.plugin._features import _Part
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -30,12 +32,12 @@ class AttentionSpec:
     """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
 
 
-class AttentionBackend(ABC, Generic[MetadataT]):
-    """Queries and results are [tokens, heads, size]; keys and values are [tokens, kv_heads, size]."""
+class AttentionBackend(_Part, ABC, Generic[MetadataT]):
+    """A device's attention. Queries and results are [tokens, heads, size], keys and values [tokens, kv_heads, size]."""
 
     @abstractmethod
     def prepare(self, step: Step) -> MetadataT:
-        """Build, once for all layers, what the two methods below need to know about a step.
+        """Build, once for all layers, what the methods below need to know about a step.
 
         It gets steps within the limits of the platform's own runners, with or without their padding.
         """
@@ -54,6 +56,23 @@ class AttentionBackend(ABC, Generic[MetadataT]):
     @abstractmethod
     def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: MetadataT, spec: AttentionSpec) -> Tensor:
         """Attend within each sequence of a pooling step."""
+
+    def with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: MetadataT,
+        spec: AttentionSpec,
+        sinks: Tensor,
+    ) -> Tensor:
+        """Attend as `paged` does, or as `cacheless` if `cache` is None, with one more score in each softmax.
+
+        `sinks`, [heads], holds that score for each head. It is neither scaled nor capped, and has no value, so it
+        only takes weight from the keys. Called only if `supported_features` has "attention_sinks".
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not implement with_sinks")
 
     @abstractmethod
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:

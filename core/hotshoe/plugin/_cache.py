@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from hotshoe.plugin._features import _Part
+
 if TYPE_CHECKING:
     import torch
 
@@ -15,14 +17,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
+    """The cache that a model needs: an entry for each of its attention layers."""
+
     layers: tuple[AttentionSpec, ...]
     block_size: int
     dtype: torch.dtype
     device: torch.device
 
 
-class CacheEngine(ABC):
-    """Slot `s` is token `s % block_size` of block `s // block_size`.
+class CacheEngine(_Part, ABC):
+    """The paged KV cache. Slot `s` is token `s % block_size` of block `s // block_size`.
 
     Copies and swaps take effect after every step already submitted and before every later one.
     """

@@ -51,6 +51,11 @@ class Capabilities:
     """The default number of sequences that run at once."""
     collectives: str = "gloo"
     """The `torch.distributed` backend for several of these devices."""
+    portable_fallback: bool = True
+    """Whether the portable attention, cache and runner may stand in when the platform's own lack a `Feature`.
+
+    Say False if eager torch cannot run on the device. A model that needs such a feature is then refused.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
+from hotshoe.plugin._features import _Part
 from hotshoe.plugin._steps import Step
 
 if TYPE_CHECKING:
@@ -34,7 +35,11 @@ class AttentionInputs(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A step on the device: the one argument of a model's forward pass, which returns [tokens, hidden size]."""
+    """A step on the device: the one argument of a model's forward pass, which returns [tokens, hidden size].
+
+    Its fields are frozen, because runners copy them by name into their graphs and would drop a new one in silence.
+    Other per-step data comes in a `hotshoe.layers.SideBuffer`.
+    """
 
     token_ids: torch.Tensor
     positions: torch.Tensor
@@ -89,7 +94,7 @@ class SchedulingLimits:
 
     @property
     def splits_drafts(self) -> bool:
-        """A draft in one piece looks like a prompt, so a runner that has rules for prompts gets it as decodes too."""
+        """Whether drafts come as decodes. In one piece they look like prompts, so any rule for prompts implies it."""
         return self.drafts_as_decodes or not self.mixed_steps or bool(self.prompts_per_step or self.prompt_buckets)
 
     def prompt_cost(self, tokens: int) -> int:
@@ -100,6 +105,8 @@ class SchedulingLimits:
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerSetup:
+    """What the core gives a runner."""
+
     model: Callable[[Batch], torch.Tensor]
     """A `torch.nn.Module`. It has no weights until just before `warm_up`."""
     attention: AttentionBackend[Any]
@@ -128,7 +135,7 @@ class StepHandle(Protocol[ResultT_co]):
         """Wait for the device and copy the step's result to the host."""
 
 
-class ModelRunner(ABC, Generic[StepT, ResultT]):
+class ModelRunner(_Part, ABC, Generic[StepT, ResultT]):
     """Runs steps in the order given. Calls come from one thread at a time, with autograd off."""
 
     def limits(self) -> SchedulingLimits:
@@ -144,9 +151,15 @@ class ModelRunner(ABC, Generic[StepT, ResultT]):
         return
 
     def run(self, work: Callable[[], WorkT]) -> WorkT:
-        """Run a part of the model that the core calls by itself, such as an image encoder, in order with the steps."""
+        """Run device work that the core starts by itself, such as an image encoder, in order with the steps.
+
+        When the portable runner stands in for this one, every step comes through here, and `warm_up` is not called.
+        """
         return work()
 
     @abstractmethod
     def submit(self, step: StepT) -> StepHandle[ResultT]:
-        """Start a step. It should not wait for the device."""
+        """Start a step. It should not wait for the device.
+
+        Side buffers are read by row, so run the step whole and in order, with any padding at the end.
+        """

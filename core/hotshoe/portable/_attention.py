@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize, Transfer
+from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, GenerationStep, Step, StepSize, Transfer
 
 # A tile stays within these, so memory is linear in the context. Only a single query's context can exceed them.
 _TILE_SCORES = 1 << 18
@@ -32,7 +32,9 @@ class _Metadata(NamedTuple):
 
 
 class PortableAttention(AttentionBackend[_Metadata]):
-    """Reads the layout of `PortableCache`."""
+    """Attention in plain torch, over the layout of `PortableCache`."""
+
+    supported_features: tuple[Feature, ...] = ("attention_sinks",)
 
     def __init__(self, transfer: Transfer) -> None:
         self.transfer = transfer
@@ -55,43 +57,77 @@ class PortableAttention(AttentionBackend[_Metadata]):
             )
             for sequences, offsets in _cut_into_tiles(step.query_lens, context_lens)
         )
-        slots, tables = (moved(paged.slots), moved(paged.block_tables)) if paged else (None, None)
-        return _Metadata(tiles, moved(context_lens), moved(first_rows), slots, tables)
+        if paged is None:
+            return _Metadata(tiles, moved(context_lens), moved(first_rows), None, None)
+        return _Metadata(tiles, moved(context_lens), moved(first_rows), moved(paged.slots), moved(paged.block_tables))
 
     def paged(
         self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: _Metadata, spec: AttentionSpec
     ) -> Tensor:
-        assert metadata.slots is not None
-        assert metadata.block_tables is not None
-        block_size, storage = cache.shape[1], cache.flatten(0, 1)
-        entries = torch.stack((key, value), dim=1)
-        if entries.dtype != cache.dtype:
-            largest = torch.finfo(cache.dtype).max
-            entries = entries.clamp(-largest, largest).to(cache.dtype)
-        storage.index_copy_(0, metadata.slots, entries)
-
-        result = query.new_empty(query.shape)
-        for tile in metadata.tiles:
-            context_lens = metadata.context_lens[tile.sequences, None]
-            # Padding rereads the sequence's last token: a mask would not cancel a leftover NaN.
-            keys = torch.minimum(tile.keys, context_lens - 1)
-            blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
-            entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
-            _attend(result, query, entries[:, :, 0], entries[:, :, 1], tile, context_lens, spec)
-        return result
+        return _paged(query, key, value, cache, metadata, spec, None)
 
     def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec) -> Tensor:
-        result = query.new_empty(query.shape)
-        for tile in metadata.tiles:
-            context_lens = metadata.context_lens[tile.sequences, None]
-            rows = metadata.first_rows[tile.sequences, None] + torch.minimum(tile.keys, context_lens - 1)
-            _attend(result, query, key[rows], value[rows], tile, context_lens, spec)
-        return result
+        return _cacheless(query, key, value, metadata, spec, None)
+
+    def with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: _Metadata,
+        spec: AttentionSpec,
+        sinks: Tensor,
+    ) -> Tensor:
+        if cache is None:
+            return _cacheless(query, key, value, metadata, spec, sinks)
+        return _paged(query, key, value, cache, metadata, spec, sinks)
 
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         scores = min(max(_TILE_SCORES, size.context), size.tokens * size.context) * spec.heads
         keys = min(max(_TILE_KEYS, size.context), size.sequences * size.context) * spec.kv_heads * spec.head_size
         return 4 * (3 * scores + 6 * keys)
+
+
+def _paged(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    metadata: _Metadata,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+) -> Tensor:
+    assert metadata.slots is not None
+    assert metadata.block_tables is not None
+    block_size = cache.shape[1]
+    storage = cache.flatten(0, 1)
+    entries = torch.stack((key, value), dim=1)
+    if entries.dtype != cache.dtype:
+        largest = torch.finfo(cache.dtype).max
+        entries = entries.clamp(-largest, largest).to(cache.dtype)
+    storage.index_copy_(0, metadata.slots, entries)
+
+    result = query.new_empty(query.shape)
+    for tile in metadata.tiles:
+        context_lens = metadata.context_lens[tile.sequences, None]
+        # Padding rereads the sequence's last token: a mask would not cancel a leftover NaN.
+        keys = torch.minimum(tile.keys, context_lens - 1)
+        blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
+        entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
+        _attend(result, query, entries[:, :, 0], entries[:, :, 1], tile, context_lens, spec, sinks)
+    return result
+
+
+def _cacheless(
+    query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
+    result = query.new_empty(query.shape)
+    for tile in metadata.tiles:
+        context_lens = metadata.context_lens[tile.sequences, None]
+        rows = metadata.first_rows[tile.sequences, None] + torch.minimum(tile.keys, context_lens - 1)
+        _attend(result, query, key[rows], value[rows], tile, context_lens, spec, sinks)
+    return result
 
 
 def _cut_into_tiles(
@@ -104,18 +140,26 @@ def _cut_into_tiles(
         for start in range(0, len(decodes), together):
             yield decodes[start : start + together], np.arange(1)
     for sequence in np.flatnonzero(query_lens > 1):
-        queries, together = int(query_lens[sequence]), max(1, _TILE_SCORES // int(context_lens[sequence]))
+        queries = int(query_lens[sequence])
+        together = max(1, _TILE_SCORES // int(context_lens[sequence]))
         for start in range(0, queries, together):
             yield np.array([sequence]), np.arange(start, min(queries, start + together))
 
 
 def _attend(
-    result: Tensor, query: Tensor, key: Tensor, value: Tensor, tile: _Tile, context_lens: Tensor, spec: AttentionSpec
+    result: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tile: _Tile,
+    context_lens: Tensor,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
 ) -> None:
     """Fill the tile's rows of `result` from keys and values of shape [sequences, keys, kv_heads, size]."""
     visible = visible_keys(tile.positions, tile.keys, spec) & (tile.keys < context_lens)[:, None]
     mixed = masked_attention(
-        query[tile.rows].transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, spec
+        query[tile.rows].transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, spec, sinks=sinks
     )
     result.index_copy_(0, tile.rows.flatten(), mixed.transpose(1, 2).flatten(0, 1))
 
@@ -127,16 +171,32 @@ def visible_keys(query_positions: Tensor, key_positions: Tensor, spec: Attention
     return visible if spec.window is None else visible & (distance.abs() < spec.window)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
-    """Attend over [sequences, heads, tokens, size] tensors where `visible`, [sequences, queries, keys], allows."""
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, spec: AttentionSpec, *, sinks: Tensor | None = None
+) -> Tensor:
+    """Attend over [sequences, heads, tokens, size] tensors where `visible`, [sequences, queries, keys], allows.
+
+    `sinks` is as in `AttentionBackend.with_sinks`.
+    """
     # The heads that share a key become extra queries, so keys are never repeated in memory.
     group = spec.heads // spec.kv_heads
     queries = query.unflatten(1, (spec.kv_heads, group)).flatten(2, 3)
     visible = visible.repeat(1, group, 1)[:, None]
-    if spec.soft_cap is None:
+    if spec.soft_cap is None and sinks is None:
         mixed = functional.scaled_dot_product_attention(queries, key, value, visible, scale=spec.scale)
     else:
-        scores = torch.tanh((queries @ key.mT).float() * (spec.scale / spec.soft_cap)) * spec.soft_cap
-        mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
+        scores = (queries @ key.mT).float()
+        if spec.soft_cap is None:
+            scores = scores * spec.scale
+        else:
+            scores = torch.tanh(scores * (spec.scale / spec.soft_cap)) * spec.soft_cap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            sink_scores = sinks.float()[:, None].expand(-1, query.shape[2]).reshape(spec.kv_heads, -1, 1)
+            scores = torch.cat((scores, sink_scores.expand(*scores.shape[:-1], 1)), dim=-1)
+            weights = scores.softmax(-1)[..., :-1]
+        mixed = weights.to(value.dtype) @ value
     grouped: Tensor = mixed.unflatten(2, (group, -1))
     return grouped.flatten(1, 2)

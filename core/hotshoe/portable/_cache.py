@@ -7,7 +7,7 @@ from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec
 
 
 class PortableCache(CacheEngine):
-    """One tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
+    """A KV cache of one tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
 
     def __init__(self, spec: CacheSpec) -> None:
         super().__init__(spec)
@@ -32,7 +32,8 @@ class PortableCache(CacheEngine):
         return self._layers
 
     def allocate(self, blocks: int, host_blocks: int) -> None:
-        self.blocks, self._layers = blocks, []
+        self.blocks = blocks
+        self._layers = []  # free the old storage first
         shapes = [self.block_shape(layer) for layer in self.spec.layers]
         self._layers = self.new_storage([(blocks + self.spare_blocks, *shape) for shape in shapes])
         self._host_layers = [torch.empty((host_blocks, *shape), dtype=self.spec.dtype) for shape in shapes]

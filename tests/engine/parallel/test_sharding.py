@@ -9,7 +9,7 @@ from hotshoe import LLM, ConfigurationError, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import checkpoints, families, layouts, minicpmv, quantised
+from tests.support import checkpoints, families, layouts, mechanisms, minicpmv, quantised
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -167,3 +167,10 @@ def test_a_real_model_on_three_ranks_takes_a_third_of_the_memory_on_each(monkeyp
     assert_same_logprobs(results, LLM(SMOL, device="cpu", dtype="float32").generate(prompts, SCORED))
     whole = 2 * 134_515_008
     assert all(0.3 < size / whole < 0.4 for size in grown), grown
+
+
+def test_sinks_are_shared_by_head(install_plugin, tmp_path):
+    install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
+    folder = mechanisms.save_with_sinks(tmp_path / "sinks")
+    with LLM(folder, device="cpu", dtype="float32", tensor_parallel_size=2) as llm:
+        mechanisms.assert_matches_with_sinks(folder, llm.generate(random_prompts(3, 40), greedy(6)))

@@ -11,7 +11,7 @@ from hotshoe_triton import _graphs
 from hotshoe_triton._runner import GraphRunner
 from hotshoe_triton._transfer import PinnedTransfer
 from hotshoe_triton.platform import TritonPlatform
-from tests.support import families
+from tests.support import families, mechanisms
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, reference_logits
 
 pytestmark = pytest.mark.slow
@@ -133,3 +133,22 @@ def test_transfers_wait_only_when_read(simulate):
     assert (tensor.device, cuda.syncs) == (torch.device("cuda", 1), 0)
     assert [each.tolist() for each in read()] == [[0, 2, 4], [False, True, True]]
     assert cuda.syncs == 1
+
+
+def test_graphs_read_a_side_buffer_as_it_is_at_each_replay(simulate, shallow_llama, install_plugin):
+    install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
+    cuda = simulate("sm80")
+    check_generation(LLM(shallow_llama, device="cuda", **mechanisms.SIDE_BUFFERED, **SMALL), shallow_llama)
+    assert len(set(cuda.replays)) == 3
+
+
+def test_sinks_run_on_portable_attention_between_the_cards_own_ops(simulate, tmp_path, install_plugin):
+    install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
+    folder = mechanisms.save_with_sinks(tmp_path / "sinks")
+    cuda = simulate("sm80")
+    llm = LLM(folder, device="cuda", **SMALL)
+    mechanisms.assert_matches_with_sinks(folder, llm.generate(random_prompts(9, 3), greedy(3)))
+    kernels = {name for name, _ in cuda.launches}
+    assert kernels
+    assert "attend" not in kernels
+    assert not cuda.captures

@@ -63,7 +63,13 @@ def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -
 
 
 def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer: Tokenizer) -> Runtime:
-    args, config, rules, report = checkpoint.args, checkpoint.config, checkpoint.rules, executor.report()
+    """Plan, load and warm up an executor's model, and put an engine in front of it."""
+    args = checkpoint.args
+    config = checkpoint.config
+    rules = checkpoint.rules
+    report = executor.report()
+    if report.fallback_notice:
+        _logger.warning("%s", report.fallback_notice)
     requested_max_model_len = checkpoint.requested_max_model_len(report.max_positions, tokenizer)
     plan = executor.load(executor.plan(requested_max_model_len))
     _logger.info("%s on %s: %s", args.model, device, plan.summary)

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from hotshoe import LLM
 from hotshoe.conformance import run_checks
-from tests.support import checkpoints, layouts
+from tests.support import checkpoints, layouts, mechanisms
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, scheduler_of, tokens
 from tests.support.watching import mixed_requests, syncs_in_forward_passes
 
@@ -44,6 +44,17 @@ def test_it_conforms_when_compiled_and_each_block_is_one_graph(bridge, only):
     assert [result for result in run_checks("hpu", only=only).results if result.status != "passed"] == []
     assert set(bridge.calls) <= {"compilations"}
     assert not counters["graph_break"]
+
+
+def test_a_side_buffer_compiles_nothing_after_warm_up(mode, bridge, shallow_llama, install_plugin):
+    install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
+    # A step of 70 tokens is padded to 128, which is more rows than the buffer has.
+    options = {"max_model_len": 80, "max_num_seqs": 2, "max_num_batched_tokens": 80, "block_size": 128}
+    llm = LLM(shallow_llama, **SMALL, **options, **mechanisms.SIDE_BUFFERED, enable_chunked_prefill=False)
+    compiled = compiled_so_far(bridge)
+    for result in llm.generate(random_prompts(70, 5, 20), greedy(4)):
+        assert_matches_reference(shallow_llama, result)
+    assert compiled_so_far(bridge) == compiled
 
 
 def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, shallow_llama):

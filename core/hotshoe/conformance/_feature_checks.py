@@ -1,0 +1,71 @@
+"""Each feature, on the parts that an engine would choose for it, and side buffers, on the platform's own runner."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from functools import partial
+from typing import Any
+
+from hotshoe.conformance import _feature_model
+from hotshoe.conformance._attention_checks import sink_checks
+from hotshoe.conformance._compare import MismatchError
+from hotshoe.conformance._engine_checks import Scenarios
+from hotshoe.conformance._subject import Check, Subject
+from hotshoe.engine.features import MissingFeatureError
+from hotshoe.layers import Model
+from hotshoe.plugin import Feature, ModelSpec, Task
+
+PartChecks = Callable[[Subject, Task], Iterator[tuple[str, Callable[[], None]]]]
+
+# For each feature, a model that needs it, and the checks of the parts that provide it.
+FEATURES: dict[Feature, tuple[type[Model], PartChecks]] = {
+    "attention_sinks": (_feature_model.WithSinks, sink_checks),
+}
+_TASKS: tuple[Task, ...] = ("generate", "embed")
+
+
+def feature_checks(subject: Subject) -> Iterator[Check]:
+    for task in _TASKS:
+        if task not in subject.capabilities.tasks:
+            yield Check(f"features/{task}", None, "the platform does not declare this task")
+            continue
+        yield Check(f"engine/side-buffers/{task}", _whole_model(subject, _feature_model.WithSideBuffer, task))
+        for feature in FEATURES:
+            yield from _checks_of(feature, subject, task)
+
+
+def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check]:
+    model, part_checks = FEATURES[feature]
+    prefix = f"features/{feature}/{task}"
+    whole_model = _whole_model(subject, model, task)
+    with_model, config = _with_model(subject, model)
+    try:
+        choice = with_model.worker(config, task).parts
+    except MissingFeatureError:
+        yield Check(prefix, None, "refused: the plugin lacks it, and the portable parts cannot stand in")
+        return
+    except MismatchError:  # a broken part, which the check will name when it meets it again
+        yield Check(f"{prefix}/model", whole_model)
+        return
+    on_chosen_parts = copy(subject)
+    on_chosen_parts.platform = choice.platform
+    provided = "portable" if choice.fallback_notice else "native"
+    for name, run in part_checks(on_chosen_parts, task):
+        yield Check(f"{prefix}/{name}", run, note=provided)
+    yield Check(f"{prefix}/model", whole_model, note=provided)
+
+
+def _whole_model(subject: Subject, model: type[Model], task: Task) -> Callable[[], None]:
+    dtypes = subject.capabilities.dtypes
+    with_model, config = _with_model(subject, model)
+    scenarios = Scenarios(with_model, config, task, "float32" if "float32" in dtypes else dtypes[0])
+    return partial(scenarios.batch if task == "generate" else scenarios.pool, brief=True)
+
+
+def _with_model(subject: Subject, model: type[Model]) -> tuple[Subject, dict[str, Any]]:
+    """Return a subject whose engines know this model, and the config that names it."""
+    name = model.__name__
+    spec = ModelSpec(architecture=name, model=f"{model.__module__}:{name}", tasks=_TASKS)
+    extended = copy(subject)
+    extended.plugins = copy(subject.plugins)
+    extended.plugins.models = {name: spec}
+    return extended, {**_feature_model.CONFIG, "architectures": [name]}

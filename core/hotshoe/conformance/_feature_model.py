@@ -1,0 +1,86 @@
+"""Narrow models that each use one mechanism, so that the suite can check it before any real model file does."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from hotshoe.layers import (
+    Attention,
+    CheckpointNames,
+    Embedding,
+    Linear,
+    Model,
+    ModelContext,
+    OutputHead,
+    QKVLinear,
+    RMSNorm,
+    SideBuffer,
+)
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, Step
+
+_SPEC = AttentionSpec(heads=4, kv_heads=2, head_size=16, scale=0.25)
+_HIDDEN_SIZE = _SPEC.heads * _SPEC.head_size
+_MARKS = 11
+
+CONFIG = {"model_type": "llama", "hidden_size": _HIDDEN_SIZE, "max_position_embeddings": 1024}
+
+
+class _Block(nn.Module):
+    def __init__(self, context: ModelContext, *, sinks: bool) -> None:
+        super().__init__()
+        self.qkv = QKVLinear(context, _HIDDEN_SIZE, _SPEC, bias=False)
+        self.attention = Attention(context, _SPEC, sinks=sinks)
+        self.output = Linear(context, _HIDDEN_SIZE, _HIDDEN_SIZE, bias=False, split="inputs")
+        self.norm = RMSNorm(context, _HIDDEN_SIZE, 1e-6)
+
+    def forward(self, hidden: Tensor, inputs: AttentionInputs) -> Tensor:
+        mixed = self.output(self.attention(*self.qkv(hidden), inputs))
+        return self.norm.after_adding(mixed, hidden)[0]
+
+
+class _Decoder(Model):
+    names = CheckpointNames()
+
+    def __init__(self, config: Any, context: ModelContext, *, sinks: bool) -> None:
+        super().__init__(config, context)
+        self.words = Embedding(context, self.vocab_size, _HIDDEN_SIZE)
+        self.blocks = nn.ModuleList([_Block(context, sinks=sinks)])
+        self.head = OutputHead(context, self.words, tied=False)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.words.forward(batch.token_ids)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden = self.embed(batch)
+        for index, block in enumerate(self.blocks):
+            hidden = block(hidden, batch.layer(index))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.forward(hidden)
+
+
+class WithSinks(_Decoder):
+    """A decoder whose attention has sinks."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context, sinks=True)
+
+
+class WithSideBuffer(_Decoder):
+    """A decoder that adds an embedding to each token, which the host chooses by the token's position."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context, sinks=False)
+        self._ops = context.ops
+        self.marks = Embedding(context, _MARKS, _HIDDEN_SIZE)
+        self.mark_ids = SideBuffer(context, _mark_ids)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self._ops.add(super().embed(batch), self.marks(self.mark_ids(batch.token_ids)))
+
+
+def _mark_ids(step: Step) -> NDArray[np.int32]:
+    return (3 * step.positions + 1) % _MARKS

@@ -1,0 +1,25 @@
+"""Features: mechanisms that some models need, and that a part written before them cannot know about."""
+
+from typing import Any, Literal
+
+Feature = Literal["attention_sinks"]
+"""The features that this release knows. Later ones add more.
+
+- "attention_sinks": `AttentionBackend.with_sinks`.
+"""
+
+
+class _Part:
+    """An attention backend, a cache engine or a runner, which states the features that it has."""
+
+    supported_features: tuple[Feature, ...] = ()
+    """The features that this part implements. Set it on the class, or on the instance if it depends on the chip.
+
+    It is not inherited: a subclass may have changed something that its parent's code for a feature relies on,
+    such as the cache's layout. One that has not says `supported_features = Parent.supported_features`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "supported_features" not in vars(cls):
+            cls.supported_features = ()
