@@ -38,7 +38,7 @@ def endless(**fields):
 
 def wait_until_idle(engine):
     deadline = time.monotonic() + 20
-    while engine._engine._listeners and time.monotonic() < deadline:
+    while engine._engine.background._listeners and time.monotonic() < deadline:
         time.sleep(0.01)
     assert_all_blocks_returned(engine)
 
@@ -97,7 +97,7 @@ def test_a_caller_that_leaves_frees_its_work(engine, how):
     async def main():
         stream = engine.generate("the", endless())
         await anext(stream)
-        (request,) = [each.request for each in engine._streams]
+        ((request,),) = [each.job.requests for each in engine._streams]
         if how == "close":
             await stream.aclose()
         elif how == "cancel":

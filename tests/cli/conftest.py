@@ -12,7 +12,8 @@ def serve(hotshoe, monkeypatch, tmp_path):
     def run(line, config=None):
         started = []
         monkeypatch.setattr(
-            "hotshoe.server.main.serve", lambda server, models: started.extend([server, Models(models) and models])
+            "hotshoe.server.main.serve",
+            lambda server, models: started.extend([server, Models(models, server) and models]),
         )
         (tmp_path / "c.yaml").write_bytes(config.encode() if isinstance(config, str) else config or b"")
         arguments = line.split()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hotshoe.text.reply import Text, ToolCall
 from hotshoe.text.tool_calls import HermesReader, ListReader, Llama3Reader, calls_schema, style_of_template
 
 CALL = '{"name": "f", "arguments": {"a": "</tool_call> \\" }"}}'
@@ -13,10 +14,11 @@ MADE = ("f", {"a": '</tool_call> " }'})
 
 def read(kind, pieces):
     reader = kind()
-    found = [reader.read(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    calls = [call for _, parts in found for call in parts]
-    assert [call.index for call in calls] == list(range(reader.chose))
-    return "".join(content for content, _ in found), [(call.name, json.loads(call.arguments)) for call in calls]
+    events = [each for index, piece in enumerate(pieces) for each in reader.read(piece, last=index == len(pieces) - 1)]
+    calls = [event for event in events if isinstance(event, ToolCall)]
+    content = "".join(event.text for event in events if isinstance(event, Text))
+    assert [call.index for call in calls] == list(range(reader.chosen_calls))
+    return content, [(call.name, json.loads(call.arguments)) for call in calls]
 
 
 @pytest.mark.parametrize(
@@ -73,8 +75,8 @@ def test_how_the_text_is_cut_makes_no_difference(kind, fragments, size):
 
 
 def test_prose_is_not_held_back():
-    assert HermesReader().read("Hello <to", last=False) == ("Hello", [])
-    assert Llama3Reader().read("Hello {", last=False) == ("Hello {", [])
+    assert HermesReader().read("Hello <to", last=False) == [Text("Hello")]
+    assert Llama3Reader().read("Hello {", last=False) == [Text("Hello {")]
 
 
 def test_each_tool_keeps_its_own_definitions():

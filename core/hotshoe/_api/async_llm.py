@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from hotshoe._api.async_engine import AsyncEngine
 from hotshoe._api.request_factory import (
     RequestFactory,
     as_list,
     classification_output,
+    distinct_requests,
     embedding_output,
     raise_if_alone,
     refuse_unsupported,
@@ -30,11 +31,10 @@ from hotshoe._types.outputs import (
 )
 from hotshoe._types.params import PoolingParams, RequestOutputKind, SamplingParams
 from hotshoe._types.prompts import Conversation, Prompt
-from hotshoe.engine.background import BackgroundEngine
 from hotshoe.engine.generation.request import GenerationRequest, merge_deltas
 
 if TYPE_CHECKING:
-    from hotshoe.engine.loop import Request
+    from hotshoe._api.job import Job
     from hotshoe.engine.pooling.task import PoolingRequest
 
 
@@ -46,9 +46,8 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._loaded: RequestFactory | None = RequestFactory.load(EngineArgs(model, **options))
-        self._engine = BackgroundEngine(self._loaded.runtime.engine)
-        self._stop = weakref.finalize(self, self._engine.stop)
+        self._loaded: AsyncEngine | None = AsyncEngine(RequestFactory.load(EngineArgs(model, **options)))
+        self._stop = weakref.finalize(self, self._loaded.background.stop)
         self._streams: set[_Stream] = set()
 
     @classmethod
@@ -139,7 +138,7 @@ class AsyncLLM:
         pairs = await asyncio.to_thread(
             self._calls.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
         )
-        await self._finish(list(dict.fromkeys(request for pair in pairs for request in pair)))
+        await self._finish(distinct_requests(pairs))
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -147,12 +146,12 @@ class AsyncLLM:
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
         for stream in [stream for stream in self._streams if stream.label in wanted]:
             stream.aborted = True
-            if stream.request:
-                self._engine.abort(stream.request)
+            if stream.job:
+                stream.job.abort()
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer."""
-        return self._calls.runtime.tokenizer.transformers
+        return self._calls.tokenizer.transformers
 
     def close(self) -> None:
         """Free the model's memory. Calls that are under way raise `EngineError`."""
@@ -171,98 +170,50 @@ class AsyncLLM:
         await asyncio.to_thread(self.close)
 
     @property
-    def _calls(self) -> RequestFactory:
+    def _engine(self) -> AsyncEngine:
         if self._loaded is None:
             raise EngineError("the engine is closed")
         return self._loaded
 
+    @property
+    def _calls(self) -> RequestFactory:
+        return self._engine.factory
+
     async def _stream(
-        self, make: Callable[[], list[GenerationRequest]], request_id: str | None
+        self, make_requests: Callable[[], list[GenerationRequest]], request_id: str | None
     ) -> AsyncGenerator[RequestOutput, None]:
         stream = _Stream(request_id)
         self._streams.add(stream)
         try:
-            (request,) = await asyncio.to_thread(make)
-            stream.request = request
-            stream.label = request.request_id = request.request_id if request_id is None else request_id
-            inbox, kind = _Inbox(), request.params.output_kind
-            so_far: list[RequestOutput] = []
-            with self._running(request, inbox.listener(request)):
+            (request,) = await asyncio.to_thread(make_requests)
+            if request_id is not None:
+                request.request_id = request_id
+            stream.label = request.request_id
+            kind = request.params.output_kind
+            with self._engine.submit([request], streams=kind is not RequestOutputKind.FINAL_ONLY) as stream.job:
                 if stream.aborted:
-                    self._engine.abort(request)
-                while not (so_far and so_far[0].finished):
-                    news = await inbox.take()
-                    if news.error:
-                        raise EngineError(news.error)
-                    so_far = [news if kind is RequestOutputKind.DELTA else merge_deltas([*so_far, news])]
-                    yield so_far[0]
+                    stream.job.abort()
+                so_far: list[RequestOutput] = []
+                async for deltas in stream.job.deltas():
+                    if kind is RequestOutputKind.CUMULATIVE:
+                        so_far = [merge_deltas([*so_far, deltas[0]])]
+                        yield so_far[0]
+                    else:
+                        yield deltas[0]
         except InvalidRequestError as error:
             raise InvalidRequestError(error.reason, error.param) from None
         finally:
             self._streams.discard(stream)
 
     async def _finish(self, requests: Sequence[PoolingRequest]) -> None:
-        loop = asyncio.get_running_loop()
-        outcomes: asyncio.Queue[EngineError | None] = asyncio.Queue()
-        with contextlib.ExitStack() as stack:
-            for request in requests:
-                stack.enter_context(self._running(request, partial(_call_soon, loop, outcomes.put_nowait)))
-            for _ in requests:
-                if error := await outcomes.get():
-                    raise error
-
-    @contextlib.contextmanager
-    def _running(self, request: Request, listener: Callable[[EngineError | None], None]) -> Iterator[None]:
-        self._engine.add(request, listener)
-        try:
-            yield
-        finally:
-            if not request.finished:
-                self._engine.abort(request)
+        with self._engine.submit(requests, fails_together=False) as job:
+            await job.wait()
 
 
 @dataclass(eq=False)
 class _Stream:
-    """What `abort` finds a stream by. It has no request yet while its prompt is being tokenised."""
+    """What `abort` finds a stream by. It has no job yet while its prompt is being tokenised."""
 
     label: str | None
-    request: GenerationRequest | None = None
+    job: Job | None = None
     aborted: bool = False
-
-
-class _Inbox:
-    """Holds at most one output: news that has not been taken is merged with what follows it."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._arrived = asyncio.Event()
-        self._news: RequestOutput | None = None
-        self._error: EngineError | None = None
-
-    def listener(self, request: GenerationRequest) -> Callable[[EngineError | None], None]:
-        def listen(error: EngineError | None) -> None:
-            if error or request.finished or request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
-                _call_soon(self._loop, self._put, error or request.take_delta())
-
-        return listen
-
-    async def take(self) -> RequestOutput:
-        while self._news is None:
-            if self._error:
-                raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
-        news, self._news = self._news, None
-        return news
-
-    def _put(self, item: RequestOutput | EngineError) -> None:
-        if isinstance(item, EngineError):
-            self._error = item
-        else:
-            self._news = merge_deltas([self._news, item]) if self._news else item
-        self._arrived.set()
-
-
-def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[Any], None], argument: object) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is listening
-        loop.call_soon_threadsafe(function, argument)

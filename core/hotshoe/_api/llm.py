@@ -12,6 +12,7 @@ from hotshoe._api.request_factory import (
     RequestFactory,
     as_list,
     classification_output,
+    distinct_requests,
     embedding_output,
     raise_if_alone,
     refuse_unsupported,
@@ -131,16 +132,16 @@ class LLM:
         """Score one query against each document, or pair by pair. An embedding model gives cosine similarity."""
         refuse_unsupported(unsupported)
         pairs = self._calls.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs)
-        self._run(list(dict.fromkeys(request for pair in pairs for request in pair)), "Scoring", use_tqdm)
+        self._run(distinct_requests(pairs), "Scoring", use_tqdm)
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer."""
-        return self._calls.runtime.tokenizer.transformers
+        return self._calls.tokenizer.transformers
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what `generate` uses when it gets no params: the model's generation_config.json over our defaults."""
-        return self._calls.runtime.generation().default_params()
+        return self._calls.default_params()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix."""

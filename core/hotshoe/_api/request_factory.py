@@ -25,8 +25,9 @@ from hotshoe.engine.prompts import Tokenization, split_prompt
 from hotshoe.engine.startup.launch import launch
 
 if TYPE_CHECKING:
+    from hotshoe._types.params import SamplingParams
     from hotshoe.engine.generation.request import GenerationRequest
-    from hotshoe.engine.pooling.task import PoolingRequest
+    from hotshoe.engine.pooling.task import PoolingRequest, Vector
     from hotshoe.engine.startup.build import Runtime
     from hotshoe.plugin import Task
 
@@ -39,94 +40,142 @@ def refuse_unsupported(options: Mapping[str, Any]) -> None:
 
 
 class RequestFactory:
-    """Each method checks all its prompts before it returns any request."""
+    """Turns API arguments into the requests of one loaded model, and answers questions about that model.
+
+    Each method checks all its prompts before it returns any request.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.task = runtime.task
+        self.tokenizer = runtime.tokenizer
+        self.max_model_len = runtime.plan.max_model_len
         self._ids = map(str, itertools.count())
 
     @classmethod
     def load(cls, args: EngineArgs) -> RequestFactory:
         return cls(launch(args))
 
+    @property
+    def takes_images(self) -> bool:
+        return self.runtime.generation().takes_images
+
+    @property
+    def labels(self) -> Sequence[str]:
+        return self.runtime.pooling("classify").labels
+
+    @property
+    def recommended_sampling(self) -> Mapping[str, Any]:
+        """The sampling options in the model's generation_config.json."""
+        return self.runtime.generation().recommended
+
+    def default_params(self) -> SamplingParams:
+        return self.runtime.generation().default_params()
+
     def generate(self, prompts: Sequence[object], params: object, tokenization: object) -> list[GenerationRequest]:
-        input_processor, options = self.runtime.generation(), Tokenization.parse(tokenization)
-        return _each(
-            prompts, params, lambda prompt, own: input_processor.request(next(self._ids), prompt, own, options)
-        )
+        input_processor = self.runtime.generation()
+        options = Tokenization.parse(tokenization)
+
+        def request(prompt: object, own_params: object) -> GenerationRequest:
+            return input_processor.request(next(self._ids), prompt, own_params, options)
+
+        return _each(prompts, params, request)
 
     def chat(
-        self,
-        conversations: Sequence[object],
-        params: object,
-        tokenization: object = None,
-        *,
-        chat_template: object = None,
-        chat_template_kwargs: object = None,
-        **variables: object,
+        self, conversations: Sequence[object], params: object, tokenization: object = None, **template_options: object
     ) -> list[GenerationRequest]:
-        input_processor, options = self.runtime.generation(), Tokenization.parse(tokenization)
-        options = replace(options, add_special_tokens=bool(options.add_special_tokens))
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise InvalidRequestError("chat_template_kwargs must be a dict", "chat_template_kwargs")
-        variables = {"add_generation_prompt": True, **variables, **(chat_template_kwargs or {})}
-        if variables["add_generation_prompt"] and variables.get("continue_final_message"):
-            reason = "continue_final_message needs add_generation_prompt=False"
-            raise InvalidRequestError(reason, "continue_final_message")
+        """`template_options` are `chat_template`, `chat_template_kwargs`, and the template's variables."""
+        input_processor = self.runtime.generation()
+        options = _chat_tokenization(tokenization)
+        template, variables = _template_and_variables(**template_options)
 
-        def request(conversation: object, own: object) -> GenerationRequest:
-            prompt = input_processor.chat_prompt(conversation, chat_template, variables)
+        def request(conversation: object, own_params: object) -> GenerationRequest:
+            prompt = input_processor.chat_prompt(conversation, template, variables)
             try:
-                return input_processor.request(next(self._ids), prompt, own, options)
+                return input_processor.request(next(self._ids), prompt, own_params, options)
             except InvalidRequestError as error:
                 param = "messages" if error.param == "multi_modal_data" else error.param
                 raise InvalidRequestError(error.reason, param) from None
 
         return _each(conversations, params, request)
 
+    def chat_token_ids(self, conversation: object, tokenization: object, **template_options: object) -> list[int]:
+        """Return the prompt that `chat` would make, however long it is."""
+        input_processor = self.runtime.generation()
+        prompt = input_processor.chat_prompt(conversation, *_template_and_variables(**template_options))
+        _, token_ids, _ = input_processor.tokenize(prompt, _chat_tokenization(tokenization))
+        return token_ids
+
     def pool(self, task: Task, prompts: Sequence[object], params: object, tokenization: object) -> list[PoolingRequest]:
-        input_processor, options = self.runtime.pooling(task), Tokenization.parse(tokenization)
-        return _each(
-            prompts, params, lambda prompt, own: input_processor.request(next(self._ids), prompt, own, options)
-        )
+        input_processor = self.runtime.pooling(task)
+        options = Tokenization.parse(tokenization)
+
+        def request(prompt: object, own_params: object) -> PoolingRequest:
+            return input_processor.request(next(self._ids), prompt, own_params, options)
+
+        return _each(prompts, params, request)
 
     def score(
         self, queries: Sequence[object], documents: Sequence[object], params: object, tokenization: object
     ) -> list[tuple[PoolingRequest, ...]]:
         """Return for each pair one request to a cross-encoder, or two for the embeddings to compare."""
-        task = self.runtime.task
-        if task == "generate":
+        if self.task == "generate":
             raise self.runtime.wrong_task("score")
         if len(queries) not in (1, len(documents)):
             counts = f"{len(queries)} queries and {len(documents)} documents"
             raise InvalidRequestError(f"score takes one query, or one for each document, not {counts}", "data_1")
-        input_processor, options = self.runtime.pooling(task), Tokenization.parse(tokenization)
-        if task == "classify" and input_processor.output_size != 1:
-            raise InvalidRequestError(
-                f"score needs a model with one label, and this has {input_processor.output_size}", "model"
-            )
+        input_processor = self.runtime.pooling(self.task)
+        options = Tokenization.parse(tokenization)
+        if self.task == "classify" and input_processor.output_size != 1:
+            reason = f"score needs a model with one label, and this has {input_processor.output_size}"
+            raise InvalidRequestError(reason, "model")
         embedded: dict[tuple[int, int], PoolingRequest] = {}
 
-        def requests(pair: Any, own: object) -> tuple[PoolingRequest, ...]:
-            if task == "embed":
-                # A query that is shared by the documents is embedded once.
-                for side in pair:
-                    if (id(side), id(own)) not in embedded:
-                        embedded[id(side), id(own)] = input_processor.request(next(self._ids), side, own, options)
-                return tuple(embedded[id(side), id(own)] for side in pair)
+        def embedding_requests(pair: Any, own_params: object) -> tuple[PoolingRequest, ...]:
+            # A query that is shared by the documents is embedded once.
+            for side in pair:
+                key = (id(side), id(own_params))
+                if key not in embedded:
+                    embedded[key] = input_processor.request(next(self._ids), side, own_params, options)
+            return tuple(embedded[id(side), id(own_params)] for side in pair)
+
+        def cross_encoder_requests(pair: Any, own_params: object) -> tuple[PoolingRequest, ...]:
             (query, query_ids), (document, document_ids) = map(split_prompt, pair)
             if query_ids is not None or document_ids is not None:
                 raise InvalidRequestError("a cross-encoder scores texts, not token ids", "prompt")
-            return (input_processor.request(next(self._ids), query, own, options, pair=document),)
+            return (input_processor.request(next(self._ids), query, own_params, options, pair=document),)
 
-        return _each(list(zip(itertools.cycle(queries), documents)), params, requests)
+        pairs = list(zip(itertools.cycle(queries), documents))
+        return _each(pairs, params, embedding_requests if self.task == "embed" else cross_encoder_requests)
+
+
+def _chat_tokenization(tokenization: object) -> Tokenization:
+    """A chat template adds its own special tokens."""
+    options = Tokenization.parse(tokenization)
+    return replace(options, add_special_tokens=bool(options.add_special_tokens))
+
+
+def _template_and_variables(
+    chat_template: object = None, chat_template_kwargs: object = None, **variables: object
+) -> tuple[object, dict[str, object]]:
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise InvalidRequestError("chat_template_kwargs must be a dict", "chat_template_kwargs")
+    variables = {"add_generation_prompt": True, **variables, **(chat_template_kwargs or {})}
+    if variables["add_generation_prompt"] and variables.get("continue_final_message"):
+        raise InvalidRequestError("continue_final_message needs add_generation_prompt=False", "continue_final_message")
+    return chat_template, variables
+
+
+def distinct_requests(pairs: Iterable[Sequence[PoolingRequest]]) -> list[PoolingRequest]:
+    """List the requests that `RequestFactory.score` made, each once."""
+    return list(dict.fromkeys(request for pair in pairs for request in pair))
 
 
 def as_list(prompts: object) -> list[object]:
     """Accept one prompt or several."""
-    return (
-        list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping) else [prompts]
-    )
+    if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping):
+        return list(prompts)
+    return [prompts]
 
 
 def raise_if_alone(results: list[ResultT]) -> list[ResultT]:
@@ -144,11 +193,16 @@ def classification_output(request: PoolingRequest) -> ClassificationRequestOutpu
 
 
 def scoring_output(requests: Sequence[PoolingRequest]) -> ScoringRequestOutput:
-    first, last = requests[0], requests[-1]
-    score = first.vector[0] if len(requests) == 1 else (normalised(first.vector) * normalised(last.vector)).sum()
+    first = requests[0]
+    last = requests[-1]
+    score = first.vector[0] if len(requests) == 1 else _cosine(first.vector, last.vector)
     fields = _common(last if first.finish_reason == "stop" else first)
     fields["prompt_token_ids"] = [token_id for request in requests for token_id in request.token_ids]
     return ScoringRequestOutput(outputs=ScoringOutput(float(score)), **fields)
+
+
+def _cosine(first: Vector, second: Vector) -> float:
+    return float((normalised(first) * normalised(second)).sum())
 
 
 def _common(request: PoolingRequest) -> dict[str, Any]:

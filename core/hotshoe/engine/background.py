@@ -39,10 +39,7 @@ class BackgroundEngine:
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="hotshoe-engine", daemon=True)
         self._thread.start()
 
-    def add(self, request: Request, listener: Listener) -> None:
-        self.add_all([(request, listener)])
-
-    def add_all(self, entries: Iterable[tuple[Request, Listener]]) -> None:
+    def add(self, entries: Iterable[tuple[Request, Listener]]) -> None:
         """Add requests between the same two steps, so that they can share the next."""
         listeners = dict(entries)
         with self._ending:

@@ -1,6 +1,7 @@
 """The routes, and the OpenAPI schema that describes them."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -22,10 +23,12 @@ from hotshoe.server.http.responses import json_reply
 from hotshoe.server.routes import pooling, schemas, tokens
 from hotshoe.server.routes.chat import chat_completions
 from hotshoe.server.routes.completions import completions
-from hotshoe.server.routes.context import Call
+from hotshoe.server.routes.context import Context
+from hotshoe.server.serving.calls import Caller
 from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ServerSettings
 
+_logger = logging.getLogger("hotshoe")
 _SCHEMAS = "#/components/schemas/{model}"
 _ANY_TASK: tuple[Task, ...] = ("generate", "embed", "classify")
 
@@ -34,7 +37,7 @@ class _Route(NamedTuple):
     paths: tuple[str, ...]
     shape: type[schemas.Body]
     tasks: tuple[Task, ...]
-    answer: Callable[[Call[Any]], Awaitable[Response]]
+    answer: Callable[[Context[Any]], Awaitable[Response]]
 
 
 _ROUTES = (
@@ -87,7 +90,11 @@ def _add_model_routes(api: FastAPI, settings: ServerSettings, models: Models) ->
                 body = reader.read(exchange.body, route.shape)
             else:
                 body = await asyncio.to_thread(reader.read, exchange.body, route.shape)
-            return await route.answer(Call(body, models.choose(body.model, route.tasks), exchange, settings, arrival))
+            model = models.choose(body.model, route.tasks)
+            context = Context(body, model, Caller(arrival, len(exchange.body), exchange.cleanup), exchange.request_id)
+            if settings.enable_log_requests:
+                _logger.info("request %a: %.4000a", context.request_id, body.model_dump(exclude_unset=True))
+            return await route.answer(context)
 
         return answer
 
@@ -112,7 +119,7 @@ def _add_operations(api: FastAPI, models: Models, traffic: Traffic) -> None:
             "owned_by": "hotshoe",
             "root": model.settings.engine.model,
             "parent": None,
-            "max_model_len": model.loaded.context if model.loaded else None,
+            "max_model_len": model.service.max_model_len if model.service else None,
         }
 
     @api.get("/v1/models")

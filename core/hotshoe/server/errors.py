@@ -6,7 +6,13 @@ from typing import Any
 
 from starlette.responses import Response
 
-from hotshoe._types.errors import InvalidRequestError
+from hotshoe._types.errors import (
+    EngineDeadError,
+    EngineError,
+    GrammarDeadEndError,
+    InvalidRequestError,
+    SlowReaderError,
+)
 from hotshoe.server.http.responses import json_reply
 
 _logger = logging.getLogger("hotshoe")
@@ -15,6 +21,8 @@ _RETRY_SECONDS = 1
 
 
 class HttpError(Exception):
+    """A failure with its HTTP status, and the request's field that is at fault if one is."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -22,10 +30,19 @@ class HttpError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
-        if isinstance(error, HttpError):
-            return error
-        if isinstance(error, InvalidRequestError):
-            return cls(400, str(error), error.param)
+        match error:
+            case HttpError():
+                return error
+            case InvalidRequestError():
+                return cls(400, str(error), error.param)
+            case GrammarDeadEndError():  # clients would retry a 500
+                return cls(400, str(error), "structured_outputs")
+            case SlowReaderError():
+                return cls(408, f"{error} (--max-buffered-tokens)")
+            case EngineDeadError():
+                return cls(503, str(error))
+            case EngineError():
+                return cls(500, str(error))
         _logger.error("a request met an unexpected error", exc_info=error)
         return cls(500, f"unexpected {type(error).__name__}; the server's log says where")
 

@@ -35,7 +35,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 def serve(settings: ServerSettings, model_settings: Sequence[ModelSettings]) -> None:
     """Serve until a signal comes. Raises what stopped the load if no model could be loaded."""
-    models = Models(model_settings)
+    models = Models(model_settings, settings)
     _route_uvicorns_logs(settings)
     with suppress(ValueError, OSError):  # each client takes a file, and the usual soft limit is 1024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -95,7 +95,7 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """Replaces uvicorn's, which wakes ten times a second."""
         self._loop = asyncio.get_running_loop()
-        threading.Thread(target=self._load, args=(self._loop,), name="hotshoe-loader", daemon=True).start()
+        threading.Thread(target=self._load, name="hotshoe-loader", daemon=True).start()
         while not self._traffic.draining and not all(model.load_error for model in self._models.all):
             await self._tick(_TICK_SECONDS)
         if self._traffic.calls:
@@ -124,15 +124,16 @@ class _Server(uvicorn.Server):
             with suppress(RuntimeError):  # it is closed
                 self._loop.call_soon_threadsafe(self._wake.set)
 
-    def _load(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._models.load(loop)
-        if names := [model.name for model in self._models.all if model.loaded]:
+    def _load(self) -> None:
+        self._models.load()
+        if names := [model.name for model in self._models.all if model.service]:
             _logger.info("ready: %s at %s", ", ".join(names), self._address)
             self._settle_at = time.monotonic() + _TICK_SECONDS
         self._wake_up()
 
     def _log_statistics(self) -> None:
-        seconds, self._counted_at = time.monotonic() - self._counted_at, time.monotonic()
+        seconds = time.monotonic() - self._counted_at
+        self._counted_at += seconds
         for model, before in self._counted.items():
             now = self._counted[model] = (model.statistics.prompt_tokens, model.statistics.generation_tokens)
             if now != before:
@@ -143,7 +144,8 @@ class _Server(uvicorn.Server):
 def _route_uvicorns_logs(settings: ServerSettings) -> None:
     level = logging.getLevelName(settings.uvicorn_log_level.replace("trace", "debug").upper())
     uvicorns = logging.getLogger("uvicorn")
-    uvicorns.handlers, uvicorns.propagate = _logger.handlers, False
+    uvicorns.handlers = _logger.handlers
+    uvicorns.propagate = False
     logging.getLogger("uvicorn.access").setLevel(level)
     logging.getLogger("uvicorn.access").addFilter(_is_no_probe)
     # What it says at the info level, we say ourselves.

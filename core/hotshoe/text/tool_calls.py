@@ -1,13 +1,14 @@
 """Tool calls: the schemas that force one, and readers that find them in a model's text as it arrives.
 
-A reader's result does not depend on how the text is cut into pieces, so a stream says what the whole reply would.
 Whatever only looked like a call, or was cut short, is given back as content.
 """
 
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from hotshoe.text.reply import Event, ReplyReader, Text, ToolCall
 
 Schema = Mapping[str, Any]
 
@@ -51,35 +52,19 @@ def _moved(schema: Any, root: str) -> Any:
     return moved
 
 
-class CallPart(NamedTuple):
-    index: int  # type: ignore[assignment]
-    name: str | None
-    """None if this only continues the call's arguments."""
-    arguments: str
-
-
-class CallReader:
-    """Finds no calls; the others build on it."""
-
-    def __init__(self) -> None:
-        self.chose = 0
-        """How many calls the model has chosen to make."""
-
-    def read(self, text: str, *, last: bool) -> tuple[str, list[CallPart]]:
-        """Take the next piece of text, and return the content and the calls that are now certain."""
-        return text, []
-
-
-class NamedReader(CallReader):
+class NamedReader(ReplyReader):
     """The caller chose the tool, so all the text is its arguments."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self._unsaid_name: str | None = name
 
-    def read(self, text: str, *, last: bool) -> tuple[str, list[CallPart]]:
-        name, self._unsaid_name = self._unsaid_name, None
-        return "", [CallPart(0, name, text)] if name or text else []
+    def read(self, text: str, *, last: bool) -> list[Event]:
+        name = self._unsaid_name
+        self._unsaid_name = None
+        if not name and not text:
+            return []
+        return [ToolCall(0, name, text)]
 
 
 class _ObjectEnd:
@@ -105,24 +90,24 @@ class _ObjectEnd:
         return None
 
 
-class _JsonReader(CallReader):
+class _JsonReader(ReplyReader):
     """Reads calls that are JSON objects with a name. `_held` may yet turn out to be a call, or content."""
 
     def __init__(self) -> None:
         super().__init__()
         self._held = ""
         self._object: _ObjectEnd | None = None
-        self._content: list[str] = []
-        self._calls: list[CallPart] = []
+        self._events: list[Event] = []
 
-    def read(self, text: str, *, last: bool) -> tuple[str, list[CallPart]]:
+    def read(self, text: str, *, last: bool) -> list[Event]:
         self._held += text
         while self._finish_object(self._object) if self._object else self._find_object():
             pass
-        if last:
-            self._release(len(self._held) if self._object or not self._is_punctuation(self._held) else 0)
-        found, self._content, self._calls = ("".join(self._content), self._calls), [], []
-        return found
+        if last and (self._object or not self._is_punctuation(self._held)):
+            self._release(len(self._held))
+        events = self._events
+        self._events = []
+        return events
 
     def _find_object(self) -> bool:
         """Release what is certainly content, and set `_object` if a call may start. Return whether to go on."""
@@ -138,8 +123,8 @@ class _JsonReader(CallReader):
             return False
         self._object = None
         if call := _parse_call(self._held[candidate.start : end]):
-            self._calls.append(CallPart(self.chose, *call))
-            self.chose += 1
+            self._events.append(ToolCall(self.chosen_calls, *call))
+            self.chosen_calls += 1
             self._held = self._held[end:]
             self._found_call()
         else:
@@ -150,7 +135,8 @@ class _JsonReader(CallReader):
         return
 
     def _release(self, end: int) -> None:
-        self._content.append(self._held[:end])
+        if end:
+            self._events.append(Text(self._held[:end]))
         self._held = self._held[end:]
 
 
@@ -187,7 +173,7 @@ class HermesReader(_JsonReader):
         self._unclosed = True
 
     def _is_punctuation(self, rest: str) -> bool:
-        return self._unclosed or (self.chose > 0 and not rest.strip())
+        return self._unclosed or (self.chosen_calls > 0 and not rest.strip())
 
 
 class Llama3Reader(_JsonReader):
@@ -203,7 +189,7 @@ class Llama3Reader(_JsonReader):
 
     def _find_object(self) -> bool:
         if not self._is_prose:
-            skipped = (self._BETWEEN if self.chose else self._LEAD_IN).match(self._held)
+            skipped = (self._BETWEEN if self.chosen_calls else self._LEAD_IN).match(self._held)
             start = skipped.end() if skipped else 0
             if self._held.startswith("{", start):
                 self._object = _ObjectEnd(start)
@@ -218,7 +204,7 @@ class Llama3Reader(_JsonReader):
         super()._release(end)
 
     def _is_punctuation(self, rest: str) -> bool:
-        return self.chose > 0 and self._BETWEEN.fullmatch(rest) is not None
+        return self.chosen_calls > 0 and self._BETWEEN.fullmatch(rest) is not None
 
 
 class ListReader(Llama3Reader):
@@ -228,7 +214,7 @@ class ListReader(Llama3Reader):
     _BETWEEN = re.compile(r"[\s,\]]*")
 
 
-STYLES: dict[str, Callable[[], CallReader]] = {"hermes": HermesReader, "llama3_json": Llama3Reader}
+STYLES: dict[str, Callable[[], ReplyReader]] = {"hermes": HermesReader, "llama3_json": Llama3Reader}
 
 
 def style_of_template(template: str) -> str | None:

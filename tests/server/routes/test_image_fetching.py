@@ -12,7 +12,7 @@ from PIL import Image
 
 from hotshoe import LLM, InvalidRequestError
 from hotshoe.server import limits
-from hotshoe.server.routes.images import fetch
+from hotshoe.server.serving.images import fetch
 from tests.server.process import refusal
 from tests.support.minicpmv import picture
 from tests.support.reference import greedy

@@ -31,7 +31,9 @@ def with_an_image():
 
 
 def test_slow_grammars_long_texts_and_images_hold_up_no_plain_call(tmp_path, monkeypatch):
-    models = Models([ModelSettings(engine=EngineArgs(str(minicpmv.save_minicpmv(tmp_path)), device="cpu"))])
+    models = Models(
+        [ModelSettings(engine=EngineArgs(str(minicpmv.save_minicpmv(tmp_path)), device="cpu"))], ServerSettings()
+    )
     transport = httpx.ASGITransport(build_app(ServerSettings(), models, Traffic()))
     gate, held = threading.Event(), []
 
@@ -60,8 +62,8 @@ def test_slow_grammars_long_texts_and_images_hold_up_no_plain_call(tmp_path, mon
         return {reply.status_code for reply in await asyncio.gather(*slow)}
 
     async def run():
-        models.load(asyncio.get_running_loop())
-        tokenizer = models.all[0].serving().calls.runtime.tokenizer.transformers
+        models.load()
+        tokenizer = models.all[0].serving().tokenizer.transformers
         hold(type(tokenizer), "__call__", lambda texts, *_: len(texts[0]) > 100_000)
         hold(GrammarCompiler, "compile")
         hold(ImageInputProcessor, "encode")

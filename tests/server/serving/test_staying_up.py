@@ -9,16 +9,15 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from hotshoe import EngineArgs
+from hotshoe import EngineArgs, InvalidRequestError
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe.server import limits
-from hotshoe.server.errors import HttpError
 from hotshoe.server.metrics.statistics import Statistics
-from hotshoe.server.serving.dispatch import Dispatcher
-from hotshoe.server.settings import ModelSettings
+from hotshoe.server.serving.calls import Caller, GenerationCall
+from hotshoe.server.serving.service import ModelService
+from hotshoe.server.settings import ModelSettings, ServerSettings
 from tests.server import faulty
 from tests.server.process import PATIENCE, eventually, refusal
-from tests.support.reference import greedy
 
 # The client calls the completions route deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -173,21 +172,17 @@ def test_unfinished_uploads_are_bounded_and_shut_no_small_request_out(server):
 def test_a_reply_that_is_held_whole_is_bounded(tiny_llama, monkeypatch):
     monkeypatch.setattr(limits, "UNSTREAMED_NUMBERS", 50)
     args = EngineArgs(tiny_llama, device="cpu")
-    calls = RequestFactory.load(args)
+    model = ModelService(RequestFactory.load(args), ModelSettings(engine=args), ServerSettings(), Statistics())
 
-    async def generate():
-        dispatcher = Dispatcher(
-            calls.runtime.engine, ModelSettings(engine=args), Statistics(), asyncio.get_running_loop()
-        )
-        try:
-            with dispatcher.running(calls.generate(["the"], greedy(12), None), 0) as job:  # 4 numbers a token
-                await job.wait()
-            with (
-                dispatcher.running(calls.generate(["the"], greedy(13), None), 0) as job,
-                pytest.raises(HttpError, match="ask for a stream"),
-            ):
-                await job.wait()
-        finally:
-            dispatcher.engine.stop()
+    async def generate(tokens):
+        sampling = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 2}  # 4 numbers a token
+        generation = await model.generate(GenerationCall(source=["the"], sampling=sampling), Caller(0))
+        await generation.whole()
+        return generation.usage.generated_tokens
 
-    asyncio.run(generate())
+    try:
+        assert asyncio.run(generate(12)) == 12
+        with pytest.raises(InvalidRequestError, match="ask for a stream"):
+            asyncio.run(generate(13))
+    finally:
+        model.engine.background.stop()

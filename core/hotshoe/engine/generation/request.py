@@ -64,6 +64,10 @@ class GenerationRequest:
         return self.unfinished == 0
 
     @property
+    def generated_tokens(self) -> int:
+        return sum([len(sequence.tokens) - sequence.prompt_length for sequence in self.samples])
+
+    @property
     def error(self) -> str | None:
         return str(self.failure) if self.failure else None
 

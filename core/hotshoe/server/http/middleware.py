@@ -43,6 +43,8 @@ class Traffic:
 
 
 class RequestMiddleware:
+    """Checks the API key, reads the body within its bounds, and turns errors into replies."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings, traffic: Traffic) -> None:
         self._app = app
         self._settings = settings
@@ -105,7 +107,8 @@ class RequestMiddleware:
 
         async def read() -> bool:
             while (message := await receive())["type"] == "http.request":
-                body.extend(piece := message.get("body", b""))
+                piece = message.get("body", b"")
+                body.extend(piece)
                 self._traffic.body_bytes += len(piece)
                 if len(body) > most:
                     raise too_large()
@@ -124,7 +127,8 @@ class RequestMiddleware:
 
     async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         """With the body read, all that `receive` has left to say is that the client has gone."""
-        work, hang_up = asyncio.ensure_future(self._app(scope, receive, send)), asyncio.ensure_future(receive())
+        work = asyncio.ensure_future(self._app(scope, receive, send))
+        hang_up = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -9,8 +9,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 from starlette.responses import Response
 
-from hotshoe.engine.generation.task import GenerationHandler
-from hotshoe.engine.pooling.task import PoolingHandler
+from hotshoe.engine.load import EngineLoad
 from hotshoe.server.metrics.statistics import Histogram
 from hotshoe.server.serving.registry import Models, ServedModel
 
@@ -34,32 +33,25 @@ class _Snapshot(Collector):
         return iter(self._families.values())
 
     def _add_state(self, model: ServedModel) -> None:
-        up = model.loaded is not None and not model.failure
+        up = model.service is not None and not model.failure
         self._gauge("hotshoe:model_up", "1 while the model is warm and has not failed.", up)
-        handler = model.loaded.calls.runtime.engine.handler if model.loaded else None
-        running = waiting = preemptions = 0
-        usage = 0.0
-        if isinstance(handler, GenerationHandler):
-            scheduler, config = handler.scheduler, handler.scheduler.config
-            (running, waiting), preemptions = scheduler.counts, scheduler.preemptions
-            usage = 1 - scheduler.pool.available / config.blocks
-            self._counter("spec_decode_num_draft_tokens", "Tokens that were guessed ahead.", handler.drafted)
-            self._counter("spec_decode_num_accepted_tokens", "Guesses that were right.", handler.accepted)
+        load = model.service.engine.load() if model.service else EngineLoad()
+        if load.scheduling:
+            self._counter("spec_decode_num_draft_tokens", "Tokens that were guessed ahead.", load.drafted_tokens)
+            self._counter("spec_decode_num_accepted_tokens", "Guesses that were right.", load.accepted_tokens)
             self._gauge(
                 "vllm:cache_config_info",
                 "The cache's settings, as labels.",
                 1,
-                block_size=str(config.block_size),
-                num_gpu_blocks=str(config.blocks),
-                enable_prefix_caching=str(config.prefix_caching),
+                block_size=str(load.scheduling.block_size),
+                num_gpu_blocks=str(load.scheduling.blocks),
+                enable_prefix_caching=str(load.scheduling.prefix_caching),
             )
-        elif isinstance(handler, PoolingHandler):
-            running, waiting = handler.counts
-        self._gauge("vllm:num_requests_running", "Sequences that are being computed.", running * up)
-        self._gauge("vllm:num_requests_waiting", "Sequences that wait for their turn.", waiting * up)
+        self._gauge("vllm:num_requests_running", "Sequences that are being computed.", load.running if up else 0)
+        self._gauge("vllm:num_requests_waiting", "Sequences that wait for their turn.", load.waiting if up else 0)
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
-            self._gauge(f"vllm:{name}", "The share of the cache in use, from 0 to 1.", usage)
-        self._counter("num_preemptions", "Times that a sequence gave up its blocks.", preemptions)
+            self._gauge(f"vllm:{name}", "The share of the cache in use, from 0 to 1.", load.cache_usage)
+        self._counter("num_preemptions", "Times that a sequence gave up its blocks.", load.preemptions)
 
     def _add_history(self, model: ServedModel) -> None:
         statistics = model.statistics
@@ -86,7 +78,8 @@ class _Snapshot(Collector):
         family.add_sample(f"{family.name}_total", self._labels | labels, value)
 
     def _histogram(self, name: str, histogram: Histogram) -> None:
-        family, counts = self._family(name, histogram.description, "histogram"), list(accumulate(histogram.counts))
+        family = self._family(name, histogram.description, "histogram")
+        counts = list(accumulate(histogram.counts))
         for bound, count in zip([*histogram.bounds, float("inf")], counts, strict=True):
             family.add_sample(f"{name}_bucket", {**self._labels, "le": floatToGoString(bound)}, count)  # type: ignore[no-untyped-call]
         family.add_sample(f"{name}_count", self._labels, counts[-1])

@@ -1,91 +1,100 @@
 """POST /v1/completions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from starlette.responses import Response
 
-from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
-from hotshoe.engine.generation.request import GenerationRequest
-from hotshoe.server.routes import generation
-from hotshoe.server.routes.context import Call
+from hotshoe._types.outputs import Logprob
+from hotshoe.server.routes import fields
+from hotshoe.server.routes.choices import ChoicesReply, finite
+from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import CompletionBody, Object
+from hotshoe.server.serving.calls import GenerationCall
+from hotshoe.server.serving.generation import ChoiceUpdate, Generation
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-async def completions(call: Call[CompletionBody]) -> Response:
+async def completions(context: Context[CompletionBody]) -> Response:
     """Continue or score one or more prompts."""
-    body, calls = call.body, call.model.calls
-    constraints = generation.constraints_of(body)
-    if constraints:
-        call.lane = "grammar"
-    fields = generation.constraint_fields(constraints)
+    generation = await context.model.generate(_call_of(context.body), context.caller)
+    echoes: list[str] = []
+    if context.body.echo:
+        echoes = await off_the_loop_if_large(generation.usage.prompt_tokens, _prompt_texts, context.body, generation)
+    return await _Completion(context, generation, echoes).send()
+
+
+def _call_of(body: CompletionBody) -> GenerationCall:
+    sampling = fields.sampling_of(body)
+    sampling["logprobs"] = body.logprobs
+    field_names = {}
     if body.prompt_logprobs is None:
-        fields["prompt_logprobs"] = "logprobs"
-
-    def make() -> _Completion:
+        field_names["prompt_logprobs"] = "logprobs"
+        if body.echo:
+            sampling["prompt_logprobs"] = body.logprobs
+    return GenerationCall(
+        source=fields.prompts_of(body.prompt),
+        sampling=sampling,
         # An explicit null asks for as much as fits.
-        defaults = {"max_tokens": None if "max_tokens" in body.model_fields_set else _DEFAULT_MAX_TOKENS}
-        params = generation.sampling_params(call, constraints, defaults, logprobs=body.logprobs)
-        if body.echo and body.prompt_logprobs is None:
-            params = replace(params, prompt_logprobs=body.logprobs)
-        prompts = call.prompts(body.prompt, "prompt")
-        return _Completion(call, generation.make_requests(call, prompts, params, calls.generate))
-
-    return await (await call.prepare(make, fields=fields)).send()
+        default_max_tokens=None if "max_tokens" in body.model_fields_set else _DEFAULT_MAX_TOKENS,
+        constraints=fields.constraints_of(body),
+        stream=fields.streams(body),
+        tokenization=fields.tokenization_of(body),
+        field_names=field_names,
+    )
 
 
-class _Completion(generation.Reply):
-    def __init__(self, call: Call[CompletionBody], requests: Sequence[GenerationRequest]) -> None:
-        super().__init__(call, requests)
-        self._with_logprobs = call.body.logprobs is not None
-        self._echoes = [self._prompt_text(request) if call.body.echo else "" for request in requests]
-        self._prompt_rows: dict[int, list[dict[int, Logprob] | None]] = {}
-        self._offsets: dict[int, int] = {}
+def _prompt_texts(body: CompletionBody, generation: Generation) -> list[str]:
+    texts = []
+    for request in generation.requests:
+        if request.prompt is None or body.truncate_prompt_tokens:
+            texts.append(request.tokenizer.decode(request.prompt_token_ids))
+        else:
+            texts.append(request.prompt)
+    return texts
 
-    def heading(self) -> Object:
-        return self._call.heading("cmpl", "text_completion")
 
-    def choices(self, index: int, news: RequestOutput, sample: CompletionOutput) -> list[Object]:
-        prompt, first = index // self._samples, index not in self._offsets
-        self._offsets.setdefault(index, 0)
-        if news.prompt_logprobs:
-            self._prompt_rows[prompt] = news.prompt_logprobs
+class _Completion(ChoicesReply):
+    def __init__(self, context: Context[CompletionBody], generation: Generation, echoes: Sequence[str]) -> None:
+        super().__init__(context, generation, context.heading("cmpl", "text_completion"))
+        self._with_logprobs = context.body.logprobs is not None
+        self._echoes = echoes
+        self._text_offsets: dict[int, int] = {}
+
+    def choice(self, update: ChoiceUpdate) -> Object:
+        output = update.output
+        text = output.text
+        token_ids = output.token_ids
+        rows: Sequence[Mapping[int, Logprob] | None] = output.logprobs or ()
+        if update.first and self._echoes:
+            text = self._echoes[update.prompt_index] + text
+            token_ids = self.prompt_token_ids(update) + token_ids
+            rows = [*(update.prompt_logprobs or ()), *rows]
         choice: Object = {
-            "index": index,
-            "text": self._echoes[prompt] * first + sample.text,
-            "logprobs": None,
-            "finish_reason": sample.finish_reason,
-            "stop_reason": sample.stop_reason,
+            "index": update.index,
+            "text": text,
+            "logprobs": self._logprobs(update.index, token_ids, rows) if self._with_logprobs else None,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
         }
-        if self._with_logprobs:
-            token_ids, rows = sample.token_ids, [*(sample.logprobs or ())]
-            if first and self._body.echo:
-                choice["logprobs"] = self._logprobs(
-                    index, news.prompt_token_ids + token_ids, [*self._prompt_rows[prompt], *rows]
-                )
-            else:
-                choice["logprobs"] = self._logprobs(index, token_ids, rows)
         if self._body.return_token_ids:
-            choice |= {"token_ids": sample.token_ids, "prompt_token_ids": news.prompt_token_ids if first else None}
-        if prompt_logprobs := self.prompt_logprobs(news):
+            choice["token_ids"] = output.token_ids
+            choice["prompt_token_ids"] = self.prompt_token_ids(update) if update.first else None
+        if prompt_logprobs := self.prompt_logprobs(update):
             choice["prompt_logprobs"] = prompt_logprobs
-        return [choice]
-
-    def _prompt_text(self, request: GenerationRequest) -> str:
-        if request.prompt is None or self._body.truncate_prompt_tokens:
-            return request.tokenizer.decode(request.prompt_token_ids)
-        return request.prompt
+        return choice
 
     def _logprobs(self, index: int, token_ids: Sequence[int], rows: Sequence[Mapping[int, Logprob] | None]) -> Object:
-        tokens, offsets = [self.spell(token_id) for token_id in token_ids], []
+        tokens = [self.spell(token_id) for token_id in token_ids]
+        offsets = []
+        offset = self._text_offsets.get(index, 0)
         for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
+            offsets.append(offset)
+            offset += len(token)
+        self._text_offsets[index] = offset
         return {
             "tokens": tokens,
-            "token_logprobs": [row and generation.finite(row[i]) for i, row in zip(token_ids, rows, strict=True)],
+            "token_logprobs": [row and finite(row[token_id]) for token_id, row in zip(token_ids, rows, strict=True)],
             "top_logprobs": [row and self._top(row) for row in rows],
             "text_offset": offsets,
         }
@@ -94,5 +103,5 @@ class _Completion(generation.Reply):
         # Parts of different characters are spelt alike, and then the likeliest stands for them all.
         top: dict[str, float] = {}
         for token_id, entry in sorted(row.items(), key=lambda item: -item[1].logprob):
-            top.setdefault(self.spell(token_id), generation.finite(entry))
+            top.setdefault(self.spell(token_id), finite(entry))
         return top

@@ -3,54 +3,42 @@
 from starlette.responses import Response
 
 from hotshoe._types.errors import InvalidRequestError
-from hotshoe.engine.prompts import Tokenization, in_vocabulary
 from hotshoe.server.http.responses import json_reply
-from hotshoe.server.routes import conversations
-from hotshoe.server.routes.context import Call
-from hotshoe.server.routes.images import check_pixels, inline_images
+from hotshoe.server.routes import fields
+from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import DetokenizeBody, Templated, TokenizeBody
+from hotshoe.server.serving.calls import Conversation, DetokenizeCall, TokenizeCall
 
 
-async def tokenize(call: Call[TokenizeBody]) -> Response:
+async def tokenize(context: Context[TokenizeBody]) -> Response:
     """Return the token ids of a text, or of a conversation as the model would get it."""
-    body, runtime = call.body, call.model.calls.runtime
-
-    if (body.prompt is None) == (body.messages is None):
-        raise InvalidRequestError("give either prompt or messages", "prompt")
-    if body.prompt is not None:
-        for name in Templated.__annotations__:
-            if getattr(body, name) and name != "add_generation_prompt":
-                raise InvalidRequestError(f"{name} goes with messages, not with prompt", name)
-    messages = conversations.plain(body.messages or [])
-    await inline_images(call, messages)
-
-    def encode() -> list[int]:
-        if body.prompt is not None:
-            call.check_length(len(body.prompt), "prompt")
-            return runtime.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)[0]
-        input_processor, options = runtime.generation(), conversations.template_options(call, messages)
-        check_pixels(messages)
-        template, variables = options.pop("chat_template"), options.pop("chat_template_kwargs")
-        prompt = input_processor.chat_prompt(messages, template, options | variables)
-        return input_processor.tokenize(prompt, Tokenization(add_special_tokens=bool(body.add_special_tokens)))[1]
-
-    def answer() -> Response:
-        tokens = encode()
-        spelt = runtime.tokenizer.transformers.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return json_reply(
-            {"count": len(tokens), "max_model_len": call.model.context, "tokens": tokens, "token_strs": spelt}
-        )
-
-    return await call.prepare(answer)
+    body = context.body
+    call = TokenizeCall(source=_source_of(body), tokenization={"add_special_tokens": body.add_special_tokens})
+    token_ids = await context.model.tokenize(call, context.caller)
+    return await off_the_loop_if_large(len(token_ids), _tokens_reply, context, token_ids)
 
 
-async def detokenize(call: Call[DetokenizeBody]) -> Response:
+async def detokenize(context: Context[DetokenizeBody]) -> Response:
     """Return the text of token ids."""
-    tokenizer = call.model.calls.runtime.tokenizer
+    text = await context.model.detokenize(DetokenizeCall(token_ids=context.body.tokens), context.caller)
+    return json_reply({"prompt": text})
 
-    def answer() -> Response:
-        call.check_length(len(call.body.tokens), "tokens", "ids")
-        token_ids = in_vocabulary(call.body.tokens, len(tokenizer.transformers), "tokens")
-        return json_reply({"prompt": tokenizer.decode(token_ids)})
 
-    return await call.prepare(answer)
+def _source_of(body: TokenizeBody) -> str | Conversation:
+    if body.prompt is None and body.messages is not None:
+        return fields.conversation_of(body, body.messages)
+    if body.prompt is None or body.messages is not None:
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    for name in Templated.__annotations__:
+        if getattr(body, name) and name != "add_generation_prompt":
+            raise InvalidRequestError(f"{name} goes with messages, not with prompt", name)
+    return body.prompt
+
+
+def _tokens_reply(context: Context[TokenizeBody], token_ids: list[int]) -> Response:
+    model = context.model
+    spelt = None
+    if context.body.return_token_strs:
+        spelt = model.tokenizer.transformers.convert_ids_to_tokens(token_ids)
+    reply = {"count": len(token_ids), "max_model_len": model.max_model_len, "tokens": token_ids, "token_strs": spelt}
+    return json_reply(reply)

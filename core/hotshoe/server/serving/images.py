@@ -5,33 +5,28 @@ import base64
 import io
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
 
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._util.units import format_bytes
 from hotshoe.server import limits
-from hotshoe.server.routes.context import Call
-from hotshoe.server.routes.schemas import Object
+from hotshoe.server.serving.calls import Object
+from hotshoe.server.settings import ServerSettings
 from hotshoe.text.images import FORMATS, data_url_bytes
 
 
-async def inline_images(call: Call[Any], messages: list[Object]) -> None:
-    parts = list(_image_parts(messages))
-    if not parts or not call.model.calls.runtime.generation().takes_images:
-        return  # the engine refuses them
+async def inline_images(messages: list[Object], server: ServerSettings) -> None:
+    parts = list(image_parts(messages))
     if len(parts) > limits.IMAGES:
         raise _refusal(f"messages hold {len(parts)} images, and the limit is {limits.IMAGES}")
-    call.lane = "bulk"
     # What is fetched counts as if it had come in the body.
-    room = call.server.max_body_bytes
+    room = server.max_body_bytes
     for part in parts:
         given = part.get("image_url")
         url = given.get("url") if isinstance(given, dict) else given
         if not isinstance(url, str):
             raise _refusal("an image_url in messages must be {'url': ...}")
         if url[:5].lower() != "data:":
-            with call.model.dispatcher.preparing():
-                data = await fetch(url, call.server.allowed_media_domains, min(room, limits.IMAGE_BYTES))
+            data = await fetch(url, server.allowed_media_domains, min(room, limits.IMAGE_BYTES))
             room -= len(data)
             url = "data:image/*;base64," + base64.b64encode(data).decode()
         elif len(url) * 3 // 4 > limits.IMAGE_BYTES:
@@ -42,7 +37,7 @@ async def inline_images(call: Call[Any], messages: list[Object]) -> None:
 def check_pixels(messages: list[Object]) -> None:
     """A small file can hold a huge picture, so the headers are added up before any is decoded."""
     pixels = 0
-    for part in _image_parts(messages):
+    for part in image_parts(messages):
         from PIL import Image
 
         with suppress(Exception):  # the engine says what is wrong with it
@@ -97,7 +92,7 @@ def is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "image_url"
 
 
-def _image_parts(messages: list[Object]) -> Iterator[Object]:
+def image_parts(messages: list[Object]) -> Iterator[Object]:
     for message in messages:
         if isinstance(content := message.get("content"), list):
             yield from filter(is_image, content)

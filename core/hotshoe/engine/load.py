@@ -1,0 +1,39 @@
+"""A snapshot of how busy an engine is, which any thread may take."""
+
+from dataclasses import dataclass
+
+from hotshoe.engine.generation.task import GenerationHandler
+from hotshoe.engine.loop import TaskHandler
+from hotshoe.engine.pooling.task import PoolingHandler
+from hotshoe.engine.scheduling.scheduler import SchedulerConfig
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    """Sequences now running and waiting, the share of the KV cache in use, and totals since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    scheduling: SchedulerConfig | None = None
+    """None unless the engine generates."""
+
+
+def load_of(handler: TaskHandler) -> EngineLoad:
+    if isinstance(handler, PoolingHandler):
+        return EngineLoad(*handler.counts)
+    assert isinstance(handler, GenerationHandler)
+    scheduler = handler.scheduler
+    running, waiting = scheduler.counts
+    return EngineLoad(
+        running=running,
+        waiting=waiting,
+        cache_usage=1 - scheduler.pool.available / scheduler.config.blocks,
+        preemptions=scheduler.preemptions,
+        drafted_tokens=handler.drafted,
+        accepted_tokens=handler.accepted,
+        scheduling=scheduler.config,
+    )

@@ -1,0 +1,117 @@
+"""The reply that Completions and Chat Completions share: a list of choices, whole or in chunks, and their usage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from hotshoe._types.outputs import Logprob
+from hotshoe.server.http.responses import EventStream, json_reply
+from hotshoe.server.routes.context import Context, off_the_loop_if_large
+from hotshoe.server.routes.schemas import GenerationBody, Object, StreamOptions
+from hotshoe.server.serving.generation import ChoiceUpdate, Generation, Usage
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class ChoicesReply(ABC):
+    """Writes a generation's updates in OpenAI's shape."""
+
+    def __init__(self, context: Context[Any], generation: Generation, heading: Object) -> None:
+        self._body: GenerationBody = context.body
+        self._model = context.model
+        self._generation = generation
+        self._heading = heading
+        self._stream_options = self._body.stream_options or StreamOptions()
+        self._has_begun = False
+
+    @abstractmethod
+    def choice(self, update: ChoiceUpdate) -> Object:
+        """Describe an update, as a choice of the whole reply or of a chunk."""
+
+    def opening(self, update: ChoiceUpdate) -> Object | None:
+        """Return what a stream sends ahead of a choice's first update."""
+        return None
+
+    def about_the_prompt(self, update: ChoiceUpdate) -> Object:
+        """Return fields that go beside the choices, once."""
+        return {}
+
+    async def send(self) -> Response:
+        if self._body.stream:
+            return EventStream(self._stream())
+        updates = await self._generation.whole()
+        return await off_the_loop_if_large(_logprobs_in(updates), self._whole, updates)
+
+    def spell(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._model.tokenizer.token_text(token_id)
+
+    def prompt_token_ids(self, update: ChoiceUpdate) -> list[int]:
+        return self._generation.requests[update.prompt_index].prompt_token_ids
+
+    def prompt_logprobs(self, update: ChoiceUpdate) -> list[Object | None] | None:
+        if self._body.prompt_logprobs is None or update.prompt_logprobs is None:
+            return None
+        return [_described(row) if row else None for row in update.prompt_logprobs]
+
+    def _whole(self, updates: Sequence[ChoiceUpdate]) -> Response:
+        reply = {
+            **self._heading,
+            "choices": [self.choice(update) for update in updates],
+            "usage": self._usage(self._generation.usage),
+            **self.about_the_prompt(updates[0]),
+        }
+        return json_reply(reply)
+
+    async def _stream(self) -> AsyncGenerator[list[object], None]:
+        async for updates in self._generation.updates():
+            yield await off_the_loop_if_large(_logprobs_in(updates), self._chunks, updates)
+        if self._stream_options.include_usage:
+            yield [{**self._heading, "choices": [], "usage": self._usage(self._generation.usage)}]
+
+    def _chunks(self, updates: Sequence[ChoiceUpdate]) -> list[object]:
+        chunks: list[object] = []
+        for update in updates:
+            if update.first and (opening := self.opening(update)):
+                chunks.append(self._chunk(opening, update))
+            chunks.append(self._chunk(self.choice(update), update))
+        return chunks
+
+    def _chunk(self, choice: Object, update: ChoiceUpdate) -> Object:
+        chunk = {**self._heading, "choices": [choice]}
+        if not self._has_begun:
+            self._has_begun = True
+            chunk |= self.about_the_prompt(update)
+        if self._stream_options.include_usage:
+            chunk["usage"] = self._usage(update.usage) if self._stream_options.continuous_usage_stats else None
+        return chunk
+
+    def _usage(self, usage: Usage) -> Object:
+        written: Object = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.generated_tokens,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+        }
+        if self._model.settings.enable_prompt_tokens_details:
+            written["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        return written
+
+
+def finite(entry: Logprob) -> float:
+    return max(entry.logprob, _LEAST_LOGPROB)
+
+
+def _described(row: dict[int, Logprob]) -> Object:
+    return {str(token_id): {**vars(entry), "logprob": finite(entry)} for token_id, entry in row.items()}
+
+
+def _logprobs_in(updates: Sequence[ChoiceUpdate]) -> int:
+    count = 0
+    for update in updates:
+        for table in (update.prompt_logprobs, update.output.logprobs):
+            if table:
+                count += len(table) * len(table[-1] or ())
+    return count

@@ -1,0 +1,103 @@
+"""What clients ask of a model, in no protocol's words. A route translates its body into one of these."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Object = dict[str, Any]
+Prompt = str | list[int]
+
+
+@dataclass
+class Caller:
+    """The client behind a call."""
+
+    arrival: float
+    """By `time.monotonic`."""
+    body_bytes: int = 0
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Unwound once the reply has been sent or the client has gone, which ends whatever still runs."""
+    gone: bool = False
+    """Tells a thread that prepares the call to stop."""
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """The choice of one tool, which the model must call."""
+
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+@dataclass(kw_only=True)
+class Conversation:
+    """Messages and tools, in the shape that chat templates take, which is that of Chat Completions."""
+
+    messages: list[Object]
+    tools: list[Object] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    template: str | None = None
+    """The client's own chat template."""
+    template_variables: Object = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+@dataclass(kw_only=True)
+class Call:
+    """The base class of what a route may ask."""
+
+    tokenization: Object = field(default_factory=dict)
+    """The Python API's `tokenization_kwargs`."""
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """The protocol's names for the Python API's fields, so that an error names what the client sent."""
+
+
+@dataclass(kw_only=True)
+class GenerationCall(Call):
+    """Continue some prompts, or reply to one conversation."""
+
+    source: Sequence[Prompt] | Conversation
+    sampling: Object = field(default_factory=dict)
+    """The fields of `SamplingParams` that the client set. They win over the operator's defaults and the model's."""
+    default_max_tokens: int | None = None
+    """For when nobody sets `max_tokens`. None is as much as fits."""
+    constraints: Mapping[str, Object] = field(default_factory=dict)
+    """The arguments of `StructuredOutputsParams`, under the name of the field that asks for them."""
+    stream: bool = False
+
+
+@dataclass(kw_only=True)
+class PoolingCall(Call):
+    """Embed or classify some prompts, whichever the model does."""
+
+    prompts: Sequence[Prompt]
+    pooling: Object = field(default_factory=dict)
+    """The fields of `PoolingParams`."""
+
+
+@dataclass(kw_only=True)
+class ScoringCall(Call):
+    """Score one query against each document, or pair by pair. The two fields' names are `data_1` and `prompt`."""
+
+    queries: Sequence[str]
+    documents: Sequence[str]
+    pooling: Object = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class TokenizeCall(Call):
+    """Give the token ids of a text, or of a conversation as the model would get it."""
+
+    source: str | Conversation
+
+
+@dataclass(kw_only=True)
+class DetokenizeCall(Call):
+    """Give the text of token ids."""
+
+    token_ids: Sequence[int]

@@ -1,0 +1,162 @@
+"""Turns calls into engine requests, within the server's limits. This takes time, so it runs off the event loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pydantic_core import to_json
+
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe._types.errors import InvalidRequestError
+from hotshoe._types.params import PoolingParams, SamplingParams, StructuredOutputsParams
+from hotshoe.engine.generation.request import GenerationRequest
+from hotshoe.engine.pooling.task import PoolingRequest
+from hotshoe.engine.prompts import in_vocabulary
+from hotshoe.server import limits
+from hotshoe.server.serving.calls import (
+    Caller,
+    Conversation,
+    DetokenizeCall,
+    GenerationCall,
+    Object,
+    PoolingCall,
+    Prompt,
+    ScoringCall,
+    TokenizeCall,
+)
+from hotshoe.server.serving.conversations import characters_in, template_options
+from hotshoe.server.serving.images import check_pixels
+from hotshoe.server.serving.reply_format import ReplyPlan
+from hotshoe.server.settings import ModelSettings
+
+
+class Preparation:
+    """Makes one model's requests through its `RequestFactory`, with the operator's defaults."""
+
+    def __init__(self, factory: RequestFactory, settings: ModelSettings) -> None:
+        self._factory = factory
+        self._settings = settings
+
+    def generation(self, call: GenerationCall, plan: ReplyPlan, caller: Caller) -> list[GenerationRequest]:
+        params = self._sampling_params(call, plan)
+        if isinstance(call.source, Conversation):
+            sources: Sequence[object] = [call.source]
+        else:
+            sources = self._engine_prompts(call.source, "prompt")
+        requests = []
+        tokens = 0
+        for index, source in enumerate(sources):
+            with _preparing_one(caller, index, len(sources)):
+                request = self._generation_request(call, source, params)
+            requests.append(request)
+            tokens += len(request.prompt_token_ids)
+            _check_generation_size(len(requests), tokens, request.params)
+        return requests
+
+    def pooling(self, call: PoolingCall, caller: Caller) -> list[PoolingRequest]:
+        params = PoolingParams(**call.pooling)
+        prompts = self._engine_prompts(call.prompts, call.field_names["prompt"])
+        requests = []
+        tokens = 0
+        for index, prompt in enumerate(prompts):
+            with _preparing_one(caller, index, len(prompts)):
+                (request,) = self._factory.pool(self._factory.task, [prompt], params, call.tokenization)
+            requests.append(request)
+            tokens += len(request.token_ids)
+            if tokens > limits.CALL_TOKENS:
+                raise InvalidRequestError(f"the call has more than {limits.CALL_TOKENS} tokens; split it", "prompt")
+        return requests
+
+    def scoring(self, call: ScoringCall) -> list[tuple[PoolingRequest, ...]]:
+        queries = self._engine_prompts(call.queries, call.field_names["data_1"])
+        documents = self._engine_prompts(call.documents, call.field_names["prompt"])
+        return self._factory.score(queries, documents, PoolingParams(**call.pooling), call.tokenization)
+
+    def tokenize(self, call: TokenizeCall) -> list[int]:
+        if isinstance(call.source, Conversation):
+            options = self._checked_template_options(call.source)
+            return self._factory.chat_token_ids(call.source.messages, call.tokenization, **options)
+        self._check_length(len(call.source), "prompt")
+        add_special_tokens = call.tokenization.get("add_special_tokens") is not False
+        return self._factory.tokenizer.encode(call.source, add_special_tokens=add_special_tokens).token_ids
+
+    def detokenize(self, call: DetokenizeCall) -> str:
+        tokenizer = self._factory.tokenizer
+        self._check_length(len(call.token_ids), "tokens", "ids")
+        return tokenizer.decode(in_vocabulary(call.token_ids, len(tokenizer.transformers), "tokens"))
+
+    def _sampling_params(self, call: GenerationCall, plan: ReplyPlan) -> SamplingParams:
+        """The client's fields win over the operator's, those over the model's, and those over the protocol's."""
+        defaults = {
+            "max_tokens": call.default_max_tokens,
+            **self._factory.recommended_sampling,
+            **self._settings.override_generation_config,
+        }
+        if defaults["max_tokens"] is not None:
+            defaults["max_tokens"] = max(defaults["max_tokens"], call.sampling.get("min_tokens", 0))
+        fields = {**defaults, **call.sampling, **plan.sampling}
+        return SamplingParams(**fields, structured_outputs=_structured_outputs(plan.constraints))
+
+    def _generation_request(self, call: GenerationCall, source: object, params: SamplingParams) -> GenerationRequest:
+        try:
+            if isinstance(source, Conversation):
+                options = self._checked_template_options(source)
+                return self._factory.chat([source.messages], params, call.tokenization, **options)[0]
+            return self._factory.generate([source], params, call.tokenization)[0]
+        except InvalidRequestError as error:
+            if error.param != "max_tokens" or "max_tokens" in call.sampling or params.max_tokens is None:
+                raise
+        # A length that the client did not ask for is no reason to refuse.
+        return self._generation_request(call, source, replace(params, max_tokens=None))
+
+    def _checked_template_options(self, conversation: Conversation) -> Object:
+        options = template_options(conversation, self._settings)
+        self._check_length(characters_in(conversation), "messages")
+        check_pixels(conversation.messages)
+        return options
+
+    def _engine_prompts(self, prompts: Sequence[Prompt], param: str) -> list[object]:
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        self._check_length(max(map(len, texts), default=0), param)
+        return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
+
+    def _check_length(self, length: int, param: str, unit: str = "characters") -> None:
+        """Tokenising takes time in proportion to the text, so one that could never fit is refused before that."""
+        limit = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * self._factory.max_model_len)
+        if length > limit:
+            raise InvalidRequestError(f"{param} has {length} {unit}, and the limit is {limit}", param)
+
+
+@contextmanager
+def _preparing_one(caller: Caller, index: int, count: int) -> Iterator[None]:
+    """Stop if the client has gone, and name a bad prompt by its index if there are several."""
+    if caller.gone:
+        raise InvalidRequestError("the client has gone")
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.reason, error.param, index if count > 1 else None) from None
+
+
+def _check_generation_size(prompts: int, prompt_tokens: int, params: SamplingParams) -> None:
+    tokens = prompt_tokens * params.n
+    logprobs = 0 if params.prompt_logprobs is None else tokens * (1 + params.prompt_logprobs)
+    for what, count, limit, param in (
+        ("sequences (prompts times n)", prompts * params.n, limits.SEQUENCES, "n"),
+        ("prompt tokens (times n)", tokens, limits.CALL_TOKENS, "prompt"),
+        ("prompt logprobs (times n)", logprobs, limits.CALL_LOGPROBS, "prompt_logprobs"),
+    ):
+        if count > limit:
+            raise InvalidRequestError(f"the call has more than {limit} {what}; split it", param)
+
+
+def _structured_outputs(constraints: Mapping[str, Object]) -> StructuredOutputsParams | None:
+    if not constraints:
+        return None
+    field, *others = constraints
+    if others:
+        raise InvalidRequestError(f"{field} and {others[0]} both constrain the output; give one", others[0])
+    size = len(to_json(constraints[field]))
+    if size > limits.GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(f"{field} takes {size} bytes, and the limit is {limits.GRAMMAR_CHARACTERS}", field)
+    return StructuredOutputsParams(**constraints[field])
