@@ -8,6 +8,7 @@ from hotshoe.conformance import run_checks
 
 pytestmark = pytest.mark.slow
 
+# The cuda and rocm columns of the table in docs/models.md follow from this list.
 PARTS = [
     ("cuda", "sm75", "platform/*"),
     ("cuda", "sm75", "weights/*/float16"),
@@ -17,6 +18,7 @@ PARTS = [
     ("cuda", "sm90", "attention/*/bfloat16"),
     ("rocm", "gfx942", "attention/paged/stale-slots"),
     ("rocm", "gfx942", "models/Llama/generate/bfloat16"),
+    ("cuda", "sm80", "models/Llama/generate/float16"),
     ("cuda", "sm80", "models/Mixtral/generate/*"),
     ("cuda", "sm80", "models/Fallback/generate/*"),
     ("cuda", "sm80", "engine/p*"),
