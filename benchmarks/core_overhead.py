@@ -66,8 +66,8 @@ def _prompts(count: int, length: int) -> list[TokensPrompt]:
 
 def step_microseconds(llm: LLM, running: int, *, streams: bool = False, **fields: Any) -> float:
     """Return the mean time of a decode step, in the least disturbed of several stretches."""
-    engine, params = llm._calls.runtime.engine, SamplingParams(max_tokens=None, ignore_eos=True, **fields)
-    requests = llm._calls.generate(_prompts(running, _PROMPT_TOKENS), params, None)
+    engine, params = llm._factory.runtime.engine, SamplingParams(max_tokens=None, ignore_eos=True, **fields)
+    requests = llm._factory.generate(_prompts(running, _PROMPT_TOKENS), params, None)
     steps, stretches = engine.run(requests), []
     while len(next(steps)) < running:
         pass
@@ -110,7 +110,7 @@ def main() -> None:
         print(f"  {length:>6} tokens {peak_mebibytes() - before:8.1f} MiB")
 
     text = llm.get_tokenizer().encode((Path(__file__).parents[1] / "docs" / "python-api.md").read_text())
-    llm._calls.runtime.engine._executor = _IdleModel(text)  # type: ignore[assignment]
+    llm._factory.runtime.engine._executor = _IdleModel(text)  # type: ignore[assignment]
     cases: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
         "top-p": {"top_p": 0.9},

@@ -40,10 +40,10 @@ def report(peers: Peers) -> None:
 
 def own_logprobs(model: Path, quantization: str, passages: list[list[int]]) -> Tensor:
     """Read whole distributions from the steps' results, since the API would make an object of every logprob."""
-    calls = RequestFactory.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
-    engine, rows = calls.runtime.engine, []
+    factory = RequestFactory.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
+    engine, rows = factory.runtime.engine, []
     for passage in passages:
-        (request,) = calls.generate(
+        (request,) = factory.generate(
             [{"prompt_token_ids": passage}], SamplingParams(max_tokens=0, prompt_logprobs=-1), None
         )
         engine.handler.add(request)

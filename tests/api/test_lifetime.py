@@ -30,7 +30,7 @@ def test_closing_or_dropping_frees_the_memory_at_once(tiny_llama, no_cycle_colle
 
     results = llm.generate("the", greedy())
     results = asyncio.run(drain(results)) if kind is AsyncLLM else results
-    worker = llm._calls.runtime.engine._executor
+    worker = llm._factory.runtime.engine._executor
     held = [weakref.ref(each) for each in (worker.model, worker.model.embed_tokens.weight, worker._cache.layers[0])]
     del worker
     if closes:
@@ -73,7 +73,7 @@ def test_threads_can_share_engines(llm, tiny_gpt2):
 
 def test_a_finished_request_lets_go_of_its_pixels(tmp_path):
     llm = LLM(minicpmv.save_minicpmv(tmp_path), device="cpu", enforce_eager=True)
-    (request,) = llm._calls.generate([minicpmv.about(minicpmv.picture(30, 20))], SamplingParams(n=2), None)
+    (request,) = llm._factory.generate([minicpmv.about(minicpmv.picture(30, 20))], SamplingParams(n=2), None)
     pixels = weakref.ref(request.samples[0].images[0].pixels)
     llm._complete([request], use_tqdm=False)
     assert pixels() is None

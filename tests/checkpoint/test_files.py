@@ -234,5 +234,5 @@ def test_loading_takes_little_more_memory_than_the_model(tiny_llama, tmp_path, f
     before = resident("VmRSS")
     with LLM(folder, **options) as llm:
         peak = resident("VmHWM") - before
-        loaded = llm._calls.runtime.plan.weights if weight_format else sum(sizes)  # its scales are widened
+        loaded = llm._factory.runtime.plan.weights if weight_format else sum(sizes)  # its scales are widened
     assert 0.9 * sum(sizes) < peak < 1.25 * loaded + max(sizes)

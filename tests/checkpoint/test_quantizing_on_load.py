@@ -103,7 +103,7 @@ def test_random_weights_are_about_as_narrow_as_the_checkpoints(tmp_path, name):
     folder, _ = quantised.save_quantised_llama(tmp_path / "model", name)
     unquantised = {"hf_overrides": {"quantization_config": None}}
     narrow, dense = (
-        LLM(folder, load_format="dummy", dtype="bfloat16", **options)._calls.runtime.plan.weights
+        LLM(folder, load_format="dummy", dtype="bfloat16", **options)._factory.runtime.plan.weights
         for options in ({}, unquantised)
     )
     assert narrow / dense == pytest.approx(0.4 if name == "gptq" else 0.57, abs=0.04)

@@ -51,7 +51,7 @@ def test_it_matches_the_library_and_stays_small(tmp_path, save, caplog):
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path)
     with LLM(tmp_path, dtype="float32", max_model_len=64, kv_cache_memory_bytes=1 << 24) as llm:
         (result,) = llm.generate("The capital of France is", greedy(6))
-        weights = llm._calls.runtime.plan.weights
+        weights = llm._factory.runtime.plan.weights
     prompt, sample = result.prompt_token_ids, result.outputs[0]
     with torch.no_grad():
         expected = reference(torch.tensor([prompt + sample.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)

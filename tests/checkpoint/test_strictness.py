@@ -71,7 +71,7 @@ def test_a_stored_tied_head_is_neither_loaded_nor_counted_twice(tmp_path, caplog
     checkpoints.edit_tensors(shutil.copytree(plain, tmp_path / "head"), add_head)
     llm = LLM(tmp_path / "head", dtype="float32")
     assert model_of(llm).lm_head.weight is model_of(llm).embed_tokens.weight
-    assert llm._calls.runtime.plan.weights == sum(t.nbytes for t in load_file(plain / "model.safetensors").values())
+    assert llm._factory.runtime.plan.weights == sum(t.nbytes for t in load_file(plain / "model.safetensors").values())
     assert_matches_reference(plain, llm.generate(random_prompts(9), greedy())[0])
     assert "differs" not in caplog.text
 

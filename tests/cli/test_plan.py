@@ -173,7 +173,7 @@ def test_the_405b_is_estimated_from_its_config_alone(hotshoe, tmp_path):
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_bert"])
 def test_it_says_what_the_engine_then_does(hotshoe, as_test_device, request, model):
     folder, device = request.getfixturevalue(model), as_test_device(HostPlatform)
-    found, plan = report(hotshoe, folder, "--device", device), LLM(folder, device=device)._calls.runtime.plan
+    found, plan = report(hotshoe, folder, "--device", device), LLM(folder, device=device)._factory.runtime.plan
     assert (found["estimate"], found["context"], found["step_tokens"]) == (False, plan.max_model_len, plan.step_tokens)
     assert found["bytes"] == {name: getattr(plan, name) for name in found["bytes"]}
 

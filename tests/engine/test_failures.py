@@ -117,11 +117,11 @@ def test_a_device_that_is_lost_ends_the_engine(on_platform, tiny_llama):
             return Transfer(self.device)
 
     llm = on_platform(Platform, tiny_llama)
-    assert llm._calls.runtime.engine.failure() is None
+    assert llm._factory.runtime.engine.failure() is None
     for prompts in (POISONED, HEALTHY):
         with pytest.raises(EngineError, match="the device is lost: RuntimeError: an illegal memory access"):
             llm.generate(prompts, greedy())
-    assert "the device is lost" in llm._calls.runtime.engine.failure()
+    assert "the device is lost" in llm._factory.runtime.engine.failure()
 
 
 def test_ctrl_c_at_any_line_leaves_the_engine_usable(tiny_llama):

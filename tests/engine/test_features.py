@@ -112,7 +112,7 @@ def test_the_example_plugin_runs_them_unchanged(on_platform, with_sinks, monkeyp
 def test_the_plugins_ops_stay_and_run_under_its_lock(with_sinks, monkeypatch):
     monkeypatch.setattr("hotshoe_cpu._attention.CpuAttention.supported_features", ())
     llm = LLM(with_sinks, device="cpu", **SMALL)
-    assert isinstance(llm._calls.runtime.engine._executor._context.ops, CpuOps)
+    assert isinstance(llm._factory.runtime.engine._executor._context.ops, CpuOps)
     locked, lock = [], _runners.with_core_lock
     monkeypatch.setattr(_runners, "with_core_lock", lambda *args: locked.append(1) or lock(*args))
     mechanisms.assert_matches_with_sinks(with_sinks, llm.generate(random_prompts(9), greedy(4)))

@@ -31,7 +31,7 @@ SCHEDULES = {
 def test_portable_ops_match_transformers(request, model, options):
     model = request.getfixturevalue(model)
     llm = LLM(model, dtype="float32", additional_config={"kernels": "portable"}, **options)
-    for layer in llm._calls.runtime.engine._executor._cache.layers:
+    for layer in llm._factory.runtime.engine._executor._cache.layers:
         layer[:64] = torch.nan
     for result in llm.generate(PROMPTS, greedy(40, prompt_logprobs=1)):
         assert_matches_reference(model, result)
@@ -45,7 +45,7 @@ def test_the_kernels_give_identical_bits(tiny_llama, dtype, options):
     params = [greedy(40), greedy(40, **sampled), greedy(40, prompt_logprobs=2)] * 2
     alone = LLM(tiny_llama, dtype=dtype, enable_prefix_caching=False, max_num_seqs=1).generate(PROMPTS, params)
     llm = LLM(tiny_llama, dtype=dtype, **options)
-    for layer in llm._calls.runtime.engine._executor._cache.layers:
+    for layer in llm._factory.runtime.engine._executor._cache.layers:
         layer[:64] = torch.nan
     for _ in range(2):
         together = llm.generate(PROMPTS, params)

@@ -12,7 +12,7 @@ ALL = {**families.DECODERS, **families.ENCODERS}
 
 
 def assert_replays_in_one_call(llm):
-    assert llm._calls.runtime.engine._executor._runner.model.segments == 1
+    assert llm._factory.runtime.engine._executor._runner.model.segments == 1
 
 
 def test_every_registered_family_is_tested():

@@ -44,7 +44,7 @@ def test_the_cpus_replay_cannot_drop_a_field_in_silence():
 @pytest.mark.parametrize("budget", [32, 4])
 def test_it_survives_the_cpus_replay(tiny_llama, budget):
     llm = LLM(tiny_llama, device="cpu", **{**OPTIONS, "max_num_batched_tokens": budget})
-    assert llm._calls.runtime.engine._executor._runner.model.segments > 0
+    assert llm._factory.runtime.engine._executor._runner.model.segments > 0
     check_generation(llm, tiny_llama)
 
 
@@ -75,13 +75,13 @@ def test_it_is_there_for_the_step_that_measures_memory(tiny_llama, on_platform):
 def test_rows_past_the_step_hold_padding(tiny_llama, on_platform):
     llm = on_platform(HostPlatform, tiny_llama, **OPTIONS)
     llm.generate(random_prompts(20), greedy(2))
-    rows = llm._calls.runtime.engine._executor.model.axes(torch.empty(100))
+    rows = llm._factory.runtime.engine._executor.model.axes(torch.empty(100))
     assert rows.tolist() == [[25, 50]] + [[0, 0]] * 99
 
 
 def test_a_fill_of_the_wrong_shape_is_not_broadcast(tiny_llama, on_platform):
     llm = on_platform(HostPlatform, tiny_llama, **OPTIONS)
-    llm._calls.runtime.engine._executor.model.axes._fill = lambda step: np.zeros(2)
+    llm._factory.runtime.engine._executor.model.axes._fill = lambda step: np.zeros(2)
     with pytest.raises(EngineError, match=r"rows of shape \(2,\), but its fill gave \(2,\)"):
         llm.generate(random_prompts(5), greedy(1))
 

@@ -91,7 +91,7 @@ def test_the_default_dtype_is_within_0_005_on_average(name):
 
 
 def test_korean_and_emoji_are_never_split(uncached):
-    text, tokenizer = "안녕하세요, 세계! 👩‍🚀 naïve 日本語", uncached._calls.runtime.tokenizer
+    text, tokenizer = "안녕하세요, 세계! 👩‍🚀 naïve 日本語", uncached._factory.runtime.tokenizer
     detokenizer = Detokenizer(tokenizer, [], skip_special=True)
     assert "".join(map(detokenizer.push, tokenizer.transformers.encode(text))) == text
     sample = uncached.generate("안녕", SamplingParams(seed=0, max_tokens=60, allowed_token_ids=range(20, 256)))[

@@ -51,7 +51,7 @@ def tokens(results):
 
 
 def scheduler_of(llm):
-    return llm._calls.runtime.engine.handler.scheduler
+    return llm._factory.runtime.engine.handler.scheduler
 
 
 def assert_all_blocks_returned(llm):

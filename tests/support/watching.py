@@ -6,7 +6,7 @@ from hotshoe import SamplingParams
 
 
 def model_of(llm):
-    return llm._calls.runtime.engine._executor.model
+    return llm._factory.runtime.engine._executor.model
 
 
 def syncs_in_forward_passes(llm, simulator):

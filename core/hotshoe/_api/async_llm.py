@@ -66,7 +66,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one prompt's outputs, as `sampling_params.output_kind` says. A slow reader gets fewer, larger ones."""
         refuse_unsupported(unsupported)
-        return self._stream(partial(self._calls.generate, [prompt], sampling_params, tokenization_kwargs), request_id)
+        return self._stream(partial(self._factory.generate, [prompt], sampling_params, tokenization_kwargs), request_id)
 
     def chat(
         self,
@@ -85,7 +85,7 @@ class AsyncLLM:
         """Stream the reply to one conversation."""
         refuse_unsupported(unsupported)
         make = partial(
-            self._calls.chat,
+            self._factory.chat,
             [messages],
             sampling_params,
             tokenization_kwargs,
@@ -106,7 +106,7 @@ class AsyncLLM:
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         requests = await asyncio.to_thread(
-            self._calls.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
+            self._factory.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
         )
         await self._finish(requests)
         return raise_if_alone([embedding_output(request) for request in requests])
@@ -120,7 +120,7 @@ class AsyncLLM:
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         requests = await asyncio.to_thread(
-            self._calls.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
+            self._factory.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
         )
         await self._finish(requests)
         return raise_if_alone([classification_output(request) for request in requests])
@@ -136,7 +136,7 @@ class AsyncLLM:
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair."""
         pairs = await asyncio.to_thread(
-            self._calls.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
+            self._factory.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
         )
         await self._finish(distinct_requests(pairs))
         return raise_if_alone([scoring_output(pair) for pair in pairs])
@@ -151,7 +151,7 @@ class AsyncLLM:
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer."""
-        return self._calls.tokenizer.transformers
+        return self._factory.tokenizer.transformers
 
     def close(self) -> None:
         """Free the model's memory. Calls that are under way raise `EngineError`."""
@@ -176,7 +176,7 @@ class AsyncLLM:
         return self._loaded
 
     @property
-    def _calls(self) -> RequestFactory:
+    def _factory(self) -> RequestFactory:
         return self._engine.factory
 
     async def _stream(

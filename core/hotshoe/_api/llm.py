@@ -57,7 +57,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt."""
         refuse_unsupported(unsupported)
-        return self._complete(self._calls.generate(as_list(prompts), sampling_params, tokenization_kwargs), use_tqdm)
+        return self._complete(self._factory.generate(as_list(prompts), sampling_params, tokenization_kwargs), use_tqdm)
 
     def chat(
         self,
@@ -76,7 +76,7 @@ class LLM:
         """Reply to one conversation or to several."""
         refuse_unsupported(unsupported)
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        requests = self._calls.chat(
+        requests = self._factory.chat(
             list(messages) if several else [messages],
             sampling_params,
             tokenization_kwargs,
@@ -99,7 +99,7 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         refuse_unsupported(unsupported)
-        requests = self._calls.pool("embed", as_list(prompts), pooling_params, tokenization_kwargs)
+        requests = self._factory.pool("embed", as_list(prompts), pooling_params, tokenization_kwargs)
         self._run(requests, "Embedding", use_tqdm)
         return raise_if_alone([embedding_output(request) for request in requests])
 
@@ -114,7 +114,7 @@ class LLM:
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         refuse_unsupported(unsupported)
-        requests = self._calls.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs)
+        requests = self._factory.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs)
         self._run(requests, "Classifying", use_tqdm)
         return raise_if_alone([classification_output(request) for request in requests])
 
@@ -131,22 +131,22 @@ class LLM:
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair. An embedding model gives cosine similarity."""
         refuse_unsupported(unsupported)
-        pairs = self._calls.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs)
+        pairs = self._factory.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs)
         self._run(distinct_requests(pairs), "Scoring", use_tqdm)
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer."""
-        return self._calls.tokenizer.transformers
+        return self._factory.tokenizer.transformers
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what `generate` uses when it gets no params: the model's generation_config.json over our defaults."""
-        return self._calls.default_params()
+        return self._factory.default_params()
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix."""
         with self._running:
-            self._calls.runtime.engine.reset()
+            self._factory.runtime.engine.reset()
         return True
 
     def close(self) -> None:
@@ -164,7 +164,7 @@ class LLM:
         self.close()
 
     @property
-    def _calls(self) -> RequestFactory:
+    def _factory(self) -> RequestFactory:
         if self._loaded is None:
             raise EngineError("this LLM is closed")
         return self._loaded
@@ -177,7 +177,7 @@ class LLM:
         with (
             self._running,
             progress_bar(description, len(requests), enabled=bool(use_tqdm) and len(requests) > 1) as advance,
-            closing(self._calls.runtime.engine.run(requests)) as steps,
+            closing(self._factory.runtime.engine.run(requests)) as steps,
         ):
             for changed in steps:
                 advance(sum(request.finished for request in changed))

@@ -28,14 +28,14 @@ def checked(items: Sequence[Item], make: Callable[[Item], MadeT]) -> list[MadeT]
 
 
 def run_in_order(
-    calls: RequestFactory, items: Sequence[Item], requests: Sequence[RequestT], write: Callable[[int, RequestT], None]
+    factory: RequestFactory, items: Sequence[Item], requests: Sequence[RequestT], write: Callable[[int, RequestT], None]
 ) -> None:
     """Run the requests and write each, failed or not. The first failure is raised once all the others are done."""
     written = 0
     with (
         # On a terminal the results themselves show the progress, and a bar would garble them.
         progress_bar("Running", len(requests), enabled=len(requests) > 1 and not sys.stdout.isatty()) as advance,
-        closing(calls.runtime.engine.run(requests)) as steps,
+        closing(factory.runtime.engine.run(requests)) as steps,
     ):
         for changed in steps:
             advance(sum(request.finished for request in changed))

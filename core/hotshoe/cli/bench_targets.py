@@ -54,16 +54,16 @@ class Timing:
 class InProcess:
     """A model loaded in this process."""
 
-    def __init__(self, calls: RequestFactory) -> None:
-        self.model = calls.runtime.name
-        self._calls = calls
+    def __init__(self, factory: RequestFactory) -> None:
+        self.model = factory.runtime.name
+        self._factory = factory
 
     def warm_up(self, prompt: str, new_tokens: int) -> None:
         if error := self.run([prompt], new_tokens, 1)[0].error:
             raise HotshoeError(error)
 
     def run(self, prompts: Sequence[str], new_tokens: int, clients: int) -> list[Timing]:
-        engine = self._calls.runtime.engine
+        engine = self._factory.runtime.engine
         unsent = deque(prompts)
         running: dict[Request, Timing] = {}
         finished = []
@@ -84,11 +84,11 @@ class InProcess:
         return finished
 
     def _request(self, prompt: str, new_tokens: int) -> tuple[Request, int]:
-        if (task := self._calls.runtime.task) != "generate":
-            (pooled,) = self._calls.pool(task, [prompt], None, None)
+        if (task := self._factory.runtime.task) != "generate":
+            (pooled,) = self._factory.pool(task, [prompt], None, None)
             return pooled, len(pooled.token_ids)
         params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
-        (request,) = self._calls.generate([prompt], params, None)
+        (request,) = self._factory.generate([prompt], params, None)
         return request, len(request.prompt_token_ids)
 
 

@@ -30,21 +30,21 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts a reply short and Ctrl-D leaves."""
     check_flags(sampling)
-    calls = options.load(model, engine, runner="generate")
-    params = sampling_params(calls, sampling, None)
+    factory = options.load(model, engine, runner="generate")
+    params = sampling_params(factory, sampling, None)
     interactive = message is None and sys.stdin.isatty()
     history = [] if system is None else [{"role": "system", "content": system}]
 
     def request(said: str) -> GenerationRequest:
         conversation = Item("", messages=[*history, {"role": "user", "content": said}])
-        return checked([conversation], lambda item: calls.chat([item.messages], params)[0])[0]
+        return checked([conversation], lambda item: factory.chat([item.messages], params)[0])[0]
 
     request("")  # a model with no chat template should say so before anyone types
     turns = _lines(interactive) if message is None else [message]
     for said in turns:
         reply: list[str] = []
         try:
-            stream_text(calls, request(said), reply)
+            stream_text(factory, request(said), reply)
         except KeyboardInterrupt:
             if not interactive:
                 raise

@@ -33,10 +33,10 @@ def embed(
     else:
         items = read_items(input_file, [field.name for field in fields(PoolingParams)], takes_messages=False)
 
-    calls = options.load(model, engine, convert="embed")
+    factory = options.load(model, engine, convert="embed")
 
     def make_request(item: Item) -> PoolingRequest:
-        return calls.pool("embed", [item.prompt], replace(asked, **item.params), None)[0]
+        return factory.pool("embed", [item.prompt], replace(asked, **item.params), None)[0]
 
     requests = checked(items, make_request)
 
@@ -49,4 +49,4 @@ def embed(
         else:
             write_json(embedding)
 
-    run_in_order(calls, items, requests, write)
+    run_in_order(factory, items, requests, write)

@@ -38,16 +38,16 @@ def generate(
     items = [Item("", prompt)] if input_file is None else read_items(input_file, _LINE_PARAMS, takes_messages=True)
     checked(items, lambda item: replace(asked, **item.params))  # a slip should not cost the wait for the model
 
-    calls = options.load(model, engine, runner="generate")
+    factory = options.load(model, engine, runner="generate")
 
     def request(item: Item) -> GenerationRequest:
         given = {**sampling, **item.params}
 
         def make(max_tokens: int | None) -> GenerationRequest:
-            params = sampling_params(calls, given, max_tokens)
+            params = sampling_params(factory, given, max_tokens)
             if item.messages is None:
-                return calls.generate([item.prompt], params, None)[0]
-            return calls.chat([item.messages], params)[0]
+                return factory.generate([item.prompt], params, None)[0]
+            return factory.chat([item.messages], params)[0]
 
         try:
             return make(max(_DEFAULT_MAX_TOKENS, given.get("min_tokens", 0)))
@@ -59,9 +59,9 @@ def generate(
     requests = checked(items, request)
     wants_logprobs = asked.logprobs is not None or asked.prompt_logprobs is not None
     if input_file is None and not (as_json or wants_logprobs or asked.n > 1):
-        stream_text(calls, requests[0], [])
+        stream_text(factory, requests[0], [])
     else:
-        run_in_order(calls, items, requests, lambda index, done: _write_records(index, items[index], done))
+        run_in_order(factory, items, requests, lambda index, done: _write_records(index, items[index], done))
 
 
 def _write_records(index: int, item: Item, request: GenerationRequest) -> None:

@@ -16,15 +16,15 @@ def check_flags(sampling: Mapping[str, Any]) -> SamplingParams:
     return replace(SamplingParams(max_tokens=None), **sampling)
 
 
-def sampling_params(calls: RequestFactory, given: Mapping[str, Any], max_tokens: int | None) -> SamplingParams:
+def sampling_params(factory: RequestFactory, given: Mapping[str, Any], max_tokens: int | None) -> SamplingParams:
     """Flags win over the model's recommendations, and those over the command's own length."""
-    return SamplingParams(**{"max_tokens": max_tokens, **calls.runtime.generation().recommended, **given})
+    return SamplingParams(**{"max_tokens": max_tokens, **factory.runtime.generation().recommended, **given})
 
 
-def stream_text(calls: RequestFactory, request: GenerationRequest, pieces: list[str]) -> None:
+def stream_text(factory: RequestFactory, request: GenerationRequest, pieces: list[str]) -> None:
     """Print the text as it comes. It also goes to `pieces`, so that an interrupted caller keeps what there was."""
     try:
-        with closing(calls.runtime.engine.run([request])) as steps:
+        with closing(factory.runtime.engine.run([request])) as steps:
             for _ in steps:
                 for delta in request.take_delta().outputs:
                     pieces.append(delta.text)

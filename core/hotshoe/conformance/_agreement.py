@@ -12,8 +12,8 @@ from hotshoe.conformance._compare import require, require_close
 from hotshoe.engine.loop import Request
 
 
-def finish(calls: RequestFactory, requests: Sequence[Request]) -> None:
-    engine = calls.runtime.engine
+def finish(factory: RequestFactory, requests: Sequence[Request]) -> None:
+    engine = factory.runtime.engine
     for _ in engine.run(requests):
         pass
     for request in requests:
@@ -22,15 +22,15 @@ def finish(calls: RequestFactory, requests: Sequence[Request]) -> None:
     require(engine.last_step_error is None, f"a step failed in the runner: {engine.last_step_error}")
 
 
-def generate(calls: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:
-    requests = calls.generate(prompts, params, None)
-    finish(calls, requests)
+def generate(factory: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:
+    requests = factory.generate(prompts, params, None)
+    finish(factory, requests)
     return [request.take_delta() for request in requests]
 
 
-def pool(calls: RequestFactory, prompts: Sequence[object]) -> torch.Tensor:
-    requests = calls.pool(calls.runtime.task, prompts, PoolingParams(use_activation=False), None)
-    finish(calls, requests)
+def pool(factory: RequestFactory, prompts: Sequence[object]) -> torch.Tensor:
+    requests = factory.pool(factory.runtime.task, prompts, PoolingParams(use_activation=False), None)
+    finish(factory, requests)
     return torch.from_numpy(np.stack([request.vector for request in requests]))
 
 

@@ -28,16 +28,16 @@ SHAPE = {
 def benchmark(subject: Subject, shape: Mapping[str, Any] = SHAPE) -> Iterator[tuple[str, float]]:
     """Yield each workload's name and its tokens a second, in the platform's default dtype."""
     clients = max(workload.clients for workload in WORKLOADS.values())
-    calls = subject.engine(shape, "generate", max_num_seqs=clients, use_tqdm_on_load=True)
+    factory = subject.engine(shape, "generate", max_num_seqs=clients, use_tqdm_on_load=True)
     for workload in WORKLOADS.values():
         # Kernels that compile on first use must not do so on the clock.
-        _run(calls, [Job(job.prompt, 2) for job in workload.jobs(0)[: workload.clients]])
+        _run(factory, [Job(job.prompt, 2) for job in workload.jobs(0)[: workload.clients]])
         jobs, start = workload.jobs(1), time.perf_counter()
         for together in [jobs] if workload.clients == clients else [[job] for job in jobs]:
-            _run(calls, together)
+            _run(factory, together)
         yield workload.name, workload.counted_tokens(jobs) / (time.perf_counter() - start)
 
 
-def _run(calls: RequestFactory, jobs: list[Job]) -> None:
+def _run(factory: RequestFactory, jobs: list[Job]) -> None:
     params = [SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True) for job in jobs]
-    generate(calls, [{"prompt_token_ids": job.prompt} for job in jobs], params)
+    generate(factory, [{"prompt_token_ids": job.prompt} for job in jobs], params)

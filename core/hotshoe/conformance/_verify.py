@@ -89,8 +89,8 @@ def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, pr
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
-def _answer(calls: RequestFactory, prompt: str) -> Any:
-    return generate(calls, [prompt], _GREEDY)[0] if calls.runtime.task == "generate" else pool(calls, [prompt])
+def _answer(factory: RequestFactory, prompt: str) -> Any:
+    return generate(factory, [prompt], _GREEDY)[0] if factory.runtime.task == "generate" else pool(factory, [prompt])
 
 
 def _compare_whole_runs(

@@ -120,7 +120,7 @@ class _Recorder(TorchDispatchMode):
         self.recording = Recording()
         self._regions = {_address(tensor): region for region, tensor in enumerate(inputs, 1)}
         self._kept: list[Tensor] = []  # alive, so that no address is used twice
-        self._calls = 0
+        self._factory = 0
         self._moment = 0
 
     @classmethod
@@ -140,8 +140,8 @@ class _Recorder(TorchDispatchMode):
         if isinstance(last, KernelRun):
             recording.segments[-1] = KernelRun(last.first, last.count + 1)
         else:
-            recording.segments.append(KernelRun(self._calls, 1))
-        self._calls += 1
+            recording.segments.append(KernelRun(self._factory, 1))
+        self._factory += 1
         self._moment += 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -36,8 +36,8 @@ RULES = [
 PARAMS = [SamplingParams(**{**FEW, **rules}) for rules in RULES]
 
 
-def flow_of(llm):
-    return llm._calls.runtime.engine.handler
+def handler_of(llm):
+    return llm._factory.runtime.engine.handler
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +53,10 @@ def bold(monkeypatch):
 
 @pytest.mark.parametrize("params", PARAMS)
 def test_tokens_text_and_logprobs_are_the_same_bit_for_bit(llm, speculating, bold, params):
-    accepted = flow_of(speculating).accepted
+    accepted = handler_of(speculating).accepted
     (expected,), (actual,) = llm.generate(PROMPT, params), speculating.generate(PROMPT, params)
     assert (actual.outputs, actual.prompt_logprobs) == (expected.outputs, expected.prompt_logprobs)
-    assert flow_of(speculating).accepted > accepted or params.max_tokens < 3
+    assert handler_of(speculating).accepted > accepted or params.max_tokens < 3
     assert_all_blocks_returned(speculating)
 
 
@@ -98,7 +98,7 @@ def test_any_runner_gets_it_within_its_limits(llm, tiny_llama, on_platform, bold
     engine = on_platform(Platform, tiny_llama, speculative_config=NGRAM, **options)
     prompts = [PROMPT] * len(PARAMS)
     assert tokens(engine.generate(prompts, PARAMS)) == tokens(llm.generate(prompts, PARAMS))
-    assert 0 < flow_of(engine).accepted < flow_of(engine).drafted
+    assert 0 < handler_of(engine).accepted < handler_of(engine).drafted
     assert bool(scheduler_of(engine).preemptions) == ("num_gpu_blocks_override" in options)
     assert any(step.carried for step in steps) == ("overlaps_steps" in limits)
     if limits:
@@ -126,12 +126,12 @@ def test_failed_steps_and_aborts_among_drafts_change_no_other_answer(llm, tiny_l
             return Runner(setup)
 
     cramped = on_platform(Platform, tiny_llama, speculative_config=NGRAM, num_gpu_blocks_override=9, swap_space=0.01)
-    requests = cramped._calls.generate([PROMPT] * len(PARAMS), PARAMS, None)
+    requests = cramped._factory.generate([PROMPT] * len(PARAMS), PARAMS, None)
     doomed = {requests[1], requests[5], requests[7]}
-    for _ in cramped._calls.runtime.engine.run(requests):
+    for _ in cramped._factory.runtime.engine.run(requests):
         for request in doomed:
             if len(request.samples[0].tokens) > 30:
-                flow_of(cramped).abort(request)
+                handler_of(cramped).abort(request)
 
     assert failures
     assert scheduler_of(cramped).preemptions
@@ -146,13 +146,13 @@ def test_failed_steps_and_aborts_among_drafts_change_no_other_answer(llm, tiny_l
 
 
 def test_a_text_that_repeats_takes_few_steps_and_a_crowd_drafts_nothing(speculating):
-    flow, params = flow_of(speculating), SamplingParams(max_tokens=100, logit_bias={A: 100})
-    accepted = flow.accepted
+    handler, params = handler_of(speculating), SamplingParams(max_tokens=100, logit_bias={A: 100})
+    accepted = handler.accepted
     speculating.generate(PROMPT, params)
-    assert flow.accepted - accepted > 70
-    drafted = flow.drafted
+    assert handler.accepted - accepted > 70
+    drafted = handler.drafted
     speculating.generate([{"prompt_token_ids": [A] * 3}] * 40, params)
-    assert flow.drafted == drafted
+    assert handler.drafted == drafted
 
 
 def latest_longest_match(text, shortest, longest):

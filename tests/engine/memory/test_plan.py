@@ -122,7 +122,7 @@ def test_memory_that_others_take_during_start_up_is_not_charged_to_us(on_platfor
         def memory(self):
             return DeviceMemory(total=64 * MIB, available=Crowded.free)
 
-    undisturbed = on_platform(Crowded, tiny_llama)._calls.runtime.plan
+    undisturbed = on_platform(Crowded, tiny_llama)._factory.runtime.plan
 
     class Ops(PortableOps):
         def dense(self, weight):
@@ -130,7 +130,7 @@ def test_memory_that_others_take_during_start_up_is_not_charged_to_us(on_platfor
             return super().dense(weight)
 
     Crowded.ops = lambda self, precision: Ops(self.device, precision)
-    assert on_platform(Crowded, tiny_llama)._calls.runtime.plan == undisturbed
+    assert on_platform(Crowded, tiny_llama)._factory.runtime.plan == undisturbed
     with pytest.raises(InsufficientMemoryError, match=r"0 bytes free of 64.00 MiB.*other programs"):
         on_platform(Crowded, tiny_llama)
 

@@ -10,7 +10,7 @@ SECONDS_TO_NOTICE = 30
 
 
 def workers_of(llm):
-    return workers_behind(llm._calls.runtime.engine._executor)
+    return workers_behind(llm._factory.runtime.engine._executor)
 
 
 def workers_behind(executor):

@@ -50,7 +50,7 @@ async def last_of(stream):
 
 
 def actors_of(llm):
-    return llm._calls.runtime.engine._executor._workers.processes._placed
+    return llm._factory.runtime.engine._executor._workers.processes._placed
 
 
 def two_nodes(model, folder):

@@ -40,7 +40,7 @@ def engines():
 @pytest.fixture
 def pair(engines, tiny_llama):
     """Tests share it until one of them ends it."""
-    if not engines or engines[-1]._calls.runtime.engine.failure():
+    if not engines or engines[-1]._factory.runtime.engine.failure():
         engines.append(LLM(tiny_llama, device="rigged", dtype="float32", tensor_parallel_size=2))
     return engines[-1]
 
@@ -55,7 +55,7 @@ def test_all_ranks_go_on_from_the_first_ones_tokens(pair, expected):
 
 
 def test_all_ranks_follow_the_plan_of_the_tightest(pair):
-    plan = pair._calls.runtime.plan
+    plan = pair._factory.runtime.plan
     assert plan.budget == int(0.92 * min(rigged.MEMORY))
     assert 0 <= plan.budget - plan.total < plan.block_bytes
 
@@ -124,7 +124,7 @@ def test_ctrl_c_at_any_line_leaves_the_ranks_in_step(pair):
 
 
 def test_a_worker_that_hangs_ends_the_engine_after_the_step_timeout(pair):
-    workers, executor = workers_of(pair), pair._calls.runtime.engine._executor
+    workers, executor = workers_of(pair), pair._factory.runtime.engine._executor
     executor._args = replace(executor._args, step_timeout=1)
     for prompt in (cued(rigged.ONE_HANGS), HEALTHY[0]):
         with pytest.raises(EngineError, match="has hung: ranks 0, 1 did not finish a step within step_timeout=1 s"):
@@ -174,8 +174,8 @@ def test_a_process_that_is_bound_to_one_device_gets_a_worker_for_another(tiny_ll
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr("hotshoe.engine.startup.launch._bindings", {})
     here, elsewhere, also_here = (LLM(tiny_llama, device=f"bound:{i}", dtype="float32") for i in (3, 5, 3))
-    assert all(hasattr(each._calls.runtime.engine._executor, "model") for each in (here, also_here))
-    assert elsewhere._calls.runtime.plan.budget == int(0.92 * (21 << 20))
+    assert all(hasattr(each._factory.runtime.engine._executor, "model") for each in (here, also_here))
+    assert elsewhere._factory.runtime.plan.budget == int(0.92 * (21 << 20))
     assert tokens(elsewhere.generate(HEALTHY, PARAMS)) == expected
 
     (worker,) = workers_of(elsewhere)

@@ -112,21 +112,21 @@ def test_speculation(on_two_ranks, tiny_llama, llm):
     prompt, params = {"prompt_token_ids": [70, 71, 72] * 6}, greedy(30, logit_bias={70: 12, 71: 10, 72: 9})
     speculating = on_two_ranks(tiny_llama, speculative_config={"method": "ngram", "num_speculative_tokens": 3})
     assert tokens(speculating.generate(prompt, params)) == tokens(llm.generate(prompt, params))
-    assert speculating._calls.runtime.engine.handler.accepted
+    assert speculating._factory.runtime.engine.handler.accepted
 
 
 def test_a_grammar_with_speculation(on_two_ranks, tiny_llama, llm):
     params = SamplingParams(n=2, seed=1, max_tokens=60, structured_outputs={"regex": "(a{3}[bc]){9}a"})
     speculating = on_two_ranks(tiny_llama, speculative_config={"prompt_lookup_min": 1})
     assert tokens(speculating.generate("aaab", params)) == tokens(llm.generate("aaab", params))
-    assert speculating._calls.runtime.engine.handler.accepted
+    assert speculating._factory.runtime.engine.handler.accepted
 
 
 def test_an_image_in_chunks_with_4_bit_weights_and_speculation(on_two_ranks, tmp_path):
     reference, picture = minicpmv.save_minicpmv_int4(tmp_path / "int4"), minicpmv.picture(230, 150)
     llm = on_two_ranks(tmp_path / "int4", max_num_batched_tokens=32, speculative_config={"prompt_lookup_min": 1})
     reference.check(llm.generate(minicpmv.about(picture), greedy(40))[0], [picture])
-    assert llm._calls.runtime.engine.handler.drafted
+    assert llm._factory.runtime.engine.handler.drafted
 
 
 def test_on_the_simulated_accelerator_with_weights_quantised_as_they_load(tmp_path):

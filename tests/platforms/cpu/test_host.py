@@ -75,7 +75,7 @@ def test_the_budget_stays_under_a_cgroup_limit_and_is_logged(system, files, tiny
     with caplog.at_level(logging.INFO, "hotshoe"):
         llm = LLM(tiny_llama, additional_config={"threads": 2})
     assert "512.00 MiB free of 1.00 GiB cgroup limit" in caplog.text
-    cache = llm._calls.runtime.engine._executor._cache
+    cache = llm._factory.runtime.engine._executor._cache
     assert GIB // 4 < sum(layer.nbytes for layer in cache.layers) < GIB // 2
     with pytest.raises(InsufficientMemoryError, match="cgroup limit"):
         LLM(tiny_llama, kv_cache_memory_bytes=GIB)

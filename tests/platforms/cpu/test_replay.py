@@ -101,8 +101,8 @@ def test_a_step_larger_than_planned_is_refused(ops, kernels):
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_gpt2", "tiny_bert"])
 def test_a_model_replays_in_one_call_with_the_bits_of_eager(request, model):
     replayed, eager = (LLM(request.getfixturevalue(model), enforce_eager=eager) for eager in (False, True))
-    assert replayed._calls.runtime.engine._executor._runner.model.segments == 1
-    assert not isinstance(eager._calls.runtime.engine._executor._runner.model, Replay)
+    assert replayed._factory.runtime.engine._executor._runner.model.segments == 1
+    assert not isinstance(eager._factory.runtime.engine._executor._runner.model, Replay)
     prompts = random_prompts(1, 40, 17, vocabulary=range(5, 100))
     if model == "tiny_bert":
         assert replayed.embed(prompts) == eager.embed(prompts)

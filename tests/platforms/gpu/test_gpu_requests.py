@@ -23,6 +23,6 @@ def test_drafts_are_replayed_with_the_decodes(simulate, tiny_llama, llm):
     expected, cuda = tokens(llm.generate(prompts, params)), simulate("sm80")
     engine = LLM(tiny_llama, **SMALL, max_num_seqs=4, speculative_config={"num_speculative_tokens": 3})
     assert tokens(engine.generate(prompts, params)) == expected
-    flow = engine._calls.runtime.engine.handler
-    assert 0 < flow.accepted < flow.drafted
-    assert len(cuda.replays) == params.max_tokens - 1 - flow.accepted
+    handler = engine._factory.runtime.engine.handler
+    assert 0 < handler.accepted < handler.drafted
+    assert len(cuda.replays) == params.max_tokens - 1 - handler.accepted

@@ -76,13 +76,13 @@ def test_enforce_eager_captures_and_reserves_nothing(simulate, shallow_llama):
     llm = LLM(shallow_llama, device="cuda", enforce_eager=True, **SMALL)
     check_generation(llm, shallow_llama, lengths=(5,), tokens=(3,))
     assert not cuda.captures
-    assert "graphs" not in llm._calls.runtime.plan.summary
+    assert "graphs" not in llm._factory.runtime.plan.summary
 
 
 def test_more_is_held_back_for_the_graphs_of_more_experts(simulate, tmp_path, monkeypatch):
     def reserved(experts):
         folder = families.save(tmp_path / str(experts), "mixtral", num_local_experts=experts)
-        runner = LLM(folder, device="cuda", **SMALL)._calls.runtime.engine._executor._runner
+        runner = LLM(folder, device="cuda", **SMALL)._factory.runtime.engine._executor._runner
         return runner.reserved_bytes(StepSize(tokens=32, sequences=4, context=64))
 
     simulate("sm80")

@@ -29,6 +29,6 @@ def test_drafts_compile_nothing_new(bridge, tiny_llama, llm):
     warm, prompts = compiled_so_far(bridge), random_prompts(20, 9, vocabulary=(7, 8))
     params = SamplingParams(max_tokens=30, seed=0, logit_bias={7: 14, 8: 12}, logprobs=2, frequency_penalty=0.01)
     assert tokens(engine.generate(prompts, params)) == tokens(llm.generate(prompts, params))
-    flow = engine._calls.runtime.engine.handler
-    assert 0 < flow.accepted < flow.drafted
+    handler = engine._factory.runtime.engine.handler
+    assert 0 < handler.accepted < handler.drafted
     assert compiled_so_far(bridge) == warm

@@ -68,7 +68,7 @@ def test_profiling_corrects_an_estimate_that_is_too_low(tiny_llama, small_device
     def blocks():
         with LLM(tiny_llama, device="sim", max_num_batched_tokens=32, max_model_len=64) as llm:
             assert llm.generate(random_prompts(60))[0].error is None
-            return llm._calls.runtime.plan.blocks
+            return llm._factory.runtime.plan.blocks
 
     class Hungry(PortableOps):
         def rms_norm(self, x, weight, eps):

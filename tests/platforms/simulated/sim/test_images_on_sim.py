@@ -12,7 +12,7 @@ simulator = simulate()
 def test_minicpm_v_int4_answers_as_the_reference_does_within_its_plan_and_without_waiting(tmp_path):
     reference, images = save_minicpmv_int4(tmp_path / "int4"), [picture(230, 150), picture(400, 2)]
     llm = LLM(tmp_path / "int4", device="sim", dtype="float32", max_num_batched_tokens=32)
-    (feeder,) = llm._calls.runtime.engine._executor._feeders
+    (feeder,) = llm._factory.runtime.engine._executor._feeders
     costs = []
     feed = feeder.feed
 
