@@ -32,11 +32,12 @@ class BackgroundEngine:
         """When the latest step began, by `time.monotonic`."""
         self._stepping = False
         self._last_seen_compiling = 0.0
-        self._after_step = after_step
         self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
         self._ending = threading.Lock()
-        self._thread = threading.Thread(target=self._serve, args=(engine,), name="hotshoe-engine", daemon=True)
+        # Only the thread holds these two, since either leads to the model, whose memory must go when the thread ends.
+        arguments = (engine, after_step)
+        self._thread = threading.Thread(target=self._serve, args=arguments, name="hotshoe-engine", daemon=True)
         self._thread.start()
 
     def add(self, entries: Iterable[tuple[Request, Listener]]) -> None:
@@ -76,7 +77,7 @@ class BackgroundEngine:
             self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _serve(self, engine: Engine) -> None:
+    def _serve(self, engine: Engine, after_step: Callable[[], None]) -> None:
         reason = "the engine is closed"
         try:
             while self._run_commands(engine):
@@ -86,7 +87,7 @@ class BackgroundEngine:
                 self._stepping = False
                 for request in changed:
                     self._notify(request)
-                self._after_step()
+                after_step()
         except BaseException as error:
             reason = f"the engine has stopped: {one_line(error)}"
             if not self.ended:
