@@ -15,6 +15,8 @@ _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
 
 
 class BoundedHttpProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with limits on the headers' size and time, and on a client that does not read."""
+
     _in_head = True
     _bytes_since_progress = 0
     _head_timer: asyncio.TimerHandle | None = None
@@ -43,7 +45,9 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
-        self._in_head, self._bytes_since_progress, self._head_timer = False, 0, None
+        self._in_head = False
+        self._bytes_since_progress = 0
+        self._head_timer = None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -51,7 +55,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._in_head, self._bytes_since_progress = True, 0
+        self._in_head = True
+        self._bytes_since_progress = 0
         super().on_message_complete()
 
     def pause_writing(self) -> None:
