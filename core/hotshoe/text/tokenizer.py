@@ -120,7 +120,7 @@ class Tokenizer:
 
 
 def _load(folder: Path, config: Any, settings: Mapping[str, Any], trusted: bool) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
     runs_code = _runs_own_code(settings, folder, trusted)
     tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -135,6 +135,9 @@ def _load(folder: Path, config: Any, settings: Mapping[str, Any], trusted: bool)
     elif "add_bos_token" not in settings and (folder / "tokenizer.model").is_file():
         # Llama's tokenizer added it by default when these were saved, and no longer does.
         is_llamas = str(settings.get("tokenizer_class") or "llama").lower().startswith("llama")
+        if is_llamas and config.model_type == "llama" and type(tokenizer) is PreTrainedTokenizerFast:
+            # Older transformers fall back on the generic class here, which loses the first word's leading space.
+            tokenizer = LlamaTokenizer.from_pretrained(folder, local_files_only=True)
         if is_llamas and tokenizer.bos_token_id is not None:
             tokenizer.add_bos_token = True
     return tokenizer
