@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter 2.18 needs Python 3.11")
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / "core/hotshoe", ROOT / "models/hotshoe_models", *ROOT.glob("platforms/*/hotshoe_*")]
 

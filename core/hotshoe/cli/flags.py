@@ -113,7 +113,9 @@ def with_flags(**groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
             command(**values)
 
         # Typer finds a command's flags in its signature.
-        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
+        own = [
+            each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name not in groups
+        ]
         added = [_parameter(name, flag) for flags in groups.values() for name, flag in flags.items()]
         gather.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         gather.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
