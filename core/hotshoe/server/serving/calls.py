@@ -69,6 +69,8 @@ class GenerationCall(Call):
     constraints: Mapping[str, Object] = field(default_factory=dict)
     """The arguments of `StructuredOutputsParams`, under the name of the field that asks for them."""
     stream: bool = False
+    splits_reasoning: bool = False
+    """Give what the model thinks as `Reasoning` events. Otherwise it is `Text`, with its markers."""
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0
+    """Those of the generated tokens that are reasoning or its markers, where the call splits reasoning off."""
 
 
 @dataclass(slots=True)
