@@ -128,7 +128,7 @@ class MemoryEstimator:
                 share *= sum(map(len, cut.ranges)) / sum(shape[cut.axis] for shape in spec.shapes)
             for part in parts:
                 path = f".{model.names.base}.{part.name}"
-                is_skipped = any(f".{name}." in path or fnmatch.fnmatchcase(path, f".{name}.*") for name in skipped)
+                is_skipped = any(_names_module(name, path) for name in skipped)
                 width: float = dense_bytes if spec.is_matrix else precision.activations.itemsize
                 if settings and spec.is_matrix and isinstance(layer, Linear) and not is_skipped:
                     width = quantised_bits / 8
@@ -143,3 +143,11 @@ def require_even_split(checkpoint: ModelFiles) -> None:
         checkpoint = copy(checkpoint)
         checkpoint.args = replace(checkpoint.args, block_size=None)  # only the real device can judge that
         MemoryEstimator(checkpoint, "any", AnyAccelerator()).require_even_split(ranks)
+
+
+def _names_module(name: str, path: str) -> bool:
+    if f".{name}." in path:
+        return True
+    # A config may list hundreds of plain names, more than fnmatch keeps compiled on Python 3.10.
+    is_pattern = "*" in name or "?" in name or "[" in name
+    return is_pattern and fnmatch.fnmatchcase(path, f".{name}.*")
