@@ -40,7 +40,10 @@ def main(folder: Path, target: Path) -> None:
             # GGUF puts the two features that rotate together next to each other.
             within_head = np.arange(head_size).reshape(2, -1).T.ravel()
             weight = weight[(np.arange(0, len(weight), head_size)[:, None] + within_head).ravel()]
-        writer.add_tensor(names.get_name(name, (".weight",)), weight.astype(np.float16) if weight.ndim == 2 else weight)
+        gguf_name = names.get_name(name, (".weight",))
+        if gguf_name is None:
+            raise SystemExit(f"GGUF has no name for {name}")
+        writer.add_tensor(gguf_name, weight.astype(np.float16) if weight.ndim == 2 else weight)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
