@@ -19,6 +19,7 @@ def _encoder(family: str) -> dict[str, tuple[Task, ...]]:
     return {
         f"{family}Model": _EMBEDS,
         f"{family}ForMaskedLM": _EMBEDS,
+        f"{family}ForTokenClassification": _CLASSIFIES,
         f"{family}ForSequenceClassification": _CLASSIFIES,
     }
 

@@ -83,6 +83,7 @@ class Bert(Model):
             "down_proj": "output.dense",
             "mlp_norm": "output.LayerNorm",
             "pooler": "pooler.dense",
+            "token_classifier": "classifier",
         },
         old_spellings={"gamma": "weight", "beta": "bias"},
         ignored=("embeddings.position_ids", "embeddings.token_type_ids", "pooler.*"),
@@ -100,7 +101,10 @@ class Bert(Model):
         self.max_positions -= self.first_position_row(config)
         self.embeddings = BertEmbeddings(config, context, self.first_position_row(config))
         self.layers = nn.ModuleList(BertLayer(config, context) for _ in range(config.num_hidden_layers))
-        if context.task == "classify":
+        self.classifies_tokens = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+        if context.task == "classify" and self.classifies_tokens:
+            self.token_classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
+        elif context.task == "classify":
             self.pooler = Linear(context, self.hidden_size, self.hidden_size, bias=True)
             self.activation = Activation(context, "tanh")
             self.classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
@@ -115,5 +119,7 @@ class Bert(Model):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.classifies_tokens:
+            return self.token_classifier.forward(hidden)
         logits: Tensor = self.classifier(self.activation(self.pooler(hidden)))
         return logits

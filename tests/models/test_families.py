@@ -18,7 +18,7 @@ def assert_replays_in_one_call(llm):
 def test_every_registered_family_is_tested():
     tested = {transformers.CONFIG_MAPPING[kind].__name__.removesuffix("Config") for kind, _ in ALL.values()}
     classifiers = {spec.architecture for spec in hotshoe_models() if "classify" in spec.tasks}
-    assert classifiers == {f"{family}ForSequenceClassification" for family in tested}
+    assert {name.partition("For")[0] for name in classifiers} == tested
 
 
 @pytest.mark.parametrize("name", families.DECODERS)
@@ -39,6 +39,12 @@ def test_a_bare_model_embeds_like_transformers(tmp_path, name):
 def test_a_classifier_scores_like_transformers(tmp_path, name):
     families.save(tmp_path, name, transformers.AutoModelForSequenceClassification, num_labels=3)
     families.assert_classifies_like_transformers(families.load(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("name", families.ENCODERS)
+def test_a_token_classifier_labels_like_transformers(tmp_path, name):
+    families.save(tmp_path, name, transformers.AutoModelForTokenClassification, num_labels=3)
+    families.assert_labels_tokens_like_transformers(families.load(tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])

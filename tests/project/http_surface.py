@@ -22,6 +22,7 @@ STREAMABLE = [
 WHOLE = [
     ("/v1/embeddings", {"model": "embedder", "input": "the cat"}),
     ("/classify", {"model": "classifier", "input": "the cat"}),
+    ("/pooling", {"model": "classifier", "input": "the cat"}),
     ("/score", {"model": "embedder", "text_1": "the cat", "text_2": "a mat"}),
     ("/rerank", RERANK),
     ("/v2/rerank", RERANK),

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoModelForTokenClassification
 
 from hotshoe import LLM, ModelLoadError
 from hotshoe.checkpoint.source import ModelSource
@@ -70,3 +72,15 @@ def test_cross_encoder():
         expected = reference.predict([(query, document) for document in documents])
         assert [result.outputs.score for result in results] == pytest.approx(expected, abs=1e-3)
         assert (len(results[-1].prompt_token_ids), results[-1].prompt_token_ids[-1]) == (512, 102)
+
+
+def test_named_entities():
+    name = "dslim/bert-base-NER"
+    texts = ["Ada Lovelace wrote to Charles Babbage in London.", "", STORY[:300]]
+    results = LLM(name).encode(texts, pooling_task="token_classify")
+    reference = AutoModelForTokenClassification.from_pretrained(name).requires_grad_(False)
+    for result in results:
+        expected = reference(torch.tensor([result.prompt_token_ids])).logits[0].softmax(-1)
+        np.testing.assert_allclose(result.outputs.data, expected, atol=1e-3, rtol=0)
+    labels = [reference.config.id2label[int(index)] for index in results[0].outputs.data.argmax(-1)]
+    assert (labels[1], labels[-3]) == ("B-PER", "B-LOC")

@@ -51,6 +51,7 @@ def folders(tmp_path_factory, tiny_llama, tiny_gpt2, tiny_bert):
         "embedder": tiny_bert,
         "reranker": checkpoints.save_bert(new("reranker"), head, num_labels=1),
         "classifier": checkpoints.save_bert(new("classifier"), head, id2label=dict(enumerate(["bad", "fair", "good"]))),
+        "tagger": checkpoints.save_bert(new("tagger"), transformers.BertForTokenClassification, num_labels=3),
         "seeing": minicpmv.save_minicpmv(new("seeing")),
         "slow": checkpoints.save_llama(new("slow"), max_position_embeddings=16384),
     }

@@ -81,3 +81,11 @@ def assert_classifies_like_transformers(llm, folder):
     for result in llm.classify(PROMPTS):
         expected = reference(torch.tensor([result.prompt_token_ids])).logits[0].log_softmax(-1)
         assert torch.tensor(result.outputs.probs).log().tolist() == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@torch.no_grad()
+def assert_labels_tokens_like_transformers(llm, folder):
+    reference = transformers.AutoModelForTokenClassification.from_pretrained(folder)
+    for result in llm.encode(PROMPTS, pooling_task="token_classify"):
+        expected = reference(torch.tensor([result.prompt_token_ids])).logits[0].log_softmax(-1)
+        torch.testing.assert_close(result.outputs.data.log(), expected, atol=1e-3, rtol=0)

@@ -17,6 +17,7 @@ from hotshoe._api.request_factory import (
     classification_output,
     distinct_requests,
     embedding_output,
+    pooling_output,
     raise_if_alone,
     refuse_unsupported,
     scoring_output,
@@ -26,6 +27,8 @@ from hotshoe._types.errors import EngineError, InvalidRequestError
 from hotshoe._types.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -124,6 +127,21 @@ class AsyncLLM:
         )
         await self._finish(requests)
         return raise_if_alone([classification_output(request) for request in requests])
+
+    async def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
+        requests = await asyncio.to_thread(
+            self._factory.pool, pooling_task, as_list(prompts), pooling_params, tokenization_kwargs
+        )
+        await self._finish(requests)
+        return raise_if_alone([pooling_output(request) for request in requests])
 
     async def score(
         self,

@@ -14,6 +14,7 @@ from hotshoe._api.request_factory import (
     classification_output,
     distinct_requests,
     embedding_output,
+    pooling_output,
     raise_if_alone,
     refuse_unsupported,
     scoring_output,
@@ -23,6 +24,8 @@ from hotshoe._types.errors import EngineError
 from hotshoe._types.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -117,6 +120,22 @@ class LLM:
         requests = self._factory.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs)
         self._run(requests, "Classifying", use_tqdm)
         return raise_if_alone([classification_output(request) for request in requests])
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
+        refuse_unsupported(unsupported)
+        requests = self._factory.pool(pooling_task, as_list(prompts), pooling_params, tokenization_kwargs)
+        self._run(requests, "Encoding", use_tqdm)
+        return raise_if_alone([pooling_output(request) for request in requests])
 
     def score(
         self,

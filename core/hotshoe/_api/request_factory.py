@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from hotshoe._types import vllm_compat
 from hotshoe._types.engine_args import EngineArgs
@@ -15,12 +15,14 @@ from hotshoe._types.outputs import (
     ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
 )
 from hotshoe._util.validation import refuse_options
-from hotshoe.engine.pooling.task import normalised
+from hotshoe.engine.pooling.task import PoolingTask, normalised
 from hotshoe.engine.prompts import Tokenization, split_prompt
 from hotshoe.engine.startup.launch import launch
 
@@ -29,10 +31,9 @@ if TYPE_CHECKING:
     from hotshoe.engine.generation.request import GenerationRequest
     from hotshoe.engine.pooling.task import PoolingRequest, Vector
     from hotshoe.engine.startup.build import Runtime
-    from hotshoe.plugin import Task
 
 RequestT = TypeVar("RequestT")
-ResultT = TypeVar("ResultT", RequestOutput, EmbeddingRequestOutput, ClassificationRequestOutput, ScoringRequestOutput)
+ResultT = TypeVar("ResultT", bound=RequestOutput | PoolingRequestOutput[Any])
 
 
 def refuse_unsupported(options: Mapping[str, Any]) -> None:
@@ -62,7 +63,7 @@ class RequestFactory:
 
     @property
     def labels(self) -> Sequence[str]:
-        return self.runtime.pooling("classify").labels
+        return self.runtime.pooling(None).labels
 
     @property
     def recommended_sampling(self) -> Mapping[str, Any]:
@@ -106,7 +107,13 @@ class RequestFactory:
         _, token_ids, _ = input_processor.tokenize(prompt, _chat_tokenization(tokenization))
         return token_ids
 
-    def pool(self, task: Task, prompts: Sequence[object], params: object, tokenization: object) -> list[PoolingRequest]:
+    def pool(
+        self, task: str | None, prompts: Sequence[object], params: object, tokenization: object
+    ) -> list[PoolingRequest]:
+        """`task` is a `PoolingTask`, or None for the model's own."""
+        if task not in (None, *get_args(PoolingTask)):
+            reason = f"pooling_task must be one of {', '.join(get_args(PoolingTask))}, not {task!r}"
+            raise InvalidRequestError(reason, "pooling_task")
         input_processor = self.runtime.pooling(task)
         options = Tokenization.parse(tokenization)
 
@@ -190,6 +197,12 @@ def embedding_output(request: PoolingRequest) -> EmbeddingRequestOutput:
 
 def classification_output(request: PoolingRequest) -> ClassificationRequestOutput:
     return ClassificationRequestOutput(outputs=ClassificationOutput(request.vector.tolist()), **_common(request))
+
+
+def pooling_output(request: PoolingRequest) -> PoolingRequestOutput[PoolingOutput]:
+    import torch
+
+    return PoolingRequestOutput(outputs=PoolingOutput(torch.from_numpy(request.vector)), **_common(request))
 
 
 def scoring_output(requests: Sequence[PoolingRequest]) -> ScoringRequestOutput:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 OutputT = TypeVar("OutputT")
 
@@ -47,6 +50,14 @@ class RequestOutput:
     """Why the request failed, if its finish reason is "error"."""
     metrics: None = None
     """As in vLLM with its statistics off."""
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    """What `encode` gives for one prompt."""
+
+    data: Tensor
+    """In float32, on the host: [features], [labels], or [tokens, labels] from a model that classifies tokens."""
 
 
 @dataclass

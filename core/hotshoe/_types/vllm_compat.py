@@ -101,7 +101,7 @@ STRUCTURED_OUTPUTS_PARAMS: Unsupported = {
 }
 POOLING_PARAMS: Unsupported = {
     "normalize": (),
-    "task": ("embed", "classify", "score"),
+    "task": ("embed", "classify", "score", "token_classify"),
 }
 
 # Fields of HTTP requests, OpenAI's among them.

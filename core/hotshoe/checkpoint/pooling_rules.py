@@ -58,6 +58,11 @@ class PoolingRules:
     dimensions: int | None = None
     """Applied before normalising, for a Matryoshka model."""
 
+    @property
+    def per_token(self) -> bool:
+        """Whether nothing is pooled, and each token has a result of its own."""
+        return self.modes == ("all",)
+
 
 def read_pooling_rules(source: ModelSource, config: ModelConfig, overrides: Mapping[str, Any] | None) -> PoolingRules:
     try:
@@ -91,6 +96,8 @@ def _declared_rules(source: ModelSource, config: ModelConfig) -> PoolingRules:
     after_encoder = _modules_after_encoder(source, modules or [])
     if config.task == "classify":
         rules = _with_activations(rules, config, general, source.name)
+        if any(str(name).endswith("ForTokenClassification") for name in config.fields["architectures"]):
+            rules = replace(rules, modes=("all",))
     elif after_encoder:
         rules = _with_modules(rules, after_encoder, source.name)
     return rules
@@ -184,7 +191,10 @@ def _with_activations(rules: PoolingRules, config: ModelConfig, general: Mapping
 
 def _with_overrides(rules: PoolingRules, overrides: Mapping[str, Any]) -> PoolingRules:
     for key, value in overrides.items():
-        if key == "pooling_type" and str(value).upper() in _POOLING_TYPES:
+        if key == "pooling_type" and rules.per_token:
+            if value is not None and str(value).upper() != "ALL":
+                raise ConfigurationError(f"this model classifies each token, so its pooling_type is ALL, not {value!r}")
+        elif key == "pooling_type" and str(value).upper() in _POOLING_TYPES:
             rules = replace(rules, modes=(_POOLING_TYPES[value.upper()],))
         elif key in ("use_activation", "normalize") and isinstance(value, bool):
             rules = replace(rules, use_activation=value)

@@ -29,9 +29,9 @@ def generate(factory: RequestFactory, prompts: Sequence[object], params: object)
 
 
 def pool(factory: RequestFactory, prompts: Sequence[object]) -> torch.Tensor:
-    requests = factory.pool(factory.runtime.task, prompts, PoolingParams(use_activation=False), None)
+    requests = factory.pool(None, prompts, PoolingParams(use_activation=False), None)
     finish(factory, requests)
-    return torch.from_numpy(np.stack([request.vector for request in requests]))
+    return torch.from_numpy(np.vstack([request.vector for request in requests]))
 
 
 def require_same_vectors(

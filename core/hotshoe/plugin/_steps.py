@@ -148,4 +148,7 @@ class GenerationResult:
 @dataclass(frozen=True, kw_only=True)
 class PoolingResult:
     vectors: Floats
-    """[sequences, features]: embeddings before their last normalisation, or class logits."""
+    """[sequences, features]: embeddings before their last normalisation, or class logits.
+
+    A model that classifies tokens gives a line for each token instead.
+    """

@@ -25,6 +25,7 @@ class Pooler:
     """The core's pooling rules. A runner calls it on the model's output; it never waits for the device.
 
     The results of `modes`, which have sentence-transformers' names, are joined and passed through `head`.
+    The mode "all" stands alone: it pools nothing, and gives a vector for each token.
     """
 
     def __init__(self, modes: Sequence[str], head: Callable[[Tensor], Tensor], transfer: Transfer) -> None:
@@ -34,6 +35,8 @@ class Pooler:
 
     def __call__(self, hidden: Tensor, step: PoolingStep, pad_to: int | None = None) -> StepHandle[PoolingResult]:
         """Rows past the step's own are ignored. Shapes follow from `hidden`'s and from `pad_to` sequences."""
+        if "all" in self._modes:
+            return _PendingVectors(self._transfer.download([self._head(hidden).float()]), len(step.token_ids))
         count = len(step.query_lens)
         pooled = torch.cat([self._pool(mode, hidden, step, pad_to or count) for mode in self._modes], dim=-1)
         return _PendingVectors(self._transfer.download([self._head(pooled.to(hidden.dtype)).float()]), count)

@@ -24,6 +24,7 @@ from hotshoe.server.routes import pooling, schemas, tokens
 from hotshoe.server.routes.chat import chat_completions
 from hotshoe.server.routes.completions import completions
 from hotshoe.server.routes.context import Context
+from hotshoe.server.routes.encode import EncodeBody, encode
 from hotshoe.server.serving.calls import Caller
 from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ServerSettings
@@ -45,6 +46,7 @@ _ROUTES = (
     _Route(("/v1/completions",), schemas.CompletionBody, ("generate",), completions),
     _Route(("/v1/embeddings",), schemas.EmbeddingBody, ("embed",), pooling.embeddings),
     _Route(("/classify", "/v1/classify"), schemas.ClassifyBody, ("classify",), pooling.classify),
+    _Route(("/pooling",), EncodeBody, ("embed", "classify"), encode),
     _Route(("/score", "/v1/score"), schemas.ScoreBody, ("embed", "classify"), pooling.score),
     _Route(("/rerank", "/v1/rerank", "/v2/rerank"), schemas.RerankBody, ("embed", "classify"), pooling.rerank),
     _Route(("/tokenize",), schemas.TokenizeBody, _ANY_TASK, tokens.tokenize),

@@ -15,6 +15,7 @@ USABLE = {
     "/v1/chat/completions": {"model": "hermes", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3},
     "/v1/completions": {"model": "llama", "prompt": "a", "max_tokens": 3},
     "/v1/embeddings": {"model": "embedder", "input": "a"},
+    "/pooling": {"model": "tagger", "input": "a"},
     "/classify": {"model": "classifier", "input": "a"},
     "/score": {"model": "reranker", "text_1": "a", "text_2": "b"},
     "/rerank": {"model": "reranker", "query": "a", "documents": ["b"]},

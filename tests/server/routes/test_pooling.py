@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from tests.server.process import refusal
 
@@ -92,3 +92,14 @@ def test_classify(server, folders):
 )
 def test_the_wrong_task_says_what_the_model_does(server, route, body, does):
     assert does in refusal(server.post(route, **body))["message"]
+
+
+def test_pooling_labels_each_token(server, folders, vectors):
+    reply = server.ask("/pooling", model="tagger", input=TEXTS, task="token_classify")
+    assert [(each["index"], each["object"]) for each in reply["data"]] == [(index, "pooling") for index in range(3)]
+    for each, text in zip(reply["data"], TEXTS, strict=True):
+        expected = run(AutoModelForTokenClassification, folders["tagger"], text).softmax(-1)
+        np.testing.assert_allclose(each["data"], expected, atol=1e-4)
+    (embedded,) = server.ask("/pooling", model="embedder", input=TEXTS[0], use_activation=False)["data"]
+    np.testing.assert_allclose(embedded["data"], vectors[0], atol=1e-4)
+    assert "POST /pooling" in refusal(server.post("/classify", model="tagger", input="a"))["message"]

@@ -10,7 +10,7 @@ import numpy as np
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._types.params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
-from hotshoe.engine.pooling.task import PoolingRequest, Vector, normalised
+from hotshoe.engine.pooling.task import PoolingRequest, PoolingTask, Vector, normalised
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt
 from hotshoe.text.tokenizer import Encoded, Tokenizer
 
@@ -31,7 +31,9 @@ class PoolingInputProcessor:
     ) -> None:
         self.output_size = output_size
         self.labels: list[str] = []
+        self.task: PoolingTask = "embed"
         if classifies:
+            self.task = "token_classify" if rules.per_token else "classify"
             names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
             self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)]
         self._rules = rules
@@ -63,13 +65,14 @@ class PoolingInputProcessor:
             raise InvalidRequestError("the input has no tokens to pool", "prompt")
         if length > self._limits.max_model_len:
             raise self._limits.refuse(f"the input has {length} tokens")
+        shape = (length, self.output_size) if self._rules.per_token else (self.output_size,)
         return PoolingRequest(
             request_id=request_id,
             token_ids=in_vocabulary(encoded.token_ids, self._vocab_size, "prompt"),
             token_types=encoded.token_types or [0] * length,
             skipped=skipped,
             finalise=finalise,
-            vector=finalise(np.full(self.output_size, np.nan, np.float32)),
+            vector=finalise(np.full(shape, np.nan, np.float32)),
         )
 
     def _encode(
@@ -147,8 +150,9 @@ class PoolingInputProcessor:
 
 
 def _softmax(logits: Vector) -> Vector:
-    weights: Vector = np.exp(logits - logits.max())
-    return weights / float(weights.sum())
+    weights: Vector = np.exp(logits - logits.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
 
 
 def _sigmoid(logits: Vector) -> Vector:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from hotshoe.engine.loop import Work
 from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
 
 Vector = NDArray[np.float32]
+PoolingTask = Literal["embed", "classify", "token_classify"]
+"""What a pooling model gives, in vLLM's words. Both kinds of classifier are the task "classify" to a platform."""
 
 _NOT_FINITE = "the model's output is NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 
@@ -29,7 +32,7 @@ class PoolingRequest:
     finalise: Callable[[Vector], Vector]
     """The request's own last touches: cutting, normalising, an activation."""
     vector: Vector
-    """All NaN until it has succeeded."""
+    """[features], or [tokens, labels] if tokens are classified. All NaN until it has succeeded."""
     finish_reason: str | None = None
     failure: EngineError | None = None
     suspect: bool = False
@@ -47,7 +50,8 @@ class PoolingRequest:
 class PoolingHandler:
     """The `TaskHandler` for pooling: it packs waiting inputs into steps, oldest first."""
 
-    def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits) -> None:
+    def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits, *, per_token: bool = False) -> None:
+        self._per_token = per_token
         self._step_tokens = step_tokens
         self._sequences = min(sequences, limits.prompts_per_step or sequences)
         self._limits = limits
@@ -85,7 +89,8 @@ class PoolingHandler:
 
     def update(self, work: Work, result: PoolingResult) -> list[PoolingRequest]:
         changed = []
-        for request, vector in zip(work.members, result.vectors, strict=True):
+        vectors = np.split(result.vectors, np.cumsum(work.step.query_lens)[:-1]) if self._per_token else result.vectors
+        for request, vector in zip(work.members, vectors, strict=True):
             if request.finished:
                 continue
             changed.append(request)

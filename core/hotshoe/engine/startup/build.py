@@ -41,14 +41,20 @@ class Runtime:
             raise self.wrong_task("generate")
         return self.input_processor
 
-    def pooling(self, task: Task) -> PoolingInputProcessor:
-        if not isinstance(self.input_processor, PoolingInputProcessor) or task != self.task:
-            raise self.wrong_task(task)
+    def pooling(self, task: str | None) -> PoolingInputProcessor:
+        """Return the input processor for a `PoolingTask`, or with None for whichever the model has."""
+        if not isinstance(self.input_processor, PoolingInputProcessor) or task not in (None, self.input_processor.task):
+            raise self.wrong_task(task or "pool")
         return self.input_processor
 
     def wrong_task(self, wanted: str) -> InvalidRequestError:
-        advice = "; load it with convert='embed' for that" if wanted == "embed" else ""
-        return InvalidRequestError(f"{self.name} is loaded to {self.task}, so it cannot {wanted}{advice}", "model")
+        task = self.input_processor.task if isinstance(self.input_processor, PoolingInputProcessor) else self.task
+        advice = ""
+        if wanted == "embed":
+            advice = "; load it with convert='embed' for that"
+        elif task == "token_classify":
+            advice = "; it labels each token, through LLM.encode or POST /pooling"
+        return InvalidRequestError(f"{self.name} is loaded to {task}, so it cannot {wanted}{advice}", "model")
 
 
 def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
@@ -90,7 +96,7 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
             classifies=config.task == "classify",
             config=config.fields,
         )
-        handler = PoolingHandler(plan.step_tokens, plan.size.sequences, report.limits)
+        handler = PoolingHandler(plan.step_tokens, plan.size.sequences, report.limits, per_token=rules.per_token)
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
         defaults = config.sampling_defaults()

@@ -20,7 +20,7 @@ _SCORE_FIELDS = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "docume
 
 async def embeddings(context: Context[EmbeddingBody]) -> Response:
     """Embed one or more inputs."""
-    call = _pooling_call(context.body)
+    call = pooling_call(context.body, "embed")
     call.pooling["dimensions"] = context.body.dimensions
     requests = await context.model.pool(call, context.caller)
     numbers = len(requests)
@@ -31,7 +31,7 @@ async def embeddings(context: Context[EmbeddingBody]) -> Response:
 
 async def classify(context: Context[ClassifyBody]) -> Response:
     """Give each input a probability for every label."""
-    requests = await context.model.pool(_pooling_call(context.body), context.caller)
+    requests = await context.model.pool(pooling_call(context.body, "classify"), context.caller)
     return await off_the_loop_if_large(len(requests) * len(context.model.labels), _classify_reply, context, requests)
 
 
@@ -46,7 +46,7 @@ async def score(context: Context[ScoreBody]) -> Response:
     queries, documents = (_listed(getattr(body, name)) for name in names)
     scores, requests = await context.model.score(_scoring_call(body, queries, documents, names), context.caller)
     data = [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]
-    return json_reply({**context.heading("score", "list"), "data": data, "usage": _usage(requests)})
+    return json_reply({**context.heading("score", "list"), "data": data, "usage": usage(requests)})
 
 
 async def rerank(context: Context[RerankBody]) -> Response:
@@ -62,15 +62,16 @@ async def rerank(context: Context[RerankBody]) -> Response:
         if body.return_documents is not False:
             result["document"] = {"text": texts[index]}
         results.append(result)
-    return json_reply({**context.heading("rerank", "list"), "results": results, "usage": _usage(requests)})
+    return json_reply({**context.heading("rerank", "list"), "results": results, "usage": usage(requests)})
 
 
-def _pooling_call(body: EmbeddingBody | ClassifyBody) -> PoolingCall:
+def pooling_call(body: EmbeddingBody | ClassifyBody, task: str | None) -> PoolingCall:
     return PoolingCall(
         prompts=fields.prompts_of(body.input),
+        task=task,
         pooling=_pooling_of(body),
         tokenization=fields.tokenization_of(body),
-        field_names={"prompt": "input", "max_length": "truncate_prompt_tokens"},
+        field_names={"prompt": "input", "pooling_task": "task", "max_length": "truncate_prompt_tokens"},
     )
 
 
@@ -94,13 +95,13 @@ def _listed(given: str | list[Any]) -> list[Any]:
 
 def _embeddings_reply(context: Context[EmbeddingBody], requests: Sequence[PoolingRequest]) -> Response:
     data = [
-        {"index": index, "object": "embedding", "embedding": _encoded(request.vector, context.body)}
+        {"index": index, "object": "embedding", "embedding": encoded(request.vector, context.body)}
         for index, request in enumerate(requests)
     ]
-    return json_reply({**context.heading("embd", "list"), "data": data, "usage": _usage(requests)})
+    return json_reply({**context.heading("embd", "list"), "data": data, "usage": usage(requests)})
 
 
-def _encoded(vector: Vector, body: EmbeddingBody) -> object:
+def encoded(vector: Vector, body: EmbeddingBody) -> object:
     if body.encoding_format != "base64":
         return vector.tolist()
     packed_type = np.dtype(body.embed_dtype or "float32").newbyteorder(body.endianness or "little")
@@ -118,9 +119,9 @@ def _classify_reply(context: Context[ClassifyBody], requests: Sequence[PoolingRe
         }
         for index, request in enumerate(requests)
     ]
-    return json_reply({**context.heading("classify", "list"), "data": data, "usage": _usage(requests)})
+    return json_reply({**context.heading("classify", "list"), "data": data, "usage": usage(requests)})
 
 
-def _usage(requests: Sequence[PoolingRequest]) -> Object:
+def usage(requests: Sequence[PoolingRequest]) -> Object:
     tokens = sum(len(request.token_ids) for request in requests)
     return {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}

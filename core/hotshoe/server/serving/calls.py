@@ -75,9 +75,11 @@ class GenerationCall(Call):
 
 @dataclass(kw_only=True)
 class PoolingCall(Call):
-    """Embed or classify some prompts, whichever the model does."""
+    """Embed or classify some prompts."""
 
     prompts: Sequence[Prompt]
+    task: str | None = None
+    """The Python API's `pooling_task`. None is whatever the model does."""
     pooling: Object = field(default_factory=dict)
     """The fields of `PoolingParams`."""
 

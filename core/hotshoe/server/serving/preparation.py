@@ -60,7 +60,7 @@ class Preparation:
         tokens = 0
         for index, prompt in enumerate(prompts):
             with _preparing_one(caller, index, len(prompts)):
-                (request,) = self._factory.pool(self._factory.task, [prompt], params, call.tokenization)
+                (request,) = self._factory.pool(call.task, [prompt], params, call.tokenization)
             requests.append(request)
             tokens += len(request.token_ids)
             if tokens > limits.CALL_TOKENS:
