@@ -94,7 +94,7 @@ class ModelConfig:
 
         A checkpoint with some of a kind of bias and not the others is broken, and the loader names what it lacks.
         """
-        config = self.transformers
+        config = self.transformers.get_text_config()
         changed = False
         if any(name.endswith(".qweight") for name in tensor_names):
             return False  # GPTQ writes biases of zeros where the model has none, and the loader drops those
@@ -121,7 +121,7 @@ class ModelConfig:
     def eos_token_ids(self) -> set[int]:
         """Collect every id that either file declares; chat models often end a turn with one that the other lacks."""
         token_ids: set[int] = set()
-        for fields in (self.fields, self._generation):
+        for fields in (self.fields, self.fields.get("text_config") or {}, self._generation):
             declared = fields.get("eos_token_id")
             if not isinstance(declared, list):
                 declared = [declared]
@@ -258,6 +258,6 @@ def _transformers_config(name: str, fields: Mapping[str, Any]) -> Any:
         # The mapping is lazy, and its `get` finds nothing.
         known = fields.get("model_type") in CONFIG_MAPPING
         config_class = CONFIG_MAPPING[fields["model_type"]] if known else PretrainedConfig
-        return config_class.from_dict(copy.deepcopy(dict(fields)))
+        return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(dict(fields))))
     except Exception as error:
         raise ModelLoadError(f"config.json of {name} is not valid: {one_line(error)}") from error

@@ -9,7 +9,9 @@ import bisect
 import fnmatch
 import itertools
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -163,8 +165,8 @@ class WeightLoader:
 
     def _by_plain_name(self, tensors: Collection[StoredTensor]) -> dict[str, StoredTensor]:
         found: dict[str, StoredTensor] = {}
-        for tensor in tensors:
-            path, dot, last = tensor.name.removeprefix(self._prefix).rpartition(".")
+        for name, tensor in _converted(tensors, self._names):
+            path, dot, last = name.removeprefix(self._prefix).rpartition(".")
             other = found.setdefault(path + dot + self._names.old_spellings.get(last, last), tensor)
             if other is not tensor:
                 raise ModelLoadError(f"{self._origin} has one tensor twice, as {other.name} and as {tensor.name}")
@@ -225,6 +227,8 @@ class WeightLoader:
         return self._unclaimed.pop(name, None)
 
     def _as_in_file(self, name: str) -> str:
+        if self._names.name_in_file:
+            return self._names.name_in_file(name)
         return name if name.partition(".")[0] in self._names.heads else self._prefix + name
 
     def _is_harmless(self, name: str, roots_in_use: Collection[str]) -> bool:
@@ -236,6 +240,20 @@ class WeightLoader:
         if self._format:
             patterns += _CACHE_SCALES
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _converted(tensors: Collection[StoredTensor], names: CheckpointNames) -> Iterator[tuple[str, StoredTensor]]:
+    for tensor in tensors:
+        views = names.convert(tensor.name, tensor.shape) if names.convert else {tensor.name: None}
+        for name, view in views.items():
+            yield name, _viewed(tensor, view) if view else tensor
+
+
+def _viewed(tensor: StoredTensor, view: Callable[[Tensor], Tensor]) -> StoredTensor:
+    shape = view(torch.empty(tensor.shape, device="meta")).shape
+    size = tensor.size * math.prod(shape) // math.prod(tensor.shape)
+    read = (lambda: view(tensor.read())) if tensor.is_downloaded else tensor.read
+    return replace(tensor, shape=tuple(shape), size=size, read=read)
 
 
 def _is_tied_head(layer: WeightedLayer, spec: WeightSpec) -> bool:

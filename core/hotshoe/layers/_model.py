@@ -1,6 +1,6 @@
 """What the core asks of a model file, and what it gives one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -39,6 +39,11 @@ class CheckpointNames:
     """Former names of a tensor's last component, and today's."""
     ignored: tuple[str, ...] = ()
     """Shell-style patterns, without the prefix, of tensors that are known to be harmless extras."""
+    convert: Callable[[str, tuple[int, ...]], Mapping[str, Callable[[Tensor], Tensor] | None]] | None = None
+    """For what the tables above cannot say. Given a stored tensor's name and shape, it returns the tensors that this
+    holds: each one's name, and the function that views it, or None for the whole. No entry means a harmless extra."""
+    name_in_file: Callable[[str], str] | None = None
+    """Undoes the renaming of `convert`, for error messages."""
 
 
 class Cut(NamedTuple):

@@ -1,116 +1,133 @@
-"""A transformers model with no weights, whose matrices and attention are left to others."""
+"""A transformers model with no weights, whose modules can hand their work to our layers."""
 
 import copy
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
+
+from hotshoe.plugin import ModelLoadError
 
 OURS = "hotshoe"
 """The name of our attention function, and of the child that does a transformers module's work for it."""
+PROBE = f"{OURS}_probe"
+"""The name of the attention function in the trial run."""
+
+
+def model_class(config: Any) -> Any:
+    """Return the class that generates text from a config: a decoder with its head, or a wrapper around one."""
+    mappings: list[Any] = [MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
+    if config.get_text_config() is not config:
+        mappings.reverse()
+    for mapping in mappings:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    own_code = ", and a checkpoint's own model code is never run" if hasattr(config, "auto_map") else ""
+    raise ModelLoadError(f"transformers has no such decoder{own_code}")
 
 
 class Skeleton:
-    """A transformers model built on the meta device, whose modules can hand their work to our layers."""
+    """A transformers model on the meta device. Paths are those in `whole`, which are its tensors' names in memory."""
 
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, attention: str = OURS) -> None:
-        self._device = device
-        self._dtype = dtype
+        self.device = device
+        self.dtype = dtype
+        kind = model_class(config)
         with torch.device("meta"):
-            self.whole: Any = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32, trust_remote_code=False
-            ).eval()
-        self.body: nn.Module = self.whole.base_model
-        self.words: nn.Embedding = self.whole.get_input_embeddings()
-        self.output_projection: nn.Module = self.whole.get_output_embeddings()
-        modules = list(self.whole.modules())
-        self.embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
-        self.linears = [module for module in modules if isinstance(module, nn.Linear)]
+            self.whole: Any = kind._from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager")
+        self.whole.eval()
+        self.words: nn.Module = self.whole.get_input_embeddings()
+        self.output_projection: Any = self.whole.get_output_embeddings()
+        self.ties_words: bool = self.output_projection.weight is self.words.weight
+        self.renames: dict[str, str | tuple[str, ...]] = {OURS: ""}
+        """How the names of our layers' attributes are spelt in paths, as in `CheckpointNames`."""
+
+        models = [(path, each) for path, each in self.whole.named_modules() if isinstance(each, PreTrainedModel)]
+        with_head = [(path, each) for path, each in models if _holds(each, self.output_projection)]
+        self.head_path, self.head = with_head[-1]
+        """The innermost model that gives logits."""
+        self.body_path, self.body = next(
+            (path, each)
+            for path, each in models
+            if _holds(each, self.words) and not _holds(each, self.output_projection) and not _is_wrapper(each)
+        )
+        """The text decoder, which gives hidden states."""
+        self.config: Any = self.body.config
+        self.config._attn_implementation = attention
+        self._base_name = next(name for name, each in self.head.named_children() if _holds(each, self.body))
+        self.base: nn.Module = getattr(self.head, self._base_name)
+        """What the head calls: the body, or a wrapper that holds the towers too."""
+
         self._compute_constants()
-        for module in modules:
+        for _, module in self.text_modules():
             # A rotary module would otherwise change its frequencies with the longest sequence of each step.
             kinds = getattr(module, "rope_type", None)
             if kinds:
                 module.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
 
-    def _compute_constants(self) -> None:
-        """Fill the buffers that no checkpoint holds, such as rotary frequencies."""
-        stored = self.whole.state_dict().keys()
-        constants = [name.rpartition(".") for name, _ in self.whole.named_buffers() if name not in stored]
-        places = [(self.whole.get_submodule(path), name) for path, _, name in constants]
-        for owner, name in places:
-            buffer = owner.get_buffer(name)
-            unset = torch.nan if buffer.is_floating_point() else 0
-            setattr(owner, name, torch.full_like(buffer, unset, device="cpu"))
-        self.whole.initialize_weights()
-        for owner, name in places:
-            setattr(owner, name, owner.get_buffer(name).to(self._device))
+    def text_modules(self) -> Iterator[tuple[str, Any]]:
+        """Yield the modules that text passes through, with their paths, parents first."""
+        yield from self.body.named_modules(prefix=self.body_path)
+        for path, part in self.head_parts().items():
+            yield from part.named_modules(prefix=path)
 
-    def delegate(self, module: nn.Module, layer: nn.Module, *, keep_bias: bool = False) -> None:
-        """Have `layer` do a linear or embedding module's product. What a subclass does around it stays."""
-        delegator = _DelegatingLinear if isinstance(module, nn.Linear) else _DelegatingEmbedding
-        kind: type = type(module)
-        module.__class__ = _beneath(kind, delegator)
-        module.add_module(OURS, layer)
-        del module.weight
-        # Models ask a weight for its type and device. One that asks for its values fails the probe.
-        module.weight = torch.empty(0, dtype=self._dtype, device=self._device)
-        if isinstance(module, nn.Linear) and not keep_bias:
-            module.register_parameter("bias", None)
+    def head_parts(self) -> dict[str, nn.Module]:
+        """Return the modules between hidden states and logits, by path."""
+        prefix = f"{self.head_path}." if self.head_path else ""
+        children = {prefix + name: each for name, each in self.head.named_children() if name != self._base_name}
+        if _is_wrapper(self.head):
+            return {path: each for path, each in children.items() if _holds(each, self.output_projection)}
+        return children
 
-    def other_weights(self) -> dict[nn.Module, dict[str, tuple[int, ...]]]:
-        """Return the shapes of the checkpoint's tensors that nothing has been delegated for, by module and name."""
-        found: dict[nn.Module, dict[str, tuple[int, ...]]] = {}
-        for key, tensor in self.whole.state_dict().items():
-            path, _, name = key.rpartition(".")
-            found.setdefault(self.whole.get_submodule(path), {})[name] = tuple(tensor.shape)
-        return found
+    def replace(self, path: str, module: nn.Module) -> None:
+        """Put one of our modules in the place of transformers'. Its weights are named from that path on."""
+        self.whole.set_submodule(path, module)
+
+    def placeholder(self) -> Tensor:
+        """Return what takes the place of a weight. Models ask it for its type; one that asks for values fails."""
+        return torch.empty(0, dtype=self.dtype, device=self.device)
 
     def detach_head(self, output_type: type) -> Any:
-        """Return the model without its body, so that it maps hidden states, as `inputs_embeds`, to logits."""
-        setattr(self.whole, self.whole.base_model_prefix, _NoBody(output_type))
-        return self.whole
+        """Return the model without its base, so that it maps hidden states, as `inputs_embeds`, to logits."""
+        kept = self.head_parts().values()
+        for name in [name for name, each in self.head.named_children() if each not in kept]:
+            delattr(self.head, name)
+        setattr(self.head, self._base_name, _NoBase(output_type))
+        return self.head
 
     @staticmethod
     def run(model: nn.Module, token_ids: Tensor, positions: Tensor) -> Any:
         """Pass all the tokens as one row. Only attention knows where one sequence ends and the next begins."""
         return model(input_ids=token_ids[None], position_ids=positions.long()[None], use_cache=False, return_dict=True)
 
-
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    return getattr(module, OURS)(query, key, value).view(1, *query.shape), None
-
-
-AttentionInterface.register(OURS, _attention)
-
-
-class _DelegatingLinear(nn.Linear):
-    """A linear module whose product is done by one of our layers."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = getattr(self, OURS)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
-        return result if self.bias is None else result + self.bias
-
-
-class _DelegatingEmbedding(nn.Embedding):
-    """An embedding whose lookup is done by one of our layers."""
-
-    def forward(self, ids: Tensor) -> Tensor:
-        result: Tensor = getattr(self, OURS)(ids.flatten().int()).view(*ids.shape, -1)
-        return result
+    def _compute_constants(self) -> None:
+        """Fill the buffers that no checkpoint holds, such as rotary frequencies."""
+        stored = self.body.state_dict().keys()
+        constants = [name.rpartition(".") for name, _ in self.body.named_buffers() if name not in stored]
+        places = [(self.body.get_submodule(path), name) for path, _, name in constants]
+        for owner, name in places:
+            buffer = owner.get_buffer(name)
+            unset = torch.nan if buffer.is_floating_point() else 0
+            setattr(owner, name, torch.full_like(buffer, unset, device="cpu"))
+        self.body.initialize_weights()
+        for owner, name in places:
+            if owner.get_buffer(name).isnan().any():
+                raise ModelLoadError(f"transformers does not say what {type(owner).__name__}.{name} holds")
+            setattr(owner, name, owner.get_buffer(name).to(self.device))
 
 
-@cache
-def _beneath(kind: type, delegator: type) -> type:
-    """Return `kind`, with its `super().forward` leading to the delegator's."""
-    return delegator if issubclass(delegator, kind) else type(kind.__name__, (kind, delegator), {})
+def _holds(parent: nn.Module, module: nn.Module) -> bool:
+    return any(each is module for each in parent.modules())
 
 
-class _NoBody(nn.Module):
-    """Stands in for a model's body, and passes hidden states straight on to its head."""
+def _is_wrapper(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+class _NoBase(nn.Module):
+    """Stands in for a model's base, and passes hidden states straight on to its head."""
 
     def __init__(self, output_type: type) -> None:
         super().__init__()
