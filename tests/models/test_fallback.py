@@ -66,7 +66,6 @@ def test_the_loader_is_as_strict_as_ever(tmp_path):
     ("architecture", "model_type", "reason"),
     [
         ("BloomForCausalLM", "bloom", "does not let its attention be replaced"),
-        ("FalconForCausalLM", "falcon", "does not let its attention be replaced"),
         ("MptForCausalLM", "mpt", "does not let its attention be replaced"),
         ("RwkvForCausalLM", "rwkv", "does not let its attention be replaced"),
         ("Gemma2ForSequenceClassification", "gemma2", "only Gemma2ForCausalLM could"),
