@@ -12,12 +12,14 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from hotshoe._types.errors import ModelLoadError
+from hotshoe.checkpoint.experts import load_stacked, unstack_experts
 from hotshoe.checkpoint.formats._base import BuiltInFormat, StoredModule
 from hotshoe.checkpoint.formats._undeclared import recognise
 from hotshoe.checkpoint.parts import (
@@ -30,9 +32,9 @@ from hotshoe.checkpoint.parts import (
     same_share,
     size_on_device,
 )
-from hotshoe.checkpoint.quantised import kind_of, to_matrix
+from hotshoe.checkpoint.quantised import Weight, kind_of, to_matrix
 from hotshoe.checkpoint.tensors import StoredTensor
-from hotshoe.layers import CheckpointNames, Embedding, OutputHead, WeightedLayer, WeightSpec
+from hotshoe.layers import CheckpointNames, Embedding, OutputHead, RoutedExperts, WeightedLayer, WeightSpec
 from hotshoe.plugin import Matrix, WeightFormat, WeightKind
 
 if TYPE_CHECKING:
@@ -105,13 +107,14 @@ class WeightLoader:
         self._quantizer = quantizer
         self._prefix = f"{names.base}." if any(name.startswith(f"{names.base}.") for name in tensors) else ""
         self._unclaimed = self._by_plain_name(tensors.values())
-        self._sorted_names = sorted(self._unclaimed)
         self._missing: list[str] = []
         self._quantised_modules: list[str] = []
         self._embeddings: dict[tuple[int, ...], StoredTensor] = {}
         self._layers: dict[WeightedLayer, list[tuple[WeightSpec, list[Part]]]] = {}
         roots_in_use = set()
         weights = list(wanted_tensors(root, names))
+        unstack_experts(self._unclaimed, weights, origin)
+        self._sorted_names = sorted(self._unclaimed)
         self._tied_heads = {each.shape: each.name for layer, spec, (each, *_) in weights if _is_tied_head(layer, spec)}
         for layer, spec, wanted in weights:
             roots_in_use.add(wanted[0].name.partition(".")[0])
@@ -123,7 +126,8 @@ class WeightLoader:
         biases = [self._take(f"{module}bias", required=False) for module in self._quantised_modules]
         self._spare_biases = [bias for bias in biases if bias]
 
-        unexpected = [each.name for name, each in self._unclaimed.items() if not self._is_harmless(name, roots_in_use)]
+        strays = [each.name for name, each in self._unclaimed.items() if not self._is_harmless(name, roots_in_use)]
+        unexpected = list(dict.fromkeys(strays))  # the slices of a stack share its name
         faults = [_listing(self._missing, "lacks"), _listing(unexpected, "has no place in the model for")]
         if any(faults):
             raise ModelLoadError(f"{origin} {', and '.join(filter(None, faults))}")
@@ -141,20 +145,25 @@ class WeightLoader:
         if biases:
             raise ModelLoadError(f"{self._origin} {_listing(biases, 'has no place in the model for')}")
         for layer, weights in self._layers.items():
-            layer.load({spec.name: self._to_device(layer, spec, parts) for spec, parts in weights})
+            readers = {spec.name: partial(self._read, parts) for spec, parts in weights}
+            if not (isinstance(layer, RoutedExperts) and load_stacked(layer, readers)):
+                layer.load({spec.name: self._to_device(layer, spec, self._read(parts)) for spec, parts in weights})
             advance(sum(size_on_device(parts) for _, parts in weights))
         for module in self._root.modules():
             if isinstance(module, WeightedLayer):
                 module.after_loading()
 
-    def _to_device(self, layer: WeightedLayer, spec: WeightSpec, parts: Sequence[Part]) -> Tensor | Matrix:
+    def _read(self, parts: Sequence[Part]) -> list[Weight]:
         weights = [part.read() for part in parts]
+        if not self._quantizer:  # which makes only the kinds that the device takes
+            self._require_kinds({kind_of(weight) for weight in weights})
+        return weights
+
+    def _to_device(self, layer: WeightedLayer, spec: WeightSpec, weights: Sequence[Weight]) -> Tensor | Matrix:
         if not spec.is_matrix:
             tensors = [each for each in weights if isinstance(each, Tensor)]
             tensor = torch.cat(tensors) if tensors[0].ndim else tensors[0].clone()
             return tensor.to(layer.context.device)
-        if not self._quantizer:  # which makes only the kinds that the device takes
-            self._require_kinds({kind_of(weight) for weight in weights})
         return to_matrix(weights, layer.context, inputs_are_cut=spec.cut is not None and spec.cut.axis == 1)
 
     def _require_kinds(self, kinds: Collection[WeightKind]) -> None:

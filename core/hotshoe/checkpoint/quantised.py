@@ -95,7 +95,7 @@ def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut:
 
     Parts that share a layout become one product. Others run side by side; none is ever requantised.
     """
-    weight = parts[0] if len(parts) == 1 else _join(parts)
+    weight = parts[0] if len(parts) == 1 else join(parts)
     if weight is None:
         return _SideBySide([to_matrix([part], context, inputs_are_cut=inputs_are_cut) for part in parts])
     if isinstance(weight, Tensor):
@@ -140,7 +140,7 @@ class _ScatteredInputs(Matrix):
         raise TypeError("an embedding is not cut along its features")
 
 
-def _join(parts: Sequence[Weight]) -> Weight | None:
+def join(parts: Sequence[Weight]) -> Weight | None:
     dense = [part for part in parts if isinstance(part, Tensor)]
     if dense:
         return torch.cat(dense) if len(dense) == len(parts) else None

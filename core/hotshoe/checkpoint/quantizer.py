@@ -9,7 +9,7 @@ from torch import Tensor
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError
 from hotshoe.checkpoint.config import ModelConfig
-from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, WeightedLayer
+from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, RoutedExperts, WeightedLayer
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightKind
 
 _KINDS: dict[str, WeightKind] = {"int8": "int8", "int4": "4bit"}
@@ -63,7 +63,7 @@ class Quantizer:
     def size(self, layer: WeightedLayer, shape: tuple[int, ...]) -> int | None:
         """Return the bytes that the matrix will take, or None if it is to stay as it is."""
         outputs, inputs = shape
-        if type(layer) not in (Linear, QKVLinear, Embedding, OutputHead) or inputs % _GROUP:
+        if type(layer) not in (Linear, QKVLinear, RoutedExperts, Embedding, OutputHead) or inputs % _GROUP:
             return None
         weights = outputs * inputs
         weights_per_byte = 1 if self._kind_for(layer) == "int8" else 2
@@ -100,7 +100,7 @@ class Quantizer:
 
     def _kind_for(self, layer: WeightedLayer) -> WeightKind:
         # An error in the output head goes straight into the logits.
-        return self._kind if isinstance(layer, Linear) else self._vocabulary_kind
+        return self._kind if isinstance(layer, Linear | RoutedExperts) else self._vocabulary_kind
 
 
 def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilities) -> Quantizer | None:

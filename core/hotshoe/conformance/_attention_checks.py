@@ -1,8 +1,9 @@
 """Attention and the cache. The cache's layout is the platform's own, so it is judged by what attention reads back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,6 +59,17 @@ def sink_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[]
         for name in ("grouped-query", "window", "soft-cap"):
             check = _ragged if task == "generate" else _cacheless
             yield f"{name}/{dtype}", partial(check, subject, dtype, _CAUSAL_SPECS[name], sinks=True)
+
+
+def spec_checks(
+    changes: Sequence[Mapping[str, Any]], subject: Subject, task: Task
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the checks of attention whose spec has each of these sets of fields."""
+    for dtype in subject.capabilities.dtypes:
+        for fields in changes:
+            name = ",".join(f"{field}={value}" for field, value in fields.items())
+            check = _ragged if task == "generate" else _cacheless
+            yield f"{name}/{dtype}", partial(check, subject, dtype, replace(_GROUPED, **fields))
 
 
 def _allocated(subject: Subject, blocks: int, host_blocks: int = 0) -> Rig:

@@ -74,7 +74,7 @@ class Rig:
             return Stream(qkv.fill_(torch.nan), None, list(blocks))
         reference = self._subject.reference.attention(self._precision)
         metadata = reference.prepare(blank_pooling_step([length]))
-        split = (layer.float().split_with_sizes(self._heads, dim=1) for layer in qkv)
+        split = (self._separate(layer.float()) for layer in qkv)
         expected = torch.stack(
             [self._attend(reference, query, key, value, None, metadata) for query, key, value in split]
         )
@@ -127,7 +127,11 @@ class Rig:
 
     def _packed(self, members: Sequence[Span], layer: int) -> tuple[Tensor, ...]:
         fused = torch.cat([span.stream.qkv[layer, span.start : span.end] for span in members])
-        return fused.to(self._subject.platform.device).split_with_sizes(self._heads, dim=1)
+        return self._separate(fused.to(self._subject.platform.device))
+
+    def _separate(self, fused: Tensor) -> tuple[Tensor, ...]:
+        query, key, value = fused.split_with_sizes(self._heads, dim=1)
+        return query, key, (key if self._spec.latent else value)[..., : self._spec.output_size]
 
     def _verify(self, what: str, members: Sequence[Span], layer: int, mixed: Tensor) -> None:
         parts = mixed.cpu().split_with_sizes([span.end - span.start for span in members])

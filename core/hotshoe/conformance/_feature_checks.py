@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hotshoe.conformance import _feature_model
-from hotshoe.conformance._attention_checks import sink_checks
+from hotshoe.conformance._attention_checks import sink_checks, spec_checks
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._engine_checks import Scenarios
 from hotshoe.conformance._subject import Check, Subject
@@ -19,6 +19,12 @@ PartChecks = Callable[[Subject, Task], Iterator[tuple[str, Callable[[], None]]]]
 # For each feature, a model that needs it, and the checks of the parts that provide it.
 FEATURES: dict[Feature, tuple[type[Model], PartChecks]] = {
     "attention_sinks": (_feature_model.WithSinks, sink_checks),
+    "chunked_attention": (_feature_model.WithChunks, partial(spec_checks, [{"chunk": 7}, {"chunk": 32}])),
+    "narrow_values": (_feature_model.WithNarrowValues, partial(spec_checks, [{"value_size": 40}])),
+    "latent_attention": (
+        _feature_model.WithLatentRows,
+        partial(spec_checks, [{"latent": True, "kv_heads": 1, "head_size": 72, "value_size": 48}]),
+    ),
 }
 _TASKS: tuple[Task, ...] = ("generate", "embed")
 

@@ -1,5 +1,6 @@
 """Narrow models that each use one mechanism, so that the suite can check it before any real model file does."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,25 +29,30 @@ CONFIG = {"model_type": "llama", "hidden_size": _HIDDEN_SIZE, "max_position_embe
 
 
 class _Block(nn.Module):
-    def __init__(self, context: ModelContext, *, sinks: bool) -> None:
+    def __init__(self, context: ModelContext, spec: AttentionSpec, *, sinks: bool) -> None:
         super().__init__()
-        self.qkv = QKVLinear(context, _HIDDEN_SIZE, _SPEC, bias=False)
-        self.attention = Attention(context, _SPEC, sinks=sinks)
-        self.output = Linear(context, _HIDDEN_SIZE, _HIDDEN_SIZE, bias=False, split="inputs")
+        self.qkv = QKVLinear(context, _HIDDEN_SIZE, spec, bias=False)
+        self.attention = Attention(context, spec, sinks=sinks)
+        self.output = Linear(context, spec.heads * spec.output_size, _HIDDEN_SIZE, bias=False, split="inputs")
         self.norm = RMSNorm(context, _HIDDEN_SIZE, 1e-6)
 
     def forward(self, hidden: Tensor, inputs: AttentionInputs) -> Tensor:
-        mixed = self.output(self.attention(*self.qkv(hidden), inputs))
+        spec = self.attention.spec
+        query, key, value = self.qkv(hidden)
+        value = (key if spec.latent else value)[..., : spec.output_size]
+        mixed = self.output(self.attention(query, key, value, inputs))
         return self.norm.after_adding(mixed, hidden)[0]
 
 
 class _Decoder(Model):
     names = CheckpointNames()
+    spec = _SPEC
+    sinks = False
 
-    def __init__(self, config: Any, context: ModelContext, *, sinks: bool) -> None:
+    def __init__(self, config: Any, context: ModelContext) -> None:
         super().__init__(config, context)
         self.words = Embedding(context, self.vocab_size, _HIDDEN_SIZE)
-        self.blocks = nn.ModuleList([_Block(context, sinks=sinks)])
+        self.blocks = nn.ModuleList([_Block(context, self.spec, sinks=self.sinks)])
         self.head = OutputHead(context, self.words, tied=False)
 
     def embed(self, batch: Batch) -> Tensor:
@@ -65,15 +71,32 @@ class _Decoder(Model):
 class WithSinks(_Decoder):
     """A decoder whose attention has sinks."""
 
-    def __init__(self, config: Any, context: ModelContext) -> None:
-        super().__init__(config, context, sinks=True)
+    sinks = True
+
+
+class WithChunks(_Decoder):
+    """A decoder whose tokens attend within chunks."""
+
+    spec = replace(_SPEC, chunk=6)
+
+
+class WithNarrowValues(_Decoder):
+    """A decoder whose values are narrower than its keys."""
+
+    spec = replace(_SPEC, value_size=8)
+
+
+class WithLatentRows(_Decoder):
+    """A decoder that caches one row for each token."""
+
+    spec = replace(_SPEC, kv_heads=1, value_size=12, latent=True)
 
 
 class WithSideBuffer(_Decoder):
     """A decoder that adds an embedding to each token, which the host chooses by the token's position."""
 
     def __init__(self, config: Any, context: ModelContext) -> None:
-        super().__init__(config, context, sinks=False)
+        super().__init__(config, context)
         self._ops = context.ops
         self.marks = Embedding(context, _MARKS, _HIDDEN_SIZE)
         self.mark_ids = SideBuffer(context, _mark_ids)

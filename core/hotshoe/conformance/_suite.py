@@ -91,13 +91,15 @@ def open_subject(device: str | None, options: Mapping[str, Any] | None) -> Subje
 def _list_checks(subject: Subject) -> list[Check]:
     from hotshoe.conformance._attention_checks import attention_checks
     from hotshoe.conformance._engine_checks import engine_checks
+    from hotshoe.conformance._expert_checks import expert_checks
     from hotshoe.conformance._feature_checks import feature_checks
     from hotshoe.conformance._op_checks import op_checks
     from hotshoe.conformance._platform_checks import platform_checks
 
     checks = list(platform_checks(subject))
     if subject.capabilities.dtypes and subject.capabilities.block_sizes:
-        checks += [*op_checks(subject), *attention_checks(subject), *engine_checks(subject), *feature_checks(subject)]
+        checks += [*op_checks(subject), *expert_checks(subject), *attention_checks(subject)]
+        checks += [*engine_checks(subject), *feature_checks(subject)]
     return checks
 
 

@@ -34,6 +34,7 @@ from hotshoe.engine.startup.model_files import ModelFiles
 from hotshoe.plugin import (
     AttentionBackend,
     AttentionSpec,
+    ExpertsSpec,
     ExpertWeights,
     GenerationSetup,
     GenerationStep,
@@ -42,6 +43,8 @@ from hotshoe.plugin import (
     Platform,
     PoolingSetup,
     Precision,
+    RoutingSpec,
+    StackedExperts,
     Step,
     StepSize,
 )
@@ -189,6 +192,9 @@ class _WatchedOps:
     """A device's ops, each compared with the reference's as it is called."""
 
     def __init__(self, watcher: _Watcher, ours: Ops, theirs: Ops) -> None:
+        self._watcher = watcher
+        self._ours = ours
+        self._theirs = theirs
         for op in Ops.__abstractmethods__:
             own = getattr(ours, op)
             reference = getattr(theirs, op)
@@ -201,6 +207,37 @@ class _WatchedOps:
             else:
                 setattr(self, op, partial(watcher.call, op, own, reference, watcher.tolerance))
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ours, name)
+
+    def route(self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        def outcome(logits: Tensor, experts: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+            """Return what stays the same in any order, and whichever of two tied experts was chosen."""
+            return on_host(logits).gather(1, experts.cpu().long()).sort().values, on_host(shares).sort().values
+
+        def expected(logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+            return outcome(logits, *self._theirs.route(logits, spec, bias))
+
+        routing = self._ours.route(logits, spec, bias)
+        if self._watcher.enabled:
+            self._watcher.call(
+                "route", lambda *_: outcome(logits, *routing), expected, self._watcher.tolerance, logits, bias
+            )
+        return routing
+
+    def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[..., Tensor] | None:
+        own = self._ours.routed_experts(spec, weights)
+        reference = self._theirs.routed_experts(spec, weights)
+        if own is None or reference is None:
+            return own
+        tolerance = 2 * _product_tolerance(self._watcher, weights.up)  # one product follows another
+        return partial(self._watcher.call, "routed_experts", own, reference, tolerance)
+
+
+def _product_tolerance(watcher: _Watcher, weight: Any) -> float:
+    tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
+    return tolerance + INTEGER_TOLERANCE if getattr(weight, "integer_products", False) else tolerance
+
 
 class _WatchedMatrix(Matrix):
     """A device's matrix, whose products are compared with the reference's."""
@@ -209,9 +246,7 @@ class _WatchedMatrix(Matrix):
         self._watcher = watcher
         self.theirs = theirs(weight)
         self.ours = ours(weight)
-        self.tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
-        if getattr(weight, "integer_products", False):
-            self.tolerance += INTEGER_TOLERANCE
+        self.tolerance = _product_tolerance(watcher, weight)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return cast(Tensor, self._watcher.call("linear", self.ours.linear, self.theirs.linear, self.tolerance, x, bias))

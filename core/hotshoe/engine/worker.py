@@ -27,7 +27,7 @@ from hotshoe.engine.feeders import Feeder, SideBufferFeeder
 from hotshoe.engine.image_feeder import ImageFeeder
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.scheduling.sequence import Swap
-from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks, SideBuffer
+from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks, RoutedExperts, SideBuffer
 from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
@@ -99,6 +99,7 @@ class Worker:
         of_encoder = set(encoder.modules() if encoder else ())
         layers = [each for each in model.modules() if each not in of_encoder]
         self._attention_specs = tuple(each.spec for each in layers if isinstance(each, Attention))
+        self._experts_specs = {each.spec for each in layers if isinstance(each, RoutedExperts)}
         widest = max((_width_on_rank(each) for each in layers if isinstance(each, Linear)), default=0)
         self._bytes_per_token = (2 * widest + _HIDDEN_STATES_ALIVE * model.hidden_size) * precision.activations.itemsize
 
@@ -282,15 +283,16 @@ class Worker:
 
     def _activation_bytes(self, size: StepSize) -> int:
         attention = (self._context.attention.workspace_bytes(spec, size) for spec in set(self._attention_specs))
+        experts = (self._context.ops.experts_workspace_bytes(spec, size.tokens) for spec in self._experts_specs)
+        layers = max(attention, default=0) + max(experts, default=0)
         sampling = self._sampler.workspace_bytes(size) if self._sampler else 0
         feeders = sum(feeder.workspace_bytes(size) for feeder in self._feeders)
-        return size.tokens * self._bytes_per_token + max(attention, default=0) + sampling + feeders
+        return size.tokens * self._bytes_per_token + layers + sampling + feeders
 
     def _portable_parts(self) -> list[str]:
         ops = type(self._context.ops)
-        parts = [
-            name for name in sorted(Ops.__abstractmethods__) if getattr(ops, name, None) is getattr(PortableOps, name)
-        ]
+        names = sorted({*Ops.__abstractmethods__, "route", "routed_experts"})
+        parts = [name for name in names if getattr(ops, name, None) is getattr(PortableOps, name)]
         if type(self._context.attention) is PortableAttention:
             parts.append("attention")
         return parts

@@ -1,7 +1,7 @@
 """What models are made of. Layers call the platform's ops, and allocate nothing until the loader fills them."""
 
 from hotshoe.layers._attention import Attention
-from hotshoe.layers._experts import Experts
+from hotshoe.layers._experts import ExpertNames, Experts, RoutedExperts, Router
 from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
 from hotshoe.layers._mlp import MLP, Activation, GatedMLP
@@ -19,6 +19,7 @@ __all__ = [
     "CheckpointNames",
     "Cut",
     "Embedding",
+    "ExpertNames",
     "Experts",
     "GatedMLP",
     "ImageEncoder",
@@ -34,6 +35,8 @@ __all__ = [
     "RMSNorm",
     "Ranks",
     "Rotary",
+    "RoutedExperts",
+    "Router",
     "SideBuffer",
     "WeightSpec",
     "WeightedLayer",

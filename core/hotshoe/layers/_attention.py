@@ -4,7 +4,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from hotshoe.layers._model import Cut, ModelContext, WeightedLayer, WeightSpec
-from hotshoe.plugin import AttentionInputs, AttentionSpec, ModelLoadError
+from hotshoe.plugin import AttentionInputs, AttentionSpec, Feature, ModelLoadError
 
 
 class Attention(WeightedLayer):
@@ -21,14 +21,22 @@ class Attention(WeightedLayer):
             raise ModelLoadError(f"{spec.heads} attention heads cannot share {spec.kv_heads} key-value heads evenly")
         if context.task == "generate" and not spec.causal:
             raise ModelLoadError("this model's attention is bidirectional, so it cannot generate; use runner='pooling'")
+        if spec.output_size > spec.head_size:
+            raise ModelLoadError(f"values of size {spec.value_size} cannot be wider than keys of {spec.head_size}")
         ranks = context.ranks
         heads = ranks.share(spec.heads, "attention heads")
         self.spec = replace(spec, heads=len(heads), kv_heads=len(ranks.heads(spec.kv_heads)))
         """With only this rank's heads. The projection that follows needs `split="inputs"`."""
         self._backend = context.attention
         self._sinks_spec: WeightSpec | None = None
+        uses: dict[Feature, bool] = {
+            "attention_sinks": sinks,
+            "chunked_attention": spec.chunk is not None,
+            "narrow_values": spec.output_size < spec.head_size and not spec.latent,
+            "latent_attention": spec.latent,
+        }
+        self.needed_features = tuple(feature for feature, used in uses.items() if used)
         if sinks:
-            self.needed_features = ("attention_sinks",)
             cut = Cut(0, (heads,)) if ranks.count > 1 else None
             self._sinks_spec = WeightSpec("sinks", ((spec.heads,),), cut=cut)
 
@@ -36,7 +44,7 @@ class Attention(WeightedLayer):
         return () if self._sinks_spec is None else (self._sinks_spec,)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
-        """Map [tokens, heads, size] inputs to [tokens, heads * size]."""
+        """Map [tokens, heads, size] inputs to [tokens, heads * the size of a value]."""
         if self._sinks_spec is not None:
             mixed = self._backend.with_sinks(query, key, value, inputs.cache, inputs.metadata, self.spec, self.sinks)
         elif inputs.cache is None:

@@ -3,6 +3,7 @@
 from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
+from hotshoe.plugin._experts import ExpertsSpec, RoutingSpec, StackedExperts
 from hotshoe.plugin._features import Feature
 from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl
 from hotshoe.plugin._ops import ActivationKind, ExpertWeights, Matrix, Ops
@@ -54,6 +55,7 @@ __all__ = [
     "DeviceMemory",
     "EightBitWeight",
     "ExpertWeights",
+    "ExpertsSpec",
     "Feature",
     "FourBitWeight",
     "GenerationResult",
@@ -74,9 +76,11 @@ __all__ = [
     "PoolingStep",
     "Precision",
     "PromptScoring",
+    "RoutingSpec",
     "RunnerSetup",
     "Sampling",
     "SchedulingLimits",
+    "StackedExperts",
     "Step",
     "StepHandle",
     "StepImage",

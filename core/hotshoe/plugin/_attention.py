@@ -30,6 +30,17 @@ class AttentionSpec:
     """A token sees only those fewer than this many positions away."""
     soft_cap: float | None = None
     """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
+    chunk: int | None = None
+    """A token sees only those with the same `position // chunk`. Needs the feature "chunked_attention"."""
+    value_size: int | None = None
+    """The size of values and of results, if it is less than `head_size`. Needs the feature "narrow_values"."""
+    latent: bool = False
+    """Whether each value is the start of its key, so that the cache holds keys alone. Needs "latent_attention"."""
+
+    @property
+    def output_size(self) -> int:
+        """The size of one head's value and result."""
+        return self.value_size or self.head_size
 
 
 class AttentionBackend(_Part, ABC, Generic[MetadataT]):

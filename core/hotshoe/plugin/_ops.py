@@ -7,9 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from hotshoe.plugin._experts import route
+
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hotshoe.plugin._experts import ExpertsSpec, Mixture, RoutingSpec, StackedExperts
     from hotshoe.plugin._weights import EightBitWeight, FourBitWeight
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
@@ -64,7 +67,39 @@ class Ops(ABC):
         """Return the mixture, as a function of activations and the router's logits, [tokens, experts].
 
         It sums the outputs of the experts with the highest logits, each times its share: the softmax of all the logits.
+        `routed_experts` serves more models. This one is used where a class overrides it and not that, and for experts
+        that cannot be stacked.
         """
+
+    def route(self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their float32 shares, both [tokens, chosen], in any order.
+
+        `bias`, [experts], is added to the scores to choose by, but not to the shares. A row that holds NaN gets NaN
+        shares or is routed by its other logits, and its experts are in range.
+        """
+        return route(logits, spec, bias)
+
+    def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Mixture | None:
+        """Take over a layer's experts from the host, keeping them compressed, and return `mix(x, experts, shares)`.
+
+        It sums the outputs of each token's experts, times their shares. Its arguments are as `route` returns them.
+        With None, which `PortableOps` never returns, each expert gets matrices of its own and runs on every token.
+        """
+        return None
+
+    def experts_workspace_bytes(self, spec: ExpertsSpec, tokens: int) -> int:
+        """Bound the temporary memory of one call of a mixture, for the memory plan."""
+        return 4 * tokens * (4 * spec.size + 3 * spec.up_size)
+
+    @property
+    def _prefers_separate_experts(self) -> bool:
+        """Whether `experts` was overridden after `routed_experts`, and so is the one that the device has tuned."""
+        for each in type(self).__mro__:
+            if "routed_experts" in vars(each):
+                return False
+            if "experts" in vars(each):
+                return True
+        return False
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -34,7 +34,12 @@ class _Metadata(NamedTuple):
 class PortableAttention(AttentionBackend[_Metadata]):
     """Attention in plain torch, over the layout of `PortableCache`."""
 
-    supported_features: tuple[Feature, ...] = ("attention_sinks",)
+    supported_features: tuple[Feature, ...] = (
+        "attention_sinks",
+        "chunked_attention",
+        "narrow_values",
+        "latent_attention",
+    )
 
     def __init__(self, transfer: Transfer) -> None:
         self.transfer = transfer
@@ -102,27 +107,44 @@ def _paged(
     assert metadata.block_tables is not None
     block_size = cache.shape[1]
     storage = cache.flatten(0, 1)
-    entries = torch.stack((key, value), dim=1)
+    entries = _cache_entries(key, value, spec)
     if entries.dtype != cache.dtype:
         largest = torch.finfo(cache.dtype).max
         entries = entries.clamp(-largest, largest).to(cache.dtype)
     storage.index_copy_(0, metadata.slots, entries)
 
-    result = query.new_empty(query.shape)
+    result = query.new_empty((*query.shape[:2], spec.output_size))
     for tile in metadata.tiles:
         context_lens = metadata.context_lens[tile.sequences, None]
         # Padding rereads the sequence's last token: a mask would not cancel a leftover NaN.
         keys = torch.minimum(tile.keys, context_lens - 1)
         blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
         entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
-        _attend(result, query, entries[:, :, 0], entries[:, :, 1], tile, context_lens, spec, sinks)
+        _attend(result, query, *_keys_and_values(entries, spec), tile, context_lens, spec, sinks)
     return result
+
+
+def _cache_entries(key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """Lay tokens out as `PortableCache.block_shape` says."""
+    if spec.latent:
+        return key
+    if spec.output_size < spec.head_size:
+        return torch.cat((key, value), dim=-1)
+    return torch.stack((key, value), dim=1)
+
+
+def _keys_and_values(entries: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    if spec.latent:
+        return entries, entries[..., : spec.output_size]
+    if spec.output_size < spec.head_size:
+        return entries[..., : spec.head_size], entries[..., spec.head_size :]
+    return entries[:, :, 0], entries[:, :, 1]
 
 
 def _cacheless(
     query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec, sinks: Tensor | None
 ) -> Tensor:
-    result = query.new_empty(query.shape)
+    result = query.new_empty((*query.shape[:2], spec.output_size))
     for tile in metadata.tiles:
         context_lens = metadata.context_lens[tile.sequences, None]
         rows = metadata.first_rows[tile.sequences, None] + torch.minimum(tile.keys, context_lens - 1)
@@ -165,9 +187,11 @@ def _attend(
 
 
 def visible_keys(query_positions: Tensor, key_positions: Tensor, spec: AttentionSpec) -> Tensor:
-    """Say which keys each query may see by causality and window alone: [..., queries, keys]."""
+    """Say which keys each query may see by causality, window and chunk alone: [..., queries, keys]."""
     distance = query_positions[..., :, None] - key_positions[..., None, :]
     visible = distance >= 0 if spec.causal else torch.ones_like(distance, dtype=torch.bool)
+    if spec.chunk is not None:
+        visible = visible & (query_positions[..., :, None] // spec.chunk == key_positions[..., None, :] // spec.chunk)
     return visible if spec.window is None else visible & (distance.abs() < spec.window)
 
 

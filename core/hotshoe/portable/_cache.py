@@ -3,11 +3,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec
+from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec, Feature
 
 
 class PortableCache(CacheEngine):
     """A KV cache of one tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
+
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention")
 
     def __init__(self, spec: CacheSpec) -> None:
         super().__init__(spec)
@@ -16,6 +18,10 @@ class PortableCache(CacheEngine):
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         """Return the shape of one block of one layer: here each token's key, then its value."""
+        if layer.latent:
+            return (self.spec.block_size, layer.kv_heads, layer.head_size)
+        if layer.output_size < layer.head_size:
+            return (self.spec.block_size, layer.kv_heads, layer.head_size + layer.output_size)
         return (self.spec.block_size, 2, layer.kv_heads, layer.head_size)
 
     def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:

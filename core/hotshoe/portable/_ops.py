@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Ops, Precision
+from hotshoe.plugin import (
+    ActivationKind,
+    EightBitWeight,
+    ExpertsSpec,
+    ExpertWeights,
+    FourBitWeight,
+    Matrix,
+    Ops,
+    Precision,
+    StackedExperts,
+)
+from hotshoe.portable._experts import TiledExperts, experts_workspace_bytes
 from hotshoe.portable._matrices import PortableMatrix
 
 _ACTIVATIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
@@ -35,6 +46,12 @@ class PortableOps(Ops):
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         return PortableMatrix(weight, self.device, self.precision.activations)
+
+    def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        return TiledExperts(spec, weights, self, self.device, self.precision.activations)
+
+    def experts_workspace_bytes(self, spec: ExpertsSpec, tokens: int) -> int:
+        return experts_workspace_bytes(spec, tokens)
 
     def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
         return partial(self._mix_experts, weights)

@@ -10,7 +10,7 @@ from hotshoe_triton.chip import FEW_ROWS
 _MOST_PADDING = 32
 _CHEAP_TOKENS = 32  # on the low side for any card, since a draft also costs the overlap of one step
 # Estimates, not measurements: the allocator's rounding and a BLAS workspace, and the driver's record of a module's
-# kernels. Layers would be no measure, since each of a layer's experts has kernels of its own.
+# kernels.
 _POOL_BYTES = 64 << 20
 _MODULE_GRAPH_BYTES = 12 << 10
 

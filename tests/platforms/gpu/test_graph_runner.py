@@ -79,16 +79,16 @@ def test_enforce_eager_captures_and_reserves_nothing(simulate, shallow_llama):
     assert "graphs" not in llm._factory.runtime.plan.summary
 
 
-def test_more_is_held_back_for_the_graphs_of_more_experts(simulate, tmp_path, monkeypatch):
-    def reserved(experts):
-        folder = families.save(tmp_path / str(experts), "mixtral", num_local_experts=experts)
+def test_more_is_held_back_for_the_graphs_of_more_layers(simulate, tmp_path, monkeypatch):
+    def reserved(layers):
+        folder = families.save(tmp_path / str(layers), "mixtral", num_hidden_layers=layers)
         runner = LLM(folder, device="cuda", **SMALL)._factory.runtime.engine._executor._runner
         return runner.reserved_bytes(StepSize(tokens=32, sequences=4, context=64))
 
     simulate("sm80")
     monkeypatch.setattr(GraphRunner, "warm_up", lambda self, size: None)
     monkeypatch.setattr(TritonPlatform, "peak_bytes", lambda self, work: None)
-    assert reserved(8) > reserved(2)
+    assert reserved(3) > reserved(1)
 
 
 def test_two_engines_keep_to_their_own_cards(simulate, shallow_llama):

@@ -14,7 +14,7 @@ from hotshoe.checkpoint.tensors import list_headers
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.startup.model_files import ModelFiles
 from hotshoe.engine.worker import Worker
-from hotshoe.layers import Attention, Linear, Ranks
+from hotshoe.layers import Attention, Linear, Ranks, RoutedExperts
 from hotshoe.plugin import AttentionSpec, DeviceMemory, Platform, PlatformConfig, Precision, StepSize
 from hotshoe.portable import PortableAttention, PortablePlatform
 
@@ -130,7 +130,7 @@ class MemoryEstimator:
                 path = f".{model.names.base}.{part.name}"
                 is_skipped = any(_names_module(name, path) for name in skipped)
                 width: float = dense_bytes if spec.is_matrix else precision.activations.itemsize
-                if settings and spec.is_matrix and isinstance(layer, Linear) and not is_skipped:
+                if settings and spec.is_matrix and isinstance(layer, Linear | RoutedExperts) and not is_skipped:
                     width = quantised_bits / 8
                 total += math.prod(part.shape) * share * width
         return round(total)

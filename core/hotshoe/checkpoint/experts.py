@@ -1,0 +1,129 @@
+"""Experts in checkpoints. A stack in a file is read as one tensor for each expert, and devices get stacks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotshoe._types.errors import ModelLoadError
+from hotshoe.checkpoint.parts import Wanted
+from hotshoe.checkpoint.quantised import Weight, join
+from hotshoe.checkpoint.tensors import StoredTensor
+from hotshoe.layers import RoutedExperts, WeightedLayer, WeightSpec
+from hotshoe.plugin import StackedExperts
+
+# What follows a stack's name, and what the same tensor is called in one expert's module.
+_SUFFIXES = {
+    "": "weight",
+    ".weight": "weight",
+    "_bias": "bias",
+    ".bias": "bias",
+    "_blocks": "blocks",
+    "_scales": "scales",
+    "_scale": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+}
+
+
+class _Stack(NamedTuple):
+    """A stack that a file may have."""
+
+    name: str
+    modules: Sequence[str]
+    """The matrices that it holds of each expert, one after the other or interleaved."""
+    shape: tuple[int, int]
+    """Their outputs together, and their inputs."""
+
+
+def unstack_experts(
+    tensors: dict[str, StoredTensor], weights: Sequence[tuple[WeightedLayer, WeightSpec, list[Wanted]]], origin: str
+) -> None:
+    """Replace each stack among `tensors` with its slices, under the names that its layer wants."""
+    of_first_expert: dict[RoutedExperts, list[Wanted]] = {}
+    for layer, spec, wanted in weights:
+        if isinstance(layer, RoutedExperts) and spec.is_matrix and spec.name.startswith("0."):
+            of_first_expert.setdefault(layer, []).extend(wanted)
+    for layer, wanted in of_first_expert.items():
+        path = wanted[0].name.rpartition(".0.")[0]
+        for stack in _possible_stacks(wanted, gated=layer.spec.gated):
+            for stored_suffix, suffix in _SUFFIXES.items():
+                tensor = tensors.pop(f"{path}.{stack.name}{stored_suffix}", None)
+                if tensor is None:
+                    continue
+                for name, piece in _slices(tensor, stack, suffix, layer, origin):
+                    other = tensors.setdefault(f"{path}.{name}", piece)
+                    if other is not piece:
+                        raise ModelLoadError(f"{origin} has one expert twice, in {tensor.name} and as {other.name}")
+
+
+def _possible_stacks(wanted: Sequence[Wanted], *, gated: bool) -> list[_Stack]:
+    *up, down = [each.name.rpartition(".0.")[2].removesuffix(".weight") for each in wanted]
+    outputs, inputs = wanted[0].shape
+    stacks = [
+        _Stack("gate_up_proj" if gated else "up_proj", up, (len(up) * outputs, inputs)),
+        _Stack("down_proj", [down], (inputs, wanted[-1].shape[1])),
+    ]
+    if len(up) == 2:
+        stacks += [_Stack("gate_proj", up[:1], (outputs, inputs)), _Stack("up_proj", up[1:], (outputs, inputs))]
+    return stacks
+
+
+def _slices(
+    tensor: StoredTensor, stack: _Stack, suffix: str, layer: RoutedExperts, origin: str
+) -> Iterator[tuple[str, StoredTensor]]:
+    count = layer.spec.count
+    parts = len(stack.modules)
+    shape = tensor.shape[1:]
+    where = f"the tensor {tensor.name} of {origin} has shape {list(tensor.shape)}"
+    transposed = False
+    if suffix == "weight" and shape != stack.shape[::-1] and shape != stack.shape:
+        raise ModelLoadError(f"{where}, but its config implies {[count, *stack.shape]}")
+    if suffix == "weight":
+        transposed = layer.names.transposed if shape[0] == shape[1] else shape != stack.shape
+        shape = stack.shape
+    if not shape or tensor.shape[0] != count or shape[0] % parts:
+        raise ModelLoadError(f"{where}, which is not that of {count} experts' {' and '.join(stack.modules)}")
+    height = shape[0] // parts
+    for part, module in enumerate(stack.modules):
+        rows = slice(part, None, parts) if layer.names.interleaved else slice(part * height, (part + 1) * height)
+        for index in range(count):
+            read = tensor.read
+            if tensor.is_downloaded:
+                read = partial(_read_slice, tensor, index, rows, transposed=transposed)
+            size = tensor.size // (count * parts)
+            yield (
+                f"{index}.{module}.{suffix}",
+                StoredTensor(tensor.name, (height, *shape[1:]), tensor.dtype, size, read),
+            )
+
+
+def _read_slice(stack: StoredTensor, index: int, rows: slice, *, transposed: bool) -> Tensor:
+    expert = stack.read()[index]
+    return (expert.T if transposed else expert)[rows]
+
+
+def load_stacked(layer: RoutedExperts, readers: Mapping[str, Callable[[], list[Weight]]]) -> bool:
+    """Give a layer its experts as stacks. Return False if they differ in layout, or the device wants none."""
+    if not layer._stacks:
+        return False
+
+    def stack(suffix: str, *, down: bool) -> Weight | None:
+        names = [name for name in readers if name.endswith(suffix) and (f".{layer.names.down}." in name) == down]
+        parts = [part for name in names for part in readers[name]()]
+        if not parts or any(getattr(part, "permutation", None) is not None for part in parts):
+            return None
+        return join(parts)
+
+    def biases(*, down: bool) -> Tensor | None:
+        joined = stack(".bias", down=down)
+        return joined.view(layer.spec.count, -1) if isinstance(joined, torch.Tensor) else None
+
+    up = stack(".weight", down=False)
+    down = None if up is None else stack(".weight", down=True)
+    if up is None or down is None:
+        return False
+    return layer._load_stacked(
+        StackedExperts(up=up, down=down, up_bias=biases(down=False), down_bias=biases(down=True))
+    )

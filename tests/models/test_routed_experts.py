@@ -1,0 +1,154 @@
+"""The routed experts layer against transformers' own modules, from each form that files have."""
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from hotshoe import ModelLoadError
+from hotshoe.checkpoint.loader import WeightLoader
+from hotshoe.layers import CheckpointNames, ExpertNames, ModelContext, Ranks, RoutedExperts
+from hotshoe.plugin import ExpertsSpec, Ops, PlatformConfig, StackedExperts
+from hotshoe.portable import PortableOps
+from hotshoe_cpu._platform import CpuPlatform
+from tests.support.layers import as_files
+from tests.support.platforms import HostPlatform
+
+COUNT, CHOSEN, SIZE, INNER = 5, 2, 64, 64
+SIZES = dict(count=COUNT, chosen=CHOSEN, size=SIZE, inner_size=INNER)
+
+
+def randomised(module):
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        parameter.data = torch.randn(parameter.shape) / 6
+    return module.requires_grad_(False)
+
+
+def config(model_type, **fields):
+    return transformers.AutoConfig.for_model(model_type, hidden_size=SIZE, experts_implementation="eager", **fields)
+
+
+def qwen():
+    module = randomised(Qwen3MoeExperts(config("qwen3_moe", num_experts=COUNT, moe_intermediate_size=INNER)))
+    return module, module.state_dict(), ExpertsSpec(**SIZES), {}
+
+
+def qwen_one_by_one():
+    module, _, spec, _ = qwen()
+    tensors = {}
+    for index in range(COUNT):
+        tensors[f"{index}.w1.weight"], tensors[f"{index}.w3.weight"] = module.gate_up_proj[index].chunk(2)
+        tensors[f"{index}.w2.weight"] = module.down_proj[index]
+    return module, tensors, spec, {"names": ExpertNames(gate="w1", up="w3", down="w2")}
+
+
+def gpt_oss():
+    module = randomised(GptOssExperts(config("gpt_oss", num_local_experts=COUNT, intermediate_size=INNER)))
+    module.limit = 1.0
+    spec = ExpertsSpec(**SIZES, limit=1.0, alpha=module.alpha, offset=1.0)
+    return module, module.state_dict(), spec, {"bias": True, "names": ExpertNames(transposed=True, interleaved=True)}
+
+
+def nemotron():
+    module = randomised(NemotronHExperts(config("nemotron_h", n_routed_experts=COUNT, moe_intermediate_size=INNER)))
+    return module, module.state_dict(), ExpertsSpec(**SIZES, activation="relu2", gated=False), {}
+
+
+def llama4():
+    module = randomised(Llama4TextExperts(config("llama4_text", num_local_experts=COUNT, intermediate_size=INNER)))
+
+    def mix(x, experts, shares):
+        of_all = torch.zeros(len(x), COUNT).scatter(1, experts, shares)
+        return module((of_all.T[..., None] * x).flatten(0, 1)).view(COUNT, *x.shape).sum(0)
+
+    return mix, module.state_dict(), ExpertsSpec(**SIZES, scales_input=True), {"names": ExpertNames(transposed=True)}
+
+
+class WithoutStacks(HostPlatform):
+    def ops(self, precision):
+        table = type("Declines", (PortableOps,), {"routed_experts": Ops.routed_experts})
+        return table(self.device, precision)
+
+
+class Unsummed(Ranks):
+    def sum(self, x):
+        return x
+
+
+def load(tensors, spec, platform=HostPlatform, rank=(0, 1), reader=None, **options):
+    platform = platform(PlatformConfig())
+    precision = platform.precision("float32")
+    ranks = Unsummed(index=rank[0], count=rank[1])
+    ops = platform.ops(precision)
+    context = ModelContext(
+        task="generate", ops=ops, attention=None, device=platform.device, precision=precision, ranks=ranks
+    )
+    root = torch.nn.ModuleDict({"experts": RoutedExperts(context, spec, **options)})
+    files = as_files({f"experts.{name}": tensor for name, tensor in tensors.items()})
+    WeightLoader(root, CheckpointNames(), files, "the file", reader, ("4bit",)).load(lambda size: None)
+    return root["experts"]
+
+
+def routed(tokens, count=COUNT):
+    return torch.randn(tokens, SIZE), torch.rand(tokens, count).argsort()[:, :CHOSEN], torch.rand(tokens, CHOSEN)
+
+
+@pytest.mark.parametrize("platform", [HostPlatform, CpuPlatform, WithoutStacks])
+@pytest.mark.parametrize("family", [qwen, qwen_one_by_one, gpt_oss, nemotron, llama4])
+def test_it_computes_what_transformers_does_on_any_number_of_ranks(family, platform):
+    reference, tensors, spec, options = family()
+    for count in (1, 2):
+        layers = [load(tensors, spec, platform, (rank, count), **options) for rank in range(count)]
+        for inputs in (routed(1), routed(23)):
+            torch.testing.assert_close(sum(layer(*inputs) for layer in layers), reference(*inputs), atol=1e-4, rtol=0)
+
+
+def test_every_token_may_choose_the_same_experts():
+    reference, tensors, spec, _ = qwen()
+    x, experts, shares = routed(23)
+    experts = experts[:1].expand(23, -1)
+    torch.testing.assert_close(load(tensors, spec)(x, experts, shares), reference(x, experts, shares))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda stack: {"down_proj": stack[1:]}, r"experts.down_proj .* \[4, 64, 64\], which is not that of 5 experts"),
+        (lambda stack: {"down_proj": stack[:, 1:]}, r"\[5, 63, 64\], but its config implies \[5, 64, 64\]"),
+        (lambda stack: {"0.down_proj.weight": stack[0]}, "one expert twice"),
+        (lambda stack: {"down_proj_bias": stack[:, 0]}, "no place in the model for the tensor experts.down_proj_bias$"),
+    ],
+)
+def test_a_stack_that_does_not_fit_is_named(change, words):
+    _, tensors, spec, _ = qwen()
+    with pytest.raises(ModelLoadError, match=words):
+        load({**tensors, **change(tensors["down_proj"])}, spec)
+
+
+class OpCounter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_portable_op_costs_no_more_for_more_experts():
+    platform = HostPlatform(None)
+    counts = []
+    for count in (4, 64):
+        spec = ExpertsSpec(**{**SIZES, "count": count})
+        weights = StackedExperts(up=torch.randn(count * 2 * INNER, SIZE), down=torch.randn(count * SIZE, INNER))
+        mix = platform.ops(platform.precision("float32")).routed_experts(spec, weights)
+        inputs = routed(128, count)
+        with FlopCounterMode(display=False) as flops, OpCounter() as ops:
+            mix(*inputs)
+        counts.append(ops.count)
+        assert flops.get_total_flops() <= 2 * (128 * CHOSEN * 2 * 3 * SIZE * INNER)
+    assert counts[0] == counts[1]
