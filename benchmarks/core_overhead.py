@@ -31,6 +31,7 @@ _NARROW = {
 }
 _PROMPT_TOKENS = 128
 _STEPS = 256
+_PENALTIES: dict[str, Any] = {"repetition_penalty": 1.1, "frequency_penalty": 0.1}
 
 
 @dataclass
@@ -64,10 +65,12 @@ def _prompts(count: int, length: int) -> list[TokensPrompt]:
     return [{"prompt_token_ids": row} for row in rows]
 
 
-def step_microseconds(llm: LLM, running: int, *, streams: bool = False, **fields: Any) -> float:
+def step_microseconds(
+    llm: LLM, running: int, *, streams: bool = False, length: int = _PROMPT_TOKENS, **fields: Any
+) -> float:
     """Return the mean time of a decode step, in the least disturbed of several stretches."""
     engine, params = llm._factory.runtime.engine, SamplingParams(max_tokens=None, ignore_eos=True, **fields)
-    requests = llm._factory.generate(_prompts(running, _PROMPT_TOKENS), params, None)
+    requests = llm._factory.generate(_prompts(running, length), params, None)
     steps, stretches = engine.run(requests), []
     while len(next(steps)) < running:
         pass
@@ -117,12 +120,16 @@ def main() -> None:
         "streamed": {"temperature": 0, "streams": True},
         "stop string": {"temperature": 0, "stop": "\n\nUser:"},
         "5 logprobs": {"temperature": 0, "logprobs": 5},
+        "penalties": {"temperature": 0, **_PENALTIES},
     }
     print("Microseconds per step, by running requests\n" + " " * 8 + "".join(f"{name:>13}" for name in cases))
     for running in (1, 16, 64, 256, 1024):
         print(
             f"  {running:>6}" + "".join(f"{step_microseconds(llm, running, **case):13.0f}" for case in cases.values())
         )
+
+    long = step_microseconds(llm, 64, length=4096, temperature=0, **_PENALTIES)
+    print(f"Microseconds per step for 64 penalised sequences of 4,096 tokens: {long:.0f}")
 
     gc.collect()  # the millions of logprobs from above
     # Ten short calls against one long one, since Python's full garbage collections fall in only some of the short.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, EngineDeadError, one_line
@@ -32,7 +31,6 @@ from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
     GenerationSetup,
-    GenerationStep,
     ModelRunner,
     Ops,
     Platform,
@@ -42,6 +40,7 @@ from hotshoe.plugin import (
     StepSize,
 )
 from hotshoe.portable import Pooler, PortableAttention, PortableOps, Sampler, blank_generation_step, blank_pooling_step
+from hotshoe.portable._penalties import TokenCounts
 
 _logger = logging.getLogger("hotshoe")
 
@@ -179,6 +178,8 @@ class Worker:
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
             self._cache.allocate(plan.blocks, self.host_blocks)
+        if self._sampler and self.limits.penalties_on_device:
+            self._sampler._allocate(plan.size, self._context.device)
         for feeder in self._feeders:
             feeder.allocate(plan.size)
         self._runner.warm_up(plan.size)
@@ -286,6 +287,8 @@ class Worker:
         experts = (self._context.ops.experts_workspace_bytes(spec, size.tokens) for spec in self._experts_specs)
         layers = max(attention, default=0) + max(experts, default=0)
         sampling = self._sampler.workspace_bytes(size) if self._sampler else 0
+        if self._sampler and self.limits.penalties_on_device:
+            sampling += TokenCounts.bytes_for(size, self.model.vocab_size)
         feeders = sum(feeder.workspace_bytes(size) for feeder in self._feeders)
         return size.tokens * self._bytes_per_token + layers + sampling + feeders
 
@@ -305,8 +308,8 @@ class _SharedSampler(Sampler):
         super().__init__(*parts)
         self._ranks = ranks
 
-    def __call__(self, hidden: Tensor, step: GenerationStep, pad_to: int | None = None) -> Any:
-        samples = super().__call__(hidden, step, pad_to)
+    def finish(self, *arguments: Any, **options: Any) -> Any:
+        samples = super().finish(*arguments, **options)
         self._ranks.before_collective()
         torch.distributed.broadcast(samples.token_ids, 0, group=self._ranks.group)
         return samples

@@ -91,6 +91,11 @@ class SchedulingLimits:
     """
     cheap_tokens: int = 4
     """About how many tokens' arithmetic takes as long as reading the weights. The more, the bolder the drafts."""
+    penalties_on_device: bool = False
+    """Whether every step goes to `setup.sampler` exactly once, so that it can count penalised tokens on the device.
+
+    If not, the host lists each sequence's penalties anew for every step, and must have seen its latest token.
+    """
 
     @property
     def splits_drafts(self) -> bool:

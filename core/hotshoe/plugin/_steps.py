@@ -6,6 +6,7 @@ A "row" is a token's index in the packed step. A "sample" is an index into `Samp
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
+
+IN_PROMPT = 0.5
+"""What a token of the prompt counts for, however often it occurs. Each generated token counts for 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,34 @@ class Penalties:
     amounts: Floats
 
 
+class NewTokens(NamedTuple):
+    """Tokens to add to the table of `CountedPenalties`."""
+
+    lines: Ints
+    places: Ints
+    token_ids: Ints
+    counts: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountedPenalties:
+    """Penalties from a table of token counts that the sampler keeps on the device. It is for the sampler alone.
+
+    The sampler empties the `cleared` lines and adds `new_tokens`. It then penalises each of `samples` by its line,
+    and adds the token that it draws to that line. So the host need not have seen a sequence's latest token.
+    """
+
+    cleared: Ints
+    new_tokens: NewTokens | None
+    samples: Ints
+    lines: Ints
+    places: Ints
+    """How many tokens each line has been given before the drawn one."""
+    repetition: Floats
+    frequency: Floats
+    presence: Floats
+
+
 @dataclass(frozen=True, kw_only=True)
 class AllowedTokens:
     """Restrict each of `samples` to the tokens that its line of `mask` marks."""
@@ -71,6 +103,8 @@ class Sampling:
     allowed: AllowedTokens | None = None
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the sampled one; None for no logprobs at all."""
+    counted: CountedPenalties | None = None
+    """Set only for a runner whose limits say `penalties_on_device`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from hotshoe.plugin import (
     Precision,
     StackedExperts,
 )
+from hotshoe.portable._draw import draw
 from hotshoe.portable._experts import TiledExperts, experts_workspace_bytes
 from hotshoe.portable._matrices import PortableMatrix
 
@@ -114,18 +115,4 @@ class PortableOps(Ops):
     def sample(
         self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
     ) -> Tensor:
-        greedy = temperature == 0
-        # Unnormalised probabilities: the likeliest token weighs exactly 1.
-        weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(greedy, 1)[:, None]).exp()
-
-        ranked = weights.sort(dim=-1, descending=True).values
-        floor = torch.maximum(min_p[:, None], ranked.gather(-1, top_k.long()[:, None] - 1))
-        mass = ranked.masked_fill(ranked < floor, 0).cumsum(-1)
-        last_needed = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-        floor = torch.where(top_p[:, None] < 1, torch.maximum(floor, ranked.gather(-1, last_needed)), floor)
-
-        weights = weights.masked_fill(weights < floor, 0)
-        cumulative = weights.cumsum(-1)
-        # A parallel scan may round upwards across a dropped token, which must still never be drawn.
-        reached = (cumulative > uniform[:, None] * cumulative[:, -1:]) & (weights > 0)
-        return torch.where(greedy | ~reached.any(-1), self.argmax(logits), reached.int().argmax(-1).int())
+        return draw(logits, self.argmax, temperature, min_p, uniform, top_k, top_p)

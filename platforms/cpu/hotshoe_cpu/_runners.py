@@ -18,6 +18,7 @@ from hotshoe.plugin import (
     PoolingSetup,
     PoolingStep,
     RunnerSetup,
+    SchedulingLimits,
     StepHandle,
     StepSize,
 )
@@ -76,6 +77,9 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def __init__(self, setup: GenerationSetup, cores: Cores) -> None:
         super().__init__(setup)
         self._cores = cores
+
+    def limits(self) -> SchedulingLimits:
+        return SchedulingLimits(penalties_on_device=True)
 
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)

@@ -24,7 +24,9 @@ class GraphRunner(PortableGenerationRunner):
         self._graphs: DecodeGraphs | None = None
 
     def limits(self) -> SchedulingLimits:
-        return SchedulingLimits(overlaps_steps=True, drafts_as_decodes=True, cheap_tokens=_CHEAP_TOKENS)
+        return SchedulingLimits(
+            overlaps_steps=True, drafts_as_decodes=True, cheap_tokens=_CHEAP_TOKENS, penalties_on_device=True
+        )
 
     def reserved_bytes(self, size: StepSize) -> int:
         setup, cache = self.setup, self.setup.cache.spec

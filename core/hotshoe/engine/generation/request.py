@@ -131,7 +131,7 @@ class GenerationSequence(TokenSequence):
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
         self.has_penalties = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.filter = grammar_filter and grammar_filter.fork()
-        # Cached blocks have no logits to score, and penalties and grammars must know the latest token.
+        # Cached blocks have no logits to score, and grammars and listed penalties must know the latest token.
         runs_ahead = not (self.has_penalties or self.filter)
         super().__init__(
             request.prompt_token_ids, max_length, reuses_cache=not self.scores_prompt, runs_ahead=runs_ahead

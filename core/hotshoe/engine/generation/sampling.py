@@ -1,25 +1,19 @@
 """Turns requests' sampling rules into the arrays that the sampler applies."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotshoe.engine.generation.penalties import CountTable, Sample, listed_penalties
 from hotshoe.engine.generation.request import GenerationSequence
-from hotshoe.plugin import AllowedTokens, LogitBias, Penalties, Sampling
+from hotshoe.engine.scheduling.scheduler import SchedulerConfig
+from hotshoe.plugin import AllowedTokens, LogitBias, Sampling
 
 _GREEDY_BELOW = 1e-5
 _FEW_SAMPLES = 12  # up to here, Python's own integers are quicker than arrays
 _WORD = 2**64 - 1
-
-
-class _Sample(NamedTuple):
-    """One of a step's samples, and the length of the text that it continues, drafted tokens included."""
-
-    number: int
-    sequence: GenerationSequence
-    length: int
 
 
 class SamplingBuilder:
@@ -28,18 +22,25 @@ class SamplingBuilder:
     Most steps sample for the same sequences as the one before, so what follows from those alone is kept.
     """
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
         self._vocab_size = vocab_size
+        self._table = CountTable(config.sequences) if config.limits.penalties_on_device else None
         self._read_params([])
 
     def build(self, sequences: list[GenerationSequence], rows: list[int], positions: list[int]) -> Sampling:
         if sequences != self._sequences:
             self._read_params(sequences)
-        bias = penalties = allowed = None
+        penalties = counted = allowed = None
         if self._with_rules:
-            ruled = [_Sample(number, sequences[number], positions[rows[number]] + 1) for number in self._with_rules]
-            bias = _bias(ruled)
-            penalties = _penalties(ruled)
+            ruled = [Sample(number, sequences[number], positions[rows[number]] + 1) for number in self._with_rules]
+            self._update_bias(ruled)
+            listed = [sample for sample in ruled if sample.sequence.has_penalties]
+            if self._table:
+                # A drafted token may be wrong, so it stays out of the table, and the samples after it are listed.
+                drafts = {number for number, sequence, _ in listed if number and sequences[number - 1] is sequence}
+                counted = self._table.penalties([sample for sample in listed if sample.number not in drafts])
+                listed = [sample for sample in listed if sample.number in drafts]
+            penalties = listed_penalties(listed)
             allowed = _allowed(ruled, self._vocab_size)
         uniforms = self._temperature  # all zeros, if every sequence is greedy
         if self._draws:
@@ -51,8 +52,9 @@ class SamplingBuilder:
             top_k=self._top_k,
             top_p=self._top_p,
             uniform=uniforms,
-            bias=bias,
+            bias=self._bias,
             penalties=penalties,
+            counted=counted,
             allowed=allowed,
             logprobs=self._logprobs,
         )
@@ -70,6 +72,15 @@ class SamplingBuilder:
         self._keys = [sequence.random_key for sequence in sequences]
         self._with_rules = [number for number, sequence in enumerate(sequences) if sequence.has_rules]
         self._logprobs = max([each.logprobs for each in params if each.logprobs is not None], default=None)
+        self._bias: LogitBias | None = None
+        self._too_short: list[bool] | None = None
+
+    def _update_bias(self, ruled: Sequence[Sample]) -> None:
+        """Keep the same `LogitBias` for as long as it holds, since the sampler then keeps it on the device."""
+        too_short = [length - sequence.prompt_length < sequence.params.min_tokens for _, sequence, length in ruled]
+        if too_short != self._too_short:
+            self._too_short = too_short
+            self._bias = _bias(ruled, too_short)
 
     def _uniforms(self, lengths: list[int]) -> NDArray[np.float32]:
         if len(lengths) <= _FEW_SAMPLES:
@@ -85,13 +96,13 @@ def uniform(key: Any, position: Any) -> Any:
     return (state >> 40) / 2**24
 
 
-def _bias(ruled: Sequence[_Sample]) -> LogitBias | None:
+def _bias(ruled: Sequence[Sample], too_short: Sequence[bool]) -> LogitBias | None:
     samples: list[int] = []
     token_ids: list[int] = []
     values: list[float] = []
-    for number, sequence, length in ruled:
+    for (number, sequence, _), must_go_on in zip(ruled, too_short, strict=True):
         biases = sequence.params.logit_bias
-        if length - sequence.prompt_length < sequence.params.min_tokens:
+        if must_go_on:
             endings = (*sequence.request.eos_token_ids, *sequence.request.endings)
             biases = {**(biases or {}), **dict.fromkeys(endings, -np.inf)}
         if biases:
@@ -103,29 +114,7 @@ def _bias(ruled: Sequence[_Sample]) -> LogitBias | None:
     return LogitBias(samples=ints(samples), token_ids=ints(token_ids), values=_floats(values))
 
 
-def _penalties(ruled: Sequence[_Sample]) -> Penalties | None:
-    """Gather the penalties of these samples.
-
-    Repetition counts the prompt too; presence and frequency count only what was generated.
-    """
-    columns = []
-    for number, sequence, length in ruled:
-        if sequence.has_penalties:
-            params = sequence.params
-            text = sequence.tokens + sequence.draft[: length - len(sequence.tokens)]
-            token_ids, which = np.unique(ints(text), return_inverse=True)
-            counts = np.bincount(which[sequence.prompt_length :], minlength=len(token_ids))
-            amounts = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
-            columns.append(
-                (np.full_like(token_ids, number), token_ids, np.full_like(amounts, params.repetition_penalty), amounts)
-            )
-    if not columns:
-        return None
-    samples, token_ids, repetition, amounts = (np.concatenate(column) for column in zip(*columns, strict=True))
-    return Penalties(samples=samples, token_ids=token_ids, repetition=_floats(repetition), amounts=_floats(amounts))
-
-
-def _allowed(ruled: Sequence[_Sample], vocab_size: int) -> AllowedTokens | None:
+def _allowed(ruled: Sequence[Sample], vocab_size: int) -> AllowedTokens | None:
     restricted = [sample for sample in ruled if sample.sequence.filter or sample.sequence.params.allowed_token_ids]
     if not restricted:
         return None

@@ -18,7 +18,7 @@ class StepBuilder:
     def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
         self._block_size = config.block_size
         self._splits_drafts = config.limits.splits_drafts
-        self._sampling = SamplingBuilder(vocab_size)
+        self._sampling = SamplingBuilder(config, vocab_size)
 
     def build(self, chunks: Sequence[Chunk[GenerationSequence]]) -> GenerationStep:
         step = _PackedStep(chunks, self._block_size, splits_drafts=self._splits_drafts)

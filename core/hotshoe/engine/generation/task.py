@@ -42,6 +42,8 @@ class GenerationHandler:
 
     def add(self, request: GenerationRequest) -> None:
         for sequence in request.samples:
+            if self.scheduler.config.limits.penalties_on_device:
+                sequence.runs_ahead = not sequence.filter
             self.scheduler.add(sequence)
 
     def abort(self, request: GenerationRequest) -> None:
@@ -87,6 +89,7 @@ class GenerationHandler:
 
     def recover(self, work: Work, reason: str) -> list[GenerationRequest]:
         self.scheduler.restart()
+        self._builder = StepBuilder(self.scheduler.config, self._vocab_size)  # it remembers what the device has seen
         sequences: list[GenerationSequence] = [chunk.sequence for chunk in work.members]
         if len(sequences) == 1 and not sequences[0].finish_reason:
             self._end(sequences[0].request, "error", EngineError(reason))

@@ -11,6 +11,9 @@ from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
 from hotshoe.engine.scheduling.step_budget import StepBudget
 from hotshoe.plugin import SchedulingLimits, StepSize
 
+# With a larger share, steps would be left so empty that overlapping them gains less than it costs.
+_MOST_SITTING_OUT = 0.25
+
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
@@ -60,7 +63,7 @@ class Scheduler(Generic[SequenceT]):
 
     def schedule(self, *, in_flight: bool = False, drafts: bool = False) -> list[Chunk[SequenceT]]:
         """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
-        if in_flight and [each for each in self._running if (each.draft or not each.runs_ahead) and each.awaited]:
+        if in_flight and self._must_wait():
             return []
         step = self._plan(in_flight, prompts_only=self._prompts_turn)
         if self._prompts_turn and not step.chunks:
@@ -111,6 +114,11 @@ class Scheduler(Generic[SequenceT]):
             sequence.computed = sequence.awaited = 0
         self.pool.forget()  # the workers may have been started anew, with empty caches
 
+    def _must_wait(self) -> bool:
+        """Say whether the step in flight must be read first. A few sequences that need it sit out one step instead."""
+        held = [each for each in self._running if (each.draft or not each.runs_ahead) and each.awaited]
+        return len(held) > _MOST_SITTING_OUT * len(self._running) or any(each.draft for each in held)
+
     def _plan(self, in_flight: bool, *, prompts_only: bool) -> StepBudget[SequenceT]:
         config = self.config
         step: StepBudget[SequenceT] = StepBudget(
@@ -118,6 +126,8 @@ class Scheduler(Generic[SequenceT]):
         )
         preemptions = self.preemptions
         running = list(self._running)
+        if in_flight:
+            running = [each for each in running if each.runs_ahead or not each.awaited]
         decodes = step.add_decodes(running, self.pool)
         for sequence in running[decodes:]:
             if sequence not in self._running:
