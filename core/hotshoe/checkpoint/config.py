@@ -94,8 +94,10 @@ class ModelConfig:
 
         A checkpoint with some of a kind of bias and not the others is broken, and the loader names what it lacks.
         """
-        config = self.transformers.get_text_config()
+        config = self.transformers
         changed = False
+        if config.get_text_config() is not config:
+            return False  # the names below would match an image tower's biases too
         if any(name.endswith(".qweight") for name in tensor_names):
             return False  # GPTQ writes biases of zeros where the model has none, and the loader drops those
         for switch, endings in _BIAS_SWITCHES.items():
