@@ -11,6 +11,7 @@ from tests.support import checkpoints
 GENERATING = {"model": "llama", "max_tokens": 3, "temperature": 0, "prompt_logprobs": 1, "return_token_ids": True}
 CHAT = {**GENERATING, "messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}
 TOOL = {"type": "function", "function": {"name": "time"}}
+FLAT_TOOL = {"type": "function", "name": "time"}
 RERANK = {"model": "embedder", "query": "the cat", "documents": ["a mat"]}
 
 # Between them, these requests draw out every field of a reply. A new route or field needs one that shows it.
@@ -19,7 +20,17 @@ STREAMABLE = [
     ("/v1/chat/completions", {**CHAT, "logprobs": True, "top_logprobs": 1}),
     ("/v1/chat/completions", {**CHAT, "tools": [TOOL], "tool_choice": TOOL}),
 ]
+RESPONSE = {"model": "llama", "input": "hi", "max_output_tokens": 3, "ignore_eos": True}
+MESSAGE = {"model": "llama", "messages": CHAT["messages"], "max_tokens": 3, "ignore_eos": True}
+STREAMABLE += [
+    ("/v1/responses", RESPONSE),
+    ("/v1/responses", {**RESPONSE, "tools": [FLAT_TOOL], "tool_choice": FLAT_TOOL}),
+    ("/v1/messages", MESSAGE),
+]
 WHOLE = [
+    ("/v1/messages/count_tokens", MESSAGE),
+    ("/v2/embed", {"model": "embedder", "texts": ["the cat"]}),
+    ("/rerank", {"model": "embedder", "query": "the cat", "texts": ["a mat"], "return_text": True}),
     ("/v1/embeddings", {"model": "embedder", "input": "the cat"}),
     ("/classify", {"model": "classifier", "input": "the cat"}),
     ("/pooling", {"model": "classifier", "input": "the cat"}),
@@ -29,6 +40,7 @@ WHOLE = [
     ("/tokenize", {"model": "llama", "prompt": "the cat"}),
     ("/detokenize", {"model": "llama", "tokens": [5]}),
 ]
+DESCRIBING = ("/v1/models", "/version", "/load", "/tokenizer_info?model=llama")
 # The keys of these objects are tokens, not fields.
 KEYED_BY_TOKEN = ("prompt_logprobs[]", "choices[].logprobs.top_logprobs[]")
 
@@ -85,7 +97,7 @@ def describe_replies(server):
     for route, body in STREAMABLE:
         events = server.events(route, **body, stream_options={"include_usage": True})
         replies += [(f"POST {route} streams", event) for event in events]
-    replies += [(f"GET {route} replies", server.http.get(route).json()) for route in ("/v1/models", "/version")]
+    replies += [(f"GET {route} replies", server.http.get(route).json()) for route in DESCRIBING]
     replies.append(("GET /v1/models/{name} replies", server.http.get("/v1/models/llama").json()))
     replies.append(("POST /v1/completions refuses with", server.post("/v1/completions", model="llama").json()))
     for heading, reply in replies:

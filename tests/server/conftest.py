@@ -1,10 +1,11 @@
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
-import torch
 import transformers
 import yaml
 
+from tests.server.agent import make_parrot, save_agent
 from tests.server.process import Server
 from tests.support import checkpoints, minicpmv
 
@@ -25,15 +26,7 @@ def save_parrot(folder, pieces, template_hint):
     tokenizer.chat_template = f"{{# {template_hint} #}}{{{{ tools | tojson }}}}{checkpoints.CHAT_TEMPLATE}"
     checkpoints.save_llama(folder, tokenizer=tokenizer, max_position_embeddings=2048)
     chain = [*tokenizer.convert_tokens_to_ids([":", *pieces]), checkpoints.EOS]
-
-    def change(tensors):
-        for name in tensors:
-            tensors[name] = torch.full_like(tensors[name], float("norm" in name))
-        for axis, token_id in enumerate(chain[:-1]):
-            tensors["model.embed_tokens.weight"][token_id, axis] = 1
-            tensors["lm_head.weight"][chain[axis + 1], axis] = 20
-
-    checkpoints.edit_tensors(folder, change)
+    make_parrot(folder, dict(pairwise(chain)))
     return folder
 
 
@@ -48,6 +41,7 @@ def folders(tmp_path_factory, tiny_llama, tiny_gpt2, tiny_bert):
         "gpt2": tiny_gpt2,
         "hermes": save_parrot(new("hermes"), HERMES_REPLY, "<tool_call>"),
         "llama3": save_parrot(new("llama3"), LLAMA_REPLY, 'ipython "parameters"'),
+        "agent": save_agent(new("agent")),
         "embedder": tiny_bert,
         "reranker": checkpoints.save_bert(new("reranker"), head, num_labels=1),
         "classifier": checkpoints.save_bert(new("classifier"), head, id2label=dict(enumerate(["bad", "fair", "good"]))),

@@ -86,7 +86,7 @@ class Server:
         with self.http.stream("POST", route, json={**body, "stream": True}) as reply:
             assert reply.status_code == 200, reply.read()
             for line in reply.iter_lines():
-                if line and line != "data: [DONE]":
+                if line and line != "data: [DONE]" and not line.startswith("event: "):
                     yield json.loads(line.removeprefix("data: "))
 
     def send(self, route, *, receive_buffer=None, **body):

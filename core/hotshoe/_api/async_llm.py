@@ -219,7 +219,7 @@ class AsyncLLM:
                     else:
                         yield deltas[0]
         except InvalidRequestError as error:
-            raise InvalidRequestError(error.reason, error.param) from None
+            raise error._about(error.param) from None
         finally:
             self._streams.discard(stream)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -48,6 +48,7 @@ class RequestFactory:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.device = runtime.device
         self.task = runtime.task
         self.tokenizer = runtime.tokenizer
         self.max_model_len = runtime.plan.max_model_len
@@ -64,6 +65,11 @@ class RequestFactory:
     @property
     def labels(self) -> Sequence[str]:
         return self.runtime.pooling(None).labels
+
+    @property
+    def prompt_names(self) -> Collection[str]:
+        """What `PoolingParams.prompt_name` may be."""
+        return self.runtime.pooling(self.task).prompt_names
 
     @property
     def recommended_sampling(self) -> Mapping[str, Any]:
@@ -96,7 +102,7 @@ class RequestFactory:
                 return input_processor.request(next(self._ids), prompt, own_params, options)
             except InvalidRequestError as error:
                 param = "messages" if error.param == "multi_modal_data" else error.param
-                raise InvalidRequestError(error.reason, param) from None
+                raise error._about(param) from None
 
         return _each(conversations, params, request)
 
@@ -237,5 +243,5 @@ def _each(prompts: Sequence[Any], params: object, make: Callable[[Any, object], 
         try:
             requests.append(make(prompt, own))
         except InvalidRequestError as error:
-            raise InvalidRequestError(error.reason, error.param, index) from None
+            raise error._about(error.param, index) from None
     return requests

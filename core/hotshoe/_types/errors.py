@@ -34,6 +34,18 @@ class InvalidRequestError(HotshoeError, ValueError):
         self.param = param
         self.index = index
 
+    def _about(self, param: str | None, index: int | None = None) -> "InvalidRequestError":
+        """Return the same kind of error, naming another field or prompt."""
+        renamed = type(self)(self.reason, param, index)
+        vars(renamed).update(vars(self), param=param, index=index)
+        return renamed
+
+
+class ContextLengthError(InvalidRequestError):
+    """A prompt is too long for the context. Clients that learn this can shorten their conversation."""
+
+    max_model_len: int
+
 
 class EngineError(HotshoeError, RuntimeError):
     """A request failed while it ran, or the engine is closed."""

@@ -109,16 +109,38 @@ BODY: Unsupported = {
     **_ANY_REQUEST,
     "cache_salt": (),
 }
+# Fields of llama.cpp, Ollama and SGLang that would change the answer, and so must not be dropped as unknown.
+_OTHER_SERVERS: Unsupported = {
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "ebnf": (),
+    "format": ("",),
+    "lora": (),
+    "lora_path": (),
+    "max_new_tokens": (),
+    "min_new_tokens": (0,),
+    "mirostat": (0,),
+    "n_predict": (-1,),
+    "n_probs": (0,),
+    "regex": (),
+    "repeat_penalty": (1,),
+    "samplers": (),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1,),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+}
 GENERATION_BODY: Unsupported = {
     **BODY,
     **_SAMPLING,
+    **_OTHER_SERVERS,
     "guided_decoding_backend": ENGINE["guided_decoding_backend"],
     "guided_whitespace_pattern": (),
     "kv_transfer_params": (),
     "length_penalty": (1,),
     "repetition_detection": (),
     "structural_tag": (),
-    "truncation_side": ("left",),
     "vllm_xargs": (),
 }
 COMPLETION_BODY: Unsupported = {
@@ -134,25 +156,51 @@ CHAT_BODY: Unsupported = {
     "include_reasoning": (True,),
     "modalities": ("text",),
     "prediction": (),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
     "thinking_token_budget": (),
     "verbosity": ("medium",),
     "web_search_options": (),
+}
+_ONE_MESSAGE_BODY: Unsupported = {
+    **GENERATION_BODY,
+    "grammar": ("",),
+    "json_schema": (),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "response_format": (),
+    "structured_outputs": (),
+}
+RESPONSES_BODY: Unsupported = {
+    **_ONE_MESSAGE_BODY,
+    "background": (False,),
+    "context_management": (),
+    "conversation": (),
+    "moderation": (),
+    "prompt": (),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
+}
+MESSAGES_BODY: Unsupported = {
+    **_ONE_MESSAGE_BODY,
+    "compaction": (),
+    "container": (),
+    "mcp_servers": (),
+    "thread": (),
+}
+COHERE_EMBED_BODY: Unsupported = {
+    **BODY,
+    "images": (),
+    "inputs": (),
 }
 POOLING_BODY: Unsupported = {
     **BODY,
     "messages": (),
     "normalize": (),
-    "truncation_side": ("right",),
 }
 PAIRS_BODY: Unsupported = {
     **POOLING_BODY,
     "chat_template_kwargs": (),
     "instruction": (),
     "max_chunks_per_doc": (),
-    "max_tokens_per_doc": (0,),
-    "max_tokens_per_query": (0,),
     "rank_fields": (),
 }
 

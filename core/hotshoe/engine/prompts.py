@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hotshoe._types.errors import InvalidRequestError
+from hotshoe._types.errors import ContextLengthError, InvalidRequestError
 from hotshoe._util.validation import Fields, is_integer, refusing
 
 
@@ -18,11 +18,15 @@ class Tokenization:
     truncation: bool | None = None
     max_length: int | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+    """The end that a cut takes away. Default: "left" for generation, and the tokenizer's own for pooling."""
 
     def __post_init__(self) -> None:
         fields = Fields(self, InvalidRequestError)
         fields.flag("add_special_tokens", "truncation", optional=True)
         fields.integer("max_length", 1, optional=True)
+        if self.truncation_side is not None:
+            fields.choice("truncation_side", ("left", "right"))
         if self.truncate_prompt_tokens != -1:
             fields.integer("truncate_prompt_tokens", 1, optional=True)
 
@@ -45,6 +49,13 @@ class Tokenization:
         return max_length
 
 
+def truncated(token_ids: list[Any], length: int | None, side: str) -> list[Any]:
+    """Take tokens from one side until `length` are left."""
+    if length is None:
+        return token_ids
+    return token_ids[-length:] if side == "left" else token_ids[:length]
+
+
 @dataclass(frozen=True)
 class LengthLimits:
     """How many tokens a sequence may have."""
@@ -58,7 +69,9 @@ class LengthLimits:
         reason = f"{what}, but the context is {self.max_model_len} tokens"
         if self.max_model_len < self.requested_max_model_len:
             reason += f" (shrunk from {self.requested_max_model_len} to fit in memory)"
-        return InvalidRequestError(reason, param)
+        error = ContextLengthError(reason, param)
+        error.max_model_len = self.max_model_len
+        return error
 
 
 def split_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:

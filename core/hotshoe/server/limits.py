@@ -34,6 +34,9 @@ TOOLS = 512
 GRAMMAR_CHARACTERS = 1 << 18
 REQUEST_ID_CHARACTERS = 256
 
+STORED_RESPONSE_BYTES = 1 << 27
+"""What `previous_response_id` can refer to, as JSON, over all clients."""
+
 IMAGES = 64
 CALL_PIXELS = 1 << 28
 IMAGE_BYTES = 20 << 20

@@ -31,6 +31,7 @@ _LAST_WORDS_SECONDS = 2
 _STATISTICS_SECONDS = 10
 # Longer than clients and load balancers keep an idle connection, so that it is never closed just as they reuse it.
 _KEEP_ALIVE_SECONDS = 75
+_POLLED_ROUTES = OPEN_ROUTES | {"/load"}
 
 
 def serve(settings: ServerSettings, model_settings: Sequence[ModelSettings]) -> None:
@@ -153,4 +154,4 @@ def _route_uvicorns_logs(settings: ServerSettings) -> None:
 
 
 def _is_no_probe(record: logging.LogRecord) -> bool:
-    return not (isinstance(record.args, tuple) and OPEN_ROUTES.intersection(record.args))
+    return not (isinstance(record.args, tuple) and _POLLED_ROUTES.intersection(record.args))

@@ -47,6 +47,7 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         # Encoding sets the backend's truncation, which must not change under another thread.
         self._truncation = SharedSetting()
+        self._usual_truncation_side = self.transformers.truncation_side
         self.anchor = self.encode("a", add_special_tokens=False).token_ids
         """Any whole piece of text. Tokens that are decoded after it read as they do in mid-text."""
         self._anchor_length = len(self.decode(self.anchor))
@@ -61,7 +62,13 @@ class Tokenizer:
             self.transformers.add_eos_token = True
 
     def encode(
-        self, text: str, pair: str | None = None, *, add_special_tokens: bool, max_length: int | None = None
+        self,
+        text: str,
+        pair: str | None = None,
+        *,
+        add_special_tokens: bool,
+        max_length: int | None = None,
+        truncation_side: str | None = None,
     ) -> Encoded:
         """Tokenise one text or a pair. A cut keeps the special tokens and shortens the longer text."""
         for each in (text, pair or ""):
@@ -79,7 +86,13 @@ class Tokenizer:
             return_attention_mask=False,
             verbose=False,
         )
-        with self._truncation.at(max_length, partial(tokenise, [""])):
+        side = truncation_side or self._usual_truncation_side
+
+        def set_truncation() -> None:
+            self.transformers.truncation_side = side
+            tokenise([""])
+
+        with self._truncation.at((max_length, side), set_truncation):
             # As a batch of one, because otherwise an empty second text would be taken for none.
             batch = tokenise([text], None if pair is None else [pair])
         if max_length and len(batch["input_ids"][0]) > max_length:

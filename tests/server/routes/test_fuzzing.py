@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 USABLE = {
     "/v1/chat/completions": {"model": "hermes", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3},
     "/v1/completions": {"model": "llama", "prompt": "a", "max_tokens": 3},
+    "/v1/responses": {"model": "agent", "input": "a", "max_output_tokens": 3},
+    "/v1/messages": {"model": "agent", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3},
     "/v1/embeddings": {"model": "embedder", "input": "a"},
     "/pooling": {"model": "tagger", "input": "a"},
     "/classify": {"model": "classifier", "input": "a"},

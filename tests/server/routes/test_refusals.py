@@ -72,7 +72,7 @@ BAD = [
     (EMBED, {"encoding_format": "bytes"}),
     (EMBED, {"normalize": False}),
     ("/rerank", {"top_n": -1}),
-    ("/rerank", {"max_tokens_per_doc": 5}),
+    ("/rerank", {"max_chunks_per_doc": 5}),
     ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}),
     ("/score", {"items": "a"}),
     ("/tokenize", {"prompt": None}),
@@ -177,7 +177,7 @@ def test_an_unknown_model_or_route_is_a_404(server, folders):
     assert error["type"] == "NotFoundError"
     assert all(name in error["message"] for name in folders)
     assert refusal(server.post(COMPLETE, prompt="a"))["param"] == "model"
-    assert "/v1/responses" in refusal(server.post("/v1/responses"), 404)["message"]
+    assert "/v1/audio/speech" in refusal(server.post("/v1/audio/speech"), 404)["message"]
     assert "GET" in refusal(server.http.get(COMPLETE), 405)["message"]
 
 

@@ -14,7 +14,7 @@ from hotshoe._types.prompts import TextPrompt
 from hotshoe.engine.generation.grammar_filter import GrammarFilters
 from hotshoe.engine.generation.images import FIELD, ImageInputProcessor, most_images, split_images
 from hotshoe.engine.generation.request import GenerationRequest
-from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
 from hotshoe.engine.scheduling.sequence import PlacedImage
 from hotshoe.text.chat import plain_messages, read_template
 from hotshoe.text.tokenizer import Tokenizer
@@ -100,7 +100,7 @@ class GenerationInputProcessor:
                 reason = f"the prompt has {len(token_ids)} tokens, and cannot be cut to {cut} because it has images"
                 raise InvalidRequestError(reason, "truncate_prompt_tokens")
             # The end of a prompt is what the model continues, so that is the part to keep.
-            token_ids = token_ids[-cut:]
+            token_ids = truncated(token_ids, cut, tokenization.truncation_side or "left")
         max_length = self._max_length(len(token_ids), checked)
         return GenerationRequest(
             request_id,

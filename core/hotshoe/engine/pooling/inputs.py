@@ -11,7 +11,7 @@ from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._types.params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.pooling.task import PoolingRequest, PoolingTask, Vector, normalised
-from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt
+from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
 from hotshoe.text.tokenizer import Encoded, Tokenizer
 
 
@@ -36,6 +36,7 @@ class PoolingInputProcessor:
             self.task = "token_classify" if rules.per_token else "classify"
             names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
             self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)]
+        self.prompt_names = rules.prompts.keys()
         self._rules = rules
         self._tokenizer = tokenizer
         tokenizer.append_declared_eos()
@@ -85,7 +86,7 @@ class PoolingInputProcessor:
                 raise InvalidRequestError("prompt_name cannot be applied to token ids", "prompt_name")
             # Cutting would drop the closing special token, so it happens only on request.
             cut = tokenization.cut_at(self._limits.requested_max_model_len, by_default=False)
-            return Encoded(token_ids[:cut], None), 0
+            return Encoded(truncated(token_ids, cut, tokenization.truncation_side or "right"), None), 0
 
         rules = self._rules
         name = prompt_name or self._rules.default_prompt_name
@@ -98,9 +99,10 @@ class PoolingInputProcessor:
             texts = [text or ""]
             if pair is not None:
                 texts.append(pair)
-            return self._encode_as_chat(instruction, texts, cut), 0
+            return self._encode_as_chat(instruction, texts, cut, tokenization.truncation_side), 0
         special = tokenization.add_special_tokens is not False
-        encode = partial(self._tokenizer.encode, add_special_tokens=special, max_length=cut)
+        side = tokenization.truncation_side
+        encode = partial(self._tokenizer.encode, add_special_tokens=special, max_length=cut, truncation_side=side)
         skipped = 0
         if instruction and not rules.include_prompt:
             alone = encode(instruction).token_ids
@@ -109,7 +111,7 @@ class PoolingInputProcessor:
                 skipped -= 1
         return encode(instruction + (text or ""), pair), skipped
 
-    def _encode_as_chat(self, instruction: str, texts: list[str], cut: int | None) -> Encoded:
+    def _encode_as_chat(self, instruction: str, texts: list[str], cut: int | None, side: str | None) -> Encoded:
         def encode(texts: list[str]) -> list[int]:
             roles = ["user"] if len(texts) == 1 else ["query", "document"]
             turns = list(zip(roles, texts, strict=True))
@@ -123,7 +125,9 @@ class PoolingInputProcessor:
             return self._tokenizer.encode(rendered, add_special_tokens=False).token_ids
 
         token_ids = encode(texts)
-        if cut and len(token_ids) > cut:
+        if cut and side == "left":
+            token_ids = token_ids[-cut:]
+        elif cut and len(token_ids) > cut:
             # The template's closing tokens survive the cut. They are what two unlike texts end with in common.
             one, other = (encode([filler] * len(texts))[::-1] for filler in ("x", "7 7"))
             closing = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)

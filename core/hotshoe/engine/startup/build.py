@@ -30,6 +30,7 @@ class Runtime:
     """A loaded model: the input processor that makes its requests and the engine that runs them."""
 
     name: str
+    device: str
     task: Task
     tokenizer: Tokenizer
     input_processor: GenerationInputProcessor | PoolingInputProcessor
@@ -116,7 +117,7 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
 
     executor.start(plan)
     engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
-    return Runtime(args.model, config.task, tokenizer, input_processor, engine, plan)
+    return Runtime(args.model, device, config.task, tokenizer, input_processor, engine, plan)
 
 
 @contextmanager

@@ -22,8 +22,7 @@ class BodyReader:
     def __init__(self) -> None:
         self._unknown_fields: set[str] = set()
 
-    def read(self, raw: bytes | bytearray, shape: type[BodyT]) -> BodyT:
-        document = _parse(raw)
+    def validate(self, document: Object, shape: type[BodyT]) -> BodyT:
         lacking = {name: document[name] for name in shape.lacking if name in document}
         refuse_options(lacking, (), shape.lacking, InvalidRequestError)
         try:
@@ -40,7 +39,7 @@ class BodyReader:
         return body
 
 
-def _parse(raw: bytes | bytearray) -> Object:
+def parse_body(raw: bytes | bytearray) -> Object:
     if raw.count(b"[") + raw.count(b"{") > limits.CONTAINERS:
         raise InvalidRequestError(f"the body has more than {limits.CONTAINERS} opening brackets")
     try:

@@ -9,15 +9,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotshoe._util.units import format_bytes
 from hotshoe.server import limits
-from hotshoe.server.errors import HttpError
+from hotshoe.server.errors import ANTHROPIC_PATH, HttpError
 from hotshoe.server.http.responses import LAST_EVENT, event, json_reply
 from hotshoe.server.settings import ServerSettings
 
-OPEN_ROUTES = frozenset({"/health", "/ping", "/ready", "/readyz", "/metrics"})
+OPEN_ROUTES = frozenset({"/", "/health", "/ping", "/ready", "/readyz", "/metrics"})
 
 _PLAIN_ID = re.compile(f"[!-~]{{1,{limits.REQUEST_ID_CHARACTERS}}}")
 
@@ -65,11 +66,12 @@ class RequestMiddleware:
                     message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
+        path = route_path(scope)
         try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_ROUTES:
+            if path in OPEN_ROUTES:
                 await self._app(scope, receive, reply)
             elif not self._authorised(headers):
-                await json_reply({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, reply)
+                await _unauthorised(path)(scope, receive, reply)
             elif self._traffic.draining:
                 raise HttpError(503, "the server is shutting down")
             else:
@@ -79,14 +81,17 @@ class RequestMiddleware:
             if exchange.reply_started:  # only a stream can fail after its headers
                 await send({"type": "http.response.body", "body": event(failure.body()) + LAST_EVENT})
             else:
-                await failure.reply()(scope, receive, reply)
+                await failure.reply(path)(scope, receive, reply)
 
     def _authorised(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
+        tokens = [headers.get("x-api-key", "")]
+        scheme, _, bearer_token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            tokens.append(bearer_token)
         # Digests have one length, and every key is compared, so the time taken says nothing about any of them.
-        given = _digest(token.strip().encode("latin-1"))
-        matches = sum(hmac.compare_digest(given, key) for key in self._keys)
-        return not self._keys or (scheme.lower() == "bearer" and matches > 0)
+        digests = [_digest(token.strip().encode("latin-1")) for token in tokens]
+        matches = sum(hmac.compare_digest(given, key) for given in digests for key in self._keys)
+        return not self._keys or matches > 0
 
     async def _admit(self, exchange: Exchange, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         self._traffic.calls += 1
@@ -137,6 +142,19 @@ class RequestMiddleware:
         await asyncio.wait([work])
         if not work.cancelled():
             work.result()
+
+
+def route_path(scope: Scope) -> str:
+    """Return a request's path, less the prefix under which a proxy mounts the server."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+def _unauthorised(path: str) -> Response:
+    body: object = {"error": "Unauthorized"}
+    if path.startswith(ANTHROPIC_PATH):
+        body = HttpError(401, "the API key is missing or wrong").anthropic_body()
+    return json_reply(body, 401, {"WWW-Authenticate": "Bearer"})
 
 
 def _digest(key: bytes) -> bytes:

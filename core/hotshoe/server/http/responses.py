@@ -1,7 +1,8 @@
 """The two forms of a reply: one JSON document, or a stream of them."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -22,8 +23,9 @@ class EventStream(Response):
     """Server-sent events. Each batch is one write, which waits while the client's socket is full."""
 
     media_type = "text/event-stream"
+    _ending = LAST_EVENT
 
-    def __init__(self, batches: AsyncGenerator[list[object], None]) -> None:
+    def __init__(self, batches: AsyncGenerator[Sequence[object], None]) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -34,5 +36,18 @@ class EventStream(Response):
         async with aclosing(self._batches) as batches:
             async for batch in batches:
                 if batch:
-                    await send({"type": "http.response.body", "body": b"".join(map(event, batch)), "more_body": True})
-        await send({"type": "http.response.body", "body": LAST_EVENT})
+                    body = b"".join(map(self._event, batch))
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": self._ending})
+
+    def _event(self, document: Any) -> bytes:
+        return event(document)
+
+
+class NamedEventStream(EventStream):
+    """Events that are each named after their `type`, as in Responses and Messages. Its last event is its own."""
+
+    _ending = b""
+
+    def _event(self, document: Any) -> bytes:
+        return b"event: %b\n%b" % (document["type"].encode(), event(document))

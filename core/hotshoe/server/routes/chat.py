@@ -59,16 +59,11 @@ class _ChatCompletion(ChoicesReply):
             self._echo = _text_of(body.messages[-1])
 
     def about_the_prompt(self, update: ChoiceUpdate) -> Object:
-        about: Object = {}
-        if self._body.return_token_ids:
-            about["prompt_token_ids"] = self.prompt_token_ids(update)
-        if prompt_logprobs := self.prompt_logprobs(update):
-            about["prompt_logprobs"] = prompt_logprobs
-        return about
+        return {"prompt_token_ids": self.prompt_token_ids(update), "prompt_logprobs": self.prompt_logprobs(update)}
 
-    def opening(self, update: ChoiceUpdate) -> Object:
-        delta = {"role": "assistant", "content": ""}
-        return {"index": update.index, "delta": delta, "logprobs": None, "finish_reason": None}
+    def openings(self) -> list[Object]:
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(self._generation.params.n)]
 
     def choice(self, update: ChoiceUpdate) -> Object:
         output = update.output
@@ -77,11 +72,10 @@ class _ChatCompletion(ChoicesReply):
             "logprobs": self._logprobs(output),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids if self._body.return_token_ids else None,
         }
         if output.finish_reason == "stop" and update.chose_tools:
             choice["finish_reason"] = "tool_calls"
-        if self._body.return_token_ids:
-            choice["token_ids"] = output.token_ids
 
         content = "".join(event.text for event in update.events if isinstance(event, Text))
         if update.first:
@@ -101,7 +95,7 @@ class _ChatCompletion(ChoicesReply):
             likeliest = sorted(row.items(), key=lambda item: -item[1].logprob)[: self._generation.params.logprobs]
             top = [self._token(*item) for item in likeliest]
             described.append({**self._token(token_id, row[token_id]), "top_logprobs": top})
-        return {"content": described}
+        return {"content": described, "refusal": None}
 
     def _token(self, token_id: int, entry: Logprob) -> Object:
         spelt = token_bytes(self._model.tokenizer, token_id)
@@ -109,9 +103,11 @@ class _ChatCompletion(ChoicesReply):
 
 
 def _message(content: str, calls: list[ToolCall]) -> Object:
-    if not calls:
-        return {"role": "assistant", "content": content}
-    return {"role": "assistant", "content": content or None, "tool_calls": [_tool_call(call) for call in calls]}
+    message: Object = {"role": "assistant", "content": content, "refusal": None, "reasoning": None}
+    if calls:
+        message["content"] = content or None
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return message
 
 
 def _delta(content: str, calls: list[ToolCall]) -> Object:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from starlette.responses import Response
@@ -30,9 +31,9 @@ class ChoicesReply(ABC):
     def choice(self, update: ChoiceUpdate) -> Object:
         """Describe an update, as a choice of the whole reply or of a chunk."""
 
-    def opening(self, update: ChoiceUpdate) -> Object | None:
-        """Return what a stream sends ahead of a choice's first update."""
-        return None
+    def openings(self) -> list[Object]:
+        """Return the choices that a stream sends ahead of its first update."""
+        return []
 
     def about_the_prompt(self, update: ChoiceUpdate) -> Object:
         """Return fields that go beside the choices, once."""
@@ -49,7 +50,9 @@ class ChoicesReply(ABC):
             return f"token_id:{token_id}"
         return self._model.tokenizer.token_text(token_id)
 
-    def prompt_token_ids(self, update: ChoiceUpdate) -> list[int]:
+    def prompt_token_ids(self, update: ChoiceUpdate) -> list[int] | None:
+        if not self._body.return_token_ids or not update.first:
+            return None
         return self._generation.requests[update.prompt_index].prompt_token_ids
 
     def prompt_logprobs(self, update: ChoiceUpdate) -> list[Object | None] | None:
@@ -62,6 +65,9 @@ class ChoicesReply(ABC):
             **self._heading,
             "choices": [self.choice(update) for update in updates],
             "usage": self._usage(self._generation.usage),
+            "service_tier": None,
+            "system_fingerprint": None,
+            "kv_transfer_params": None,
             **self.about_the_prompt(updates[0]),
         }
         return json_reply(reply)
@@ -75,8 +81,9 @@ class ChoicesReply(ABC):
     def _chunks(self, updates: Sequence[ChoiceUpdate]) -> list[object]:
         chunks: list[object] = []
         for update in updates:
-            if update.first and (opening := self.opening(update)):
-                chunks.append(self._chunk(opening, update))
+            if not self._has_begun:
+                before_any_token = replace(update, usage=replace(update.usage, generated_tokens=0))
+                chunks += [self._chunk(opening, before_any_token) for opening in self.openings()]
             chunks.append(self._chunk(self.choice(update), update))
         return chunks
 

@@ -68,21 +68,18 @@ class _Completion(ChoicesReply):
         rows: Sequence[Mapping[int, Logprob] | None] = output.logprobs or ()
         if update.first and self._echoes:
             text = self._echoes[update.prompt_index] + text
-            token_ids = self.prompt_token_ids(update) + token_ids
+            token_ids = self._generation.requests[update.prompt_index].prompt_token_ids + token_ids
             rows = [*(update.prompt_logprobs or ()), *rows]
-        choice: Object = {
+        return {
             "index": update.index,
             "text": text,
             "logprobs": self._logprobs(update.index, token_ids, rows) if self._with_logprobs else None,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids if self._body.return_token_ids else None,
+            "prompt_token_ids": self.prompt_token_ids(update),
+            "prompt_logprobs": self.prompt_logprobs(update),
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = output.token_ids
-            choice["prompt_token_ids"] = self.prompt_token_ids(update) if update.first else None
-        if prompt_logprobs := self.prompt_logprobs(update):
-            choice["prompt_logprobs"] = prompt_logprobs
-        return choice
 
     def _logprobs(self, index: int, token_ids: Sequence[int], rows: Sequence[Mapping[int, Logprob] | None]) -> Object:
         tokens = [self.spell(token_id) for token_id in token_ids]

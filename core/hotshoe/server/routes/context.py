@@ -7,6 +7,7 @@ from typing import Generic, ParamSpec, TypeVar
 
 from hotshoe.server.routes.schemas import BodyT, Object
 from hotshoe.server.serving.calls import Caller
+from hotshoe.server.serving.response_store import ResponseStore
 from hotshoe.server.serving.service import ModelService
 
 # Writing out more numbers than this would hold up other clients' streams.
@@ -19,11 +20,12 @@ ResultT = TypeVar("ResultT")
 class Context(Generic[BodyT]):
     """The argument of every route that calls a model."""
 
-    def __init__(self, body: BodyT, model: ModelService, caller: Caller, request_id: str) -> None:
+    def __init__(self, body: BodyT, model: ModelService, caller: Caller, request_id: str, store: ResponseStore) -> None:
         self.body = body
         self.model = model
         self.caller = caller
         self.request_id = body.request_id or request_id
+        self.store = store
 
     def heading(self, id_prefix: str, kind: str) -> Object:
         """Return the fields that each of OpenAI's replies starts with."""

@@ -10,6 +10,7 @@ from hotshoe.server.routes.schemas import (
     Object,
     PoolingBody,
     Prompts,
+    SampledOnce,
     Templated,
 )
 from hotshoe.server.serving.calls import Conversation, Prompt
@@ -38,8 +39,24 @@ def conversation_of(body: Templated, messages: list[Message]) -> Conversation:
     )
 
 
+def function_tool(name: str, description: str | None, parameters: Object | None) -> Object:
+    """Describe a tool as Chat Completions does."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def past_tool_call(call_id: str, name: str, arguments: str | Object) -> Object:
+    """Describe an assistant's earlier call as Chat Completions does."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def tokenization_of(body: GenerationBody | PoolingBody) -> Object:
-    return {"add_special_tokens": body.add_special_tokens, "truncate_prompt_tokens": body.truncate_prompt_tokens}
+    return body.model_dump(include={"add_special_tokens", "truncate_prompt_tokens", "truncation_side"})
+
+
+def thinking_variables(enabled: bool) -> Object:
+    """Return what turns reasoning on or off, under each name that chat templates have for it."""
+    return {"enable_thinking": enabled, "thinking": enabled}
 
 
 def streams(body: GenerationBody) -> bool:
@@ -48,8 +65,8 @@ def streams(body: GenerationBody) -> bool:
     return bool(body.stream)
 
 
-def sampling_of(body: GenerationBody) -> Object:
-    sampling = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+def sampling_of(body: GenerationBody | SampledOnce) -> Object:
+    sampling = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name, None)) is not None}
     if sampling.get("stop") == "":
         del sampling["stop"]
     return sampling
@@ -62,6 +79,10 @@ def constraints_of(body: GenerationBody) -> dict[str, Object]:
         value = getattr(body, f"guided_{kind}")
         if value is not None:
             constraints[f"guided_{kind}"] = {kind: value}
+    if body.grammar:
+        constraints["grammar"] = {"grammar": body.grammar}
+    if body.json_schema is not None:
+        constraints["json_schema"] = {"json": body.json_schema}
     if body.structured_outputs is not None:
         constraints["structured_outputs"] = body.structured_outputs
     if body.response_format and body.response_format.type == "json_object":

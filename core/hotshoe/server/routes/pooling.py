@@ -12,7 +12,15 @@ from hotshoe.engine.pooling.task import PoolingRequest, Vector
 from hotshoe.server.http.responses import json_reply
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
-from hotshoe.server.routes.schemas import ClassifyBody, EmbeddingBody, Object, PoolingBody, RerankBody, ScoreBody
+from hotshoe.server.routes.schemas import (
+    ClassifyBody,
+    EmbeddingBody,
+    Object,
+    PairsBody,
+    PoolingBody,
+    RerankBody,
+    ScoreBody,
+)
 from hotshoe.server.serving.calls import PoolingCall, ScoringCall
 
 _SCORE_FIELDS = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "documents"), ("queries", "items"))
@@ -75,10 +83,12 @@ def pooling_call(body: EmbeddingBody | ClassifyBody, task: str | None) -> Poolin
     )
 
 
-def _scoring_call(body: PoolingBody, queries: list[str], documents: list[str], names: tuple[str, str]) -> ScoringCall:
+def _scoring_call(body: PairsBody, queries: list[str], documents: list[str], names: tuple[str, str]) -> ScoringCall:
     return ScoringCall(
         queries=queries,
         documents=documents,
+        max_tokens_per_query=body.max_tokens_per_query,
+        max_tokens_per_document=body.max_tokens_per_doc,
         pooling=_pooling_of(body),
         tokenization=fields.tokenization_of(body),
         field_names={"data_1": names[0], "prompt": names[1], "max_length": "truncate_prompt_tokens"},

@@ -26,6 +26,7 @@ Real = Annotated[float, BeforeValidator(_no_boolean)]
 Object = dict[str, Any]
 # Without fail_fast, a million wrong items would make a million errors.
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Listed = Annotated[list[ItemT], Field(fail_fast=True)]
 ListedIds = Annotated[TokenIds, Field(max_length=limits.TOKEN_IDS_LISTED)]
 Several = Annotated[list[ItemT], Field(fail_fast=True, min_length=1, max_length=limits.PROMPTS)]
 Prompts = str | TokenIds | Several[str] | Several[TokenIds]
@@ -139,8 +140,18 @@ if TYPE_CHECKING:
         min_tokens: int | None = None
         prompt_logprobs: int | None = None
 
+    class SampledOnce(Body):
+        """A body with those `SAMPLING_FIELDS` that suit a protocol whose reply is one message."""
+
+        max_tokens: int | None = None
+
 else:
     Sampled = create_model("Sampled", __base__=Body, **SAMPLING_FIELDS)
+    SampledOnce = create_model(
+        "SampledOnce",
+        __base__=Body,
+        **{name: field for name, field in SAMPLING_FIELDS.items() if name not in ("n", "prompt_logprobs")},
+    )
 
 
 class GenerationBody(Sampled):
@@ -155,8 +166,12 @@ class GenerationBody(Sampled):
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     guided_grammar: str | None = None
+    # llama.cpp's names for the last, and for guided_json.
+    grammar: str | None = None
+    json_schema: Object | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Whole | None = None
+    truncation_side: Literal["left", "right"] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -178,6 +193,12 @@ class ChatBody(GenerationBody, Templated):
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     metadata: Object | None = None
+    # These concern only OpenAI's billing and storage.
+    store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
 
 
 class PoolingBody(Body):
@@ -186,6 +207,7 @@ class PoolingBody(Body):
     use_activation: bool | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Whole | None = None
+    truncation_side: Literal["left", "right"] | None = None
     prompt_name: str | None = None
 
 
@@ -204,6 +226,9 @@ class EmbeddingBody(PoolingBody):
 class PairsBody(PoolingBody):
     lacking = vllm_compat.PAIRS_BODY
 
+    max_tokens_per_query: Annotated[Whole, Field(ge=0)] | None = None
+    max_tokens_per_doc: Annotated[Whole, Field(ge=0)] | None = None
+
 
 class Document(Shape):
     text: str
@@ -214,6 +239,38 @@ class RerankBody(PairsBody):
     documents: str | Several[str | Document]
     top_n: Annotated[Whole, Field(ge=0)] | None = None
     return_documents: bool | None = None
+
+
+class TeiBody(Body):
+    """The fields that text-embeddings-inference's bodies share."""
+
+    truncate: bool | None = None
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+
+
+class TeiEmbedBody(TeiBody):
+    inputs: Prompts
+    normalize: bool | None = None
+    prompt_name: str | None = None
+    dimensions: Whole | None = None
+
+
+class TeiRerankBody(TeiBody):
+    query: str
+    texts: Several[str]
+    raw_scores: bool | None = None
+    return_text: bool | None = None
+
+
+class CohereEmbedBody(Body):
+    lacking = vllm_compat.COHERE_EMBED_BODY
+
+    texts: Several[str]
+    input_type: str | None = None
+    embedding_types: Several[Literal["float", "base64", "binary", "ubinary"]] | None = None
+    output_dimension: Whole | None = None
+    max_tokens: Whole | None = None
+    truncate: Literal["NONE", "START", "END"] | None = None
 
 
 class ScoreBody(PairsBody):

@@ -90,6 +90,8 @@ class ScoringCall(Call):
 
     queries: Sequence[str]
     documents: Sequence[str]
+    max_tokens_per_query: int | None = None
+    max_tokens_per_document: int | None = None
     pooling: Object = field(default_factory=dict)
 
 

@@ -1,5 +1,6 @@
 """Turns calls into engine requests, within the server's limits. This takes time, so it runs off the event loop."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +30,8 @@ from hotshoe.server.serving.images import check_pixels
 from hotshoe.server.serving.reply_format import ReplyPlan
 from hotshoe.server.settings import ModelSettings
 
+_logger = logging.getLogger("hotshoe")
+
 
 class Preparation:
     """Makes one model's requests through its `RequestFactory`, with the operator's defaults."""
@@ -36,6 +39,7 @@ class Preparation:
     def __init__(self, factory: RequestFactory, settings: ModelSettings) -> None:
         self._factory = factory
         self._settings = settings
+        self._warned_of_foreign_ids = False
 
     def generation(self, call: GenerationCall, plan: ReplyPlan, caller: Caller) -> list[GenerationRequest]:
         params = self._sampling_params(call, plan)
@@ -61,6 +65,8 @@ class Preparation:
         for index, prompt in enumerate(prompts):
             with _preparing_one(caller, index, len(prompts)):
                 (request,) = self._factory.pool(call.task, [prompt], params, call.tokenization)
+            if not isinstance(prompt, str):
+                self._warn_of_foreign_ids(request.token_ids)
             requests.append(request)
             tokens += len(request.token_ids)
             if tokens > limits.CALL_TOKENS:
@@ -68,8 +74,8 @@ class Preparation:
         return requests
 
     def scoring(self, call: ScoringCall) -> list[tuple[PoolingRequest, ...]]:
-        queries = self._engine_prompts(call.queries, call.field_names["data_1"])
-        documents = self._engine_prompts(call.documents, call.field_names["prompt"])
+        queries = self._shortened(call.queries, call.max_tokens_per_query, call.field_names["data_1"])
+        documents = self._shortened(call.documents, call.max_tokens_per_document, call.field_names["prompt"])
         return self._factory.score(queries, documents, PoolingParams(**call.pooling), call.tokenization)
 
     def tokenize(self, call: TokenizeCall) -> list[int]:
@@ -120,6 +126,32 @@ class Preparation:
         self._check_length(max(map(len, texts), default=0), param)
         return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
 
+    def _shortened(self, texts: Sequence[str], max_tokens: int | None, param: str) -> Sequence[str]:
+        """Keep each text's first tokens."""
+        self._check_length(max(map(len, texts)), param)
+        if not max_tokens:
+            return texts
+        tokenizer = self._factory.tokenizer
+        shortened = []
+        for text in texts:
+            token_ids = tokenizer.encode(text, add_special_tokens=False).token_ids
+            shortened.append(text if len(token_ids) <= max_tokens else tokenizer.decode(token_ids[:max_tokens]))
+        return shortened
+
+    def _warn_of_foreign_ids(self, token_ids: Sequence[int]) -> None:
+        """Ids from another tokenizer are valid numbers, but lack the special tokens that this one puts round a text."""
+        if self._warned_of_foreign_ids:
+            return
+        tokenizer = self._factory.tokenizer
+        framed = tokenizer.encode("a", add_special_tokens=True).token_ids
+        if any(framed[end] in tokenizer.special_ids and token_ids[end] != framed[end] for end in (0, -1)):
+            self._warned_of_foreign_ids = True
+            _logger.warning(
+                "%s was sent token ids without its own opening and closing tokens. If another tokenizer made them, the "
+                "results mean nothing; give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False",
+                self._settings.served_model_name[0],
+            )
+
     def _check_length(self, length: int, param: str, unit: str = "characters") -> None:
         """Tokenising takes time in proportion to the text, so one that could never fit is refused before that."""
         limit = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * self._factory.max_model_len)
@@ -135,7 +167,7 @@ def _preparing_one(caller: Caller, index: int, count: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        raise InvalidRequestError(error.reason, error.param, index if count > 1 else None) from None
+        raise error._about(error.param, index if count > 1 else None) from None
 
 
 def _check_generation_size(prompts: int, prompt_tokens: int, params: SamplingParams) -> None:

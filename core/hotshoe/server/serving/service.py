@@ -1,13 +1,13 @@
 """What routes call: one loaded model, which prepares, admits and runs their calls."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from hotshoe._api.async_engine import AsyncEngine
 from hotshoe._api.job import AnyRequest, Job, OutputLimits
 from hotshoe._api.request_factory import RequestFactory, distinct_requests, scoring_output
-from hotshoe._types.errors import InvalidRequestError
+from hotshoe._types.errors import ContextLengthError, InvalidRequestError
 from hotshoe.engine.pooling.task import PoolingRequest
 from hotshoe.server import limits
 from hotshoe.server.metrics.recorder import Recorder
@@ -39,6 +39,7 @@ class ModelService:
         self.name = settings.served_model_name[0]
         self.settings = settings
         self.task = factory.task
+        self.device = factory.device
         self.tokenizer = factory.tokenizer
         self.max_model_len = factory.max_model_len
         if self.task == "generate":
@@ -56,6 +57,14 @@ class ModelService:
     @property
     def labels(self) -> Sequence[str]:
         return self._factory.labels
+
+    @property
+    def prompt_names(self) -> Collection[str]:
+        return self._factory.prompt_names
+
+    @property
+    def takes_images(self) -> bool:
+        return self.task == "generate" and self._factory.takes_images
 
     async def generate(self, call: GenerationCall, caller: Caller) -> Generation:
         """Start a call. Whatever is wrong with it is raised here, before a stream's headers are sent."""
@@ -105,7 +114,7 @@ class ModelService:
         """Return whether there are any. Those for a model that takes none are left for the engine to refuse."""
         if not isinstance(source, Conversation) or not any(image_parts(source.messages)):
             return False
-        if not self._factory.takes_images:
+        if not self.takes_images:
             return False
         await inline_images(source.messages, self._server)
         return True
@@ -122,6 +131,8 @@ class ModelService:
         except InvalidRequestError as error:
             param = (error.param or "").partition(".")[0]
             param = field_names.get(param, param)
+            if isinstance(error, ContextLengthError):
+                raise error._about(param, error.index) from None
             reason = str(error) if param in str(error) else f"{param}: {error}"
             raise InvalidRequestError(reason, param or None) from None
 
