@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -142,7 +143,8 @@ def test_output_streams_and_ctrl_c_or_a_closed_pipe_ends_quietly(tiny_llama, tmp
                 process.send_signal(signal.SIGINT)
                 process.stdout.read()
             process.stdout.close()
-            assert process.stderr.read().strip() == b""
+            count = rb"warning: stopped with \d+ of 5000 results written" if interrupts else b""
+            assert re.fullmatch(count, process.stderr.read().strip())
         assert process.returncode == (130 if interrupts else 1)
 
 

@@ -64,6 +64,83 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line, message):
         read(tmp_path / "in.jsonl", b'"fine"\r\n\r\n' + line + b'\r\n"fine"')
 
 
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b"first line\nsecond\0\nthe third\n", 2),
+        (b"first line\nseconds\0\nthe third!\n", 2),
+        (b"hello world!\0\n", 1),
+        (b"a C string\n\0", 2),
+        ("Zürich\n한국어 😀\0\n".encode(), 2),
+        ("a small café by the river\0\nand more\n".encode("cp1252"), 1),
+        (b"one\ntwo\n" + bytes(40), 3),
+    ],
+)
+def test_a_stray_nul_is_an_error_whatever_the_length(tmp_path, data, line):
+    for padding in (b"", b" "):
+        with pytest.raises(HotshoeError, match=f"in.txt, line {line}: .*save the file as UTF-8"):
+            read(tmp_path / "in.txt", padding + data)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["a", "すごい", "привет", "नमस्ते", "今天天气很好", "안녕하세요", "مرحبا"])
+def test_unmarked_utf16_is_read_in_any_script(tmp_path, text, encoding):
+    assert read(tmp_path / "in.txt", f"{text}\n".encode(encoding))[0].prompt == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'id,Prompt,max_tokens\n007,"a, ""b""\nc",5\n,,\n8,d,\n'),
+        ("a.csv", 'My prompts\n\nid;text;max_tokens\n007;"a, ""b""\r\nc";5\n8;d\n'),
+        ("a.csv", 'id, prompt, Max tokens\n007, "a, ""b""\nc", 5\n8, d'),
+        ("a.tsv", 'max_tokens\tinput\tid\n5\t"a, ""b""\nc"\t007\n\td\t8'),
+        ("stdin", 'id,prompt,max_tokens\n007,"a, ""b""\nc",5\nid,prompt,max_tokens\n8,d,\n'),
+        ("stdin", '[{"id": "007", "prompt": "a, \\"b\\"\\nc", "max_tokens": 5}, {"id": "8", "text": "d"}]'),
+        ("a.json", '[\n {"id": "007", "prompt": "a, \\"b\\"\\nc",\n "max_tokens": 5},\n {"id": "8", "text": "d"}\n]'),
+    ],
+)
+def test_tables_and_arrays_are_read_as_what_they_are(tmp_path, name, text):
+    items = read(tmp_path / name, text.encode())
+    assert [(item.prompt, item.params, item.labels) for item in items] == [
+        ('a, "b"\nc', {"max_tokens": 5}, {"id": "007"}),
+        ("d", {}, {"id": "8"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "Hello, world\nWell, well"),
+        ("a.csv", 'Count to 1,000\n"Hi" she said\nplain'),
+        ("a.txt", 'id,prompt\n["a", "b"]'),
+        ("stdin", "text, please\nmore, please"),
+        ("stdin", "[1, 2, 3]"),
+        ("stdin", '["a"] is a list\n[INST] hi [/INST]'),
+    ],
+)
+def test_prompts_that_only_resemble_them_stay_as_they_stand(tmp_path, name, text):
+    assert [item.prompt for item in read(tmp_path / name, text.encode())] == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,question\n1,why", "no header names one of them prompt"),
+        ("a.csv", "id, question\n1, why\n2, how", "no header names one of them prompt"),
+        ("a.csv", "id,prompt\n1,a\n2,b, c", "line 3: it has 3 cells and the header has 2"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b', "line 2: a cell's double quotes"),
+        ("a.csv", "id,prompt\n1,", "line 2: the prompt's cell is empty"),
+        ("a.csv", "id,prompt\n", "holds no prompts"),
+        ("stdin", '[\n"a",\n"b",\n]', "not valid JSON: .*line [34]"),
+        ("stdin", '["a", 5]', "item 2: expected a string"),
+    ],
+)
+def test_a_bad_table_or_array_names_the_cause(tmp_path, name, text, message):
+    with pytest.raises(HotshoeError, match=message):
+        read(tmp_path / name, text.encode())
+
+
 def test_an_empty_file_is_an_error(tmp_path):
     with pytest.raises(HotshoeError, match="holds no prompts"):
         read(tmp_path / "in.txt", codecs.BOM_UTF8 + b"\n\n")

@@ -67,6 +67,20 @@ def test_a_flat_file_as_for_vllm(serve, encoding):
     assert serve("N", text)[1][0].engine.model == "N"
 
 
+@pytest.mark.parametrize("typed", ["0123456", "1.10", "0x1F", "1_000", "12:30", "+5", "no", "2024-13-01", "1.e+3", "="])
+def test_a_text_option_is_the_text_as_typed(serve, typed):
+    text = f"api-key: {typed}\nmodels:\n- model: {typed}\n  revision: {typed}\n  served-model-name: [a, {typed}]"
+    server, (model,) = serve("", text)
+    assert (server.api_key, model.served_model_name) == ([typed], ["a", typed])
+    assert (model.engine.model, model.engine.revision) == (typed, typed)
+
+
+def test_a_leading_zero_does_not_make_a_number_octal(serve):
+    server, (model,) = serve("M", "port: 01000\nseed: 0x10\nhf-overrides: {a: [010, 0.5, yes]}\nhf-token: true")
+    assert (server.port, model.engine.seed, model.engine.hf_token) == (1000, 16, True)
+    assert model.engine.hf_overrides == {"a": [10, 0.5, True]}
+
+
 def test_the_length_may_be_auto(serve):
     assert serve("M --max-model-len auto", "max-model-len: 4K")[1][0].engine.max_model_len is None
 
@@ -90,7 +104,7 @@ def test_an_entry_wins_over_flags_and_those_over_the_top_of_the_file(serve):
         ("model: M\nport: 1\nport: 2", "port is given twice"),
         ("model: M\ntrust-remote-code: 'false'", "must be true or false"),
         ("model: M\nenable-lora: true", "--enable-lora is not supported"),
-        ("model: M\nrevision: 1.10", "put it in quotes"),
+        ("model: M\nrevision: {a}", "put it in quotes"),
         ("model: M\napi-key:", "api-key: it is empty"),
         ("model: M\napi-key: []", "api-key: it is empty"),
         ("models: []", "at least one model"),

@@ -1,7 +1,9 @@
 """The YAML file of `hotshoe serve --config`. Its keys and values are read as the flags of the same names would be."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,17 @@ from hotshoe.cli import vllm_flags
 from hotshoe.cli.flags import Flag
 
 Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Unquoted:
+    """What YAML takes for a number or a switch. An option that is text needs it as it was typed."""
+
+    text: str
+    value: bool | int | float
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def read(path: Path, flags: Mapping[str, Flag], only_at_the_top: Collection[str]) -> tuple[Values, list[Values]]:
@@ -44,6 +57,16 @@ def _load(path: Path) -> dict[Any, Any]:
                 raise ValueError(f"{repeated[0]} is given twice in the block at line {node.start_mark.line + 1}")
             return super().construct_mapping(node, deep)
 
+    def unquoted(loader: Loader, node: Any) -> _Unquoted:
+        if node.tag.endswith(":int") and re.fullmatch(r"[-+]?[0-9]+", node.value):
+            return _Unquoted(node.value, int(node.value))  # a leading zero does not make it octal
+        return _Unquoted(node.value, yaml.SafeLoader.yaml_constructors[node.tag](loader, node))
+
+    for tag in ("bool", "int", "float"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", unquoted)
+    for tag in ("timestamp", "value"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda loader, node: node.value)
+
     try:
         document = yaml.load(path.read_bytes(), Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -56,32 +79,44 @@ def _load(path: Path) -> dict[Any, Any]:
 def _values(mapping: Mapping[Any, Any], flags: Mapping[str, Flag], where: str) -> Values:
     names = {vllm_flags.plain(alias): name for name, flag in flags.items() for alias in (name, *flag.aliases)}
     values = {}
-    for key, value in mapping.items():
+    for key, typed in mapping.items():
         spelt = vllm_flags.plain(str(key))
-        if spelt.startswith("no_") and isinstance(value, bool):
-            spelt = spelt.removeprefix("no_")
-            value = not value
         try:
+            value = _meant(typed)
+            if spelt.startswith("no_") and isinstance(value, bool):
+                spelt = spelt.removeprefix("no_")
+                value = typed = not value
             if spelt == "api_key" and value in (None, []):
                 raise ValueError("it is empty, which would leave the server open")
             if spelt in names:
-                if value is not None:
-                    values[names[spelt]] = _value(flags[names[spelt]], value)
+                if spelt == "hf_token" and isinstance(value, bool):  # whether to use the one that is logged in
+                    values[spelt] = value
+                elif value is not None:
+                    values[names[spelt]] = _value(flags[names[spelt]], typed)
             elif spelt in vllm_compat.ENGINE:
                 vllm_flags.refuse_unless_idle(spelt, value)
             else:
                 raise ValueError(f"there is no such option{did_you_mean(spelt, names)}")
-        except (typer.BadParameter, ValueError, TypeError) as error:
+        except (typer.BadParameter, ValueError, TypeError, RecursionError) as error:
             raise ConfigurationError(f"{where}: {key}: {error}") from None
     return values
 
 
-def _value(flag: Flag, value: Any) -> Any:
+def _meant(typed: Any) -> Any:
+    if isinstance(typed, dict):
+        return {_meant(key): _meant(value) for key, value in typed.items()}
+    if isinstance(typed, list):
+        return [_meant(each) for each in typed]
+    return typed.value if isinstance(typed, _Unquoted) else typed
+
+
+def _value(flag: Flag, typed: Any) -> Any:
     if flag.kind == list[str]:
-        listed = value if isinstance(value, list) else [value]
+        listed = typed if isinstance(typed, list) else [typed]
         return [_text(each) for each in listed]
     if flag.kind is str:
-        return _text(value)
+        return _text(typed)
+    value = _meant(typed)
     if flag.kind is bool:
         if not isinstance(value, bool):
             raise ValueError(f"it must be true or false, not {value!r}")
@@ -94,7 +129,7 @@ def _value(flag: Flag, value: Any) -> Any:
     return parse(str(value))
 
 
-def _text(value: Any) -> str:
-    if type(value) not in (str, int):
-        raise ValueError(f"it must be text, and YAML reads it as {value!r}; put it in quotes")
-    return str(value)
+def _text(typed: Any) -> str:
+    if not isinstance(typed, str | _Unquoted):
+        raise ValueError(f"it must be text, and YAML reads it as {_meant(typed)!r}; put it in quotes")
+    return str(typed)

@@ -8,7 +8,7 @@ import typer
 from hotshoe._types.errors import HotshoeError
 from hotshoe._types.params import PoolingParams
 from hotshoe.cli import options
-from hotshoe.cli.batch import checked, run_in_order, write_json
+from hotshoe.cli.batch import Batch, checked
 from hotshoe.cli.flags import flags_of, with_flags
 from hotshoe.cli.input_file import Item, read_items
 from hotshoe.engine.pooling.task import PoolingRequest
@@ -19,6 +19,7 @@ def embed(
     model: options.Model,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts to embed.")] = None,
     input_file: options.InputFile = None,
+    output: options.OutputFile = None,
     as_json: options.AsJson = False,
     *,
     pooling: dict[str, Any],
@@ -33,20 +34,18 @@ def embed(
     else:
         items = read_items(input_file, [field.name for field in fields(PoolingParams)], takes_messages=False)
 
-    factory = options.load(model, engine, convert="embed")
-
     def make_request(item: Item) -> PoolingRequest:
         return factory.pool("embed", [item.prompt], replace(asked, **item.params), None)[0]
 
-    requests = checked(items, make_request)
-
-    def write(index: int, request: PoolingRequest) -> None:
+    def records(index: int, request: PoolingRequest) -> list[Any]:
         # As text, float32 prints its shortest exact form.
         embedding = None if request.error else [float(value) for value in request.vector.astype(str)]
-        if as_json or input_file is not None:
-            outcome = {"error": request.error} if request.error else {"embedding": embedding}
-            write_json({"index": index, **items[index].labels, "tokens": len(request.token_ids), **outcome})
-        else:
-            write_json(embedding)
+        if not (as_json or output or input_file is not None):
+            return [embedding]
+        outcome = {"error": request.error} if request.error else {"embedding": embedding}
+        return [{"index": index, **items[index].labels, "tokens": len(request.token_ids), **outcome}]
 
-    run_in_order(factory, items, requests, write)
+    with Batch(items, output, [model, pooling, engine.get("pooler_config")], [1] * len(items)) as batch:
+        if batch.remaining:
+            factory = options.load(model, engine, convert="embed")
+            batch.run(factory, checked(batch.remaining, make_request), records)

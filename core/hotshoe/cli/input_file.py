@@ -1,4 +1,4 @@
-"""Reads `--input`: one prompt a line, as plain text or as JSON, however the file was saved."""
+"""Reads `--input`: prompts as lines of text, as JSON or as a table, however the file was saved."""
 
 import codecs
 import json
@@ -6,18 +6,24 @@ import logging
 import re
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hotshoe._types.errors import HotshoeError
+from hotshoe.cli.input_table import Row, read_table
 
 _logger = logging.getLogger("hotshoe")
 
 _LINE_BREAK = re.compile(r"\r\n|\n|\r")
 _NEVER_IN_TEXT = re.compile(r"[\x00-\x06]")
+_CONTROL = re.compile(r"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "input")
+_TEXT_PARAMS = ("stop", "prompt_name")
+_START_OF_A_DOCUMENT = re.compile(r'\s*([\[{]\s*\n\s*["{]|\[\s*\{\s*"(prompt|text|input|messages|id)"\s*:)')
 # UTF-32 first, since its little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -50,35 +56,38 @@ def read_items(path: str, param_names: Collection[str], *, takes_messages: bool)
     except OSError as error:
         raise HotshoeError(f"cannot read {name}: {error.strerror}") from None
     # Files joined with `cat` have a mark at the start of each.
-    numbered = enumerate((line.lstrip("\ufeff") for line in _LINE_BREAK.split(_decode(data, name))), 1)
-    lines = [(f"{name}, line {number}", line) for number, line in numbered if line.strip()]
+    all_lines = [line.lstrip("\ufeff") for line in _LINE_BREAK.split(_decode(data, name))]
+    lines = [(f"{name}, line {number}", line) for number, line in enumerate(all_lines, 1) if line.strip()]
     if not lines:
         raise HotshoeError(f"{name} holds no prompts")
     if binary := next((where for where, line in lines if _NEVER_IN_TEXT.search(line)), None):
         raise HotshoeError(f"{binary}: this is not text (it holds NUL or another control byte); save the file as UTF-8")
-    if not _is_json(Path(path).suffix.lower(), [line for _, line in lines]):
-        return [Item(where, line) for where, line in lines]
+
+    suffix = Path(path).suffix.lower()
+    records: list[tuple[str, Any]]
+    if suffix == ".txt":
+        records = lines
+    elif document := _json_document(name, "\n".join(all_lines), is_named_json=suffix in _JSON_SUFFIXES):
+        records = document
+    elif suffix in _JSON_SUFFIXES or _starts_like_json_lines([line for _, line in lines]):
+        records = [(where, _json_line(where, line)) for where, line in lines]
+    else:
+        rows = read_table(name, all_lines, _TEXT_KEYS, is_named_table=suffix in _TABLE_SUFFIXES)
+        records = [(row.where, _record_of(row, param_names)) for row in rows] or lines
 
     ignored: dict[str, None] = {}
     content_keys = [*_TEXT_KEYS, "prompt_token_ids"]
     if takes_messages:
         content_keys.append("messages")
-    items = [_parse(where, line, content_keys, param_names, ignored) for where, line in lines]
+    items = [_item(where, record, content_keys, param_names, ignored) for where, record in records]
     if ignored:
         _logger.warning("%s has fields that are not used: %s", name, ", ".join(ignored))
     return items
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        # UTF-8 text has no zero bytes. UTF-16 without a mark has one in each space, line break and Latin letter.
-        even = data[::2].count(0)
-        odd = data[1::2].count(0)
-        is_wide = len(data) % 2 == 0 and (max(even, odd) > len(data) // 8 or b"\n\0" in data or b"\0\n" in data)
-        encoding = "utf-8"
-        if is_wide:
-            encoding = "utf-16-le" if odd > even else "utf-16-be"
+    marked = (encoding for mark, encoding in _MARKS if data.startswith(mark))
+    encoding = next(marked, None) or _unmarked_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -87,25 +96,77 @@ def _decode(data: bytes, name: str) -> str:
         raise HotshoeError(f"{name}, line {line}: {reason}") from None
 
 
-def _is_json(suffix: str, lines: list[str]) -> bool:
+def _unmarked_encoding(data: bytes) -> str:
+    """UTF-8 text has no zero bytes. UTF-16 has one in each space, line break and Latin letter."""
+    even = data[::2].count(0)
+    odd = data[1::2].count(0)
+    if len(data) % 2 or not (max(even, odd) > len(data) // 8 or b"\n\0" in data or b"\0\n" in data):
+        return "utf-8"
+    encoding = "utf-16-le" if odd > even else "utf-16-be"
+    # It may yet be 8-bit text with stray NULs, whose pairs of letters would make ideographs.
+    wide = data.decode(encoding, errors="replace")
+    alphabetic = sum(letter < "\u2000" or "\u3000" <= letter < "\u3100" for letter in wide)
+    narrow = data.decode(errors="replace")
+    reads_as_narrow = not _CONTROL.search(narrow) and narrow.count("\ufffd") <= len(narrow) // 16
+    if "\0" in wide or (reads_as_narrow and 2 * alphabetic <= len(wide)):
+        return "utf-8"
+    return encoding
+
+
+def _json_document(name: str, text: str, *, is_named_json: bool) -> list[tuple[str, Any]]:
+    """Return the records of a file that is one JSON array, or one object over several lines. Else return none."""
+    stripped = text.strip()
+    is_one_line = "\n" not in stripped
+    could_be_a_prompt = is_one_line and not is_named_json and '"' not in stripped and stripped != "[]"
+    if not stripped.startswith("[" if is_one_line else ("[", "{")) or could_be_a_prompt:
+        return []
+    try:
+        document = json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        if _START_OF_A_DOCUMENT.match(text):
+            raise HotshoeError(f"{name} is not valid JSON: {error}") from None
+        return []
+    if not document:
+        raise HotshoeError(f"{name} holds no prompts")
+    if isinstance(document, dict):
+        return [(name, document)]
+    return [(f"{name}, item {number}", record) for number, record in enumerate(document, 1)]
+
+
+def _starts_like_json_lines(lines: list[str]) -> bool:
     first_unquoted = next((line for line in lines if not line.lstrip().startswith('"')), "")
-    return suffix in _JSON_SUFFIXES or (suffix != ".txt" and re.match(r'\s*\{\s*"', first_unquoted) is not None)
+    return re.match(r'\s*\{\s*"', first_unquoted) is not None
+
+
+def _record_of(row: Row, param_names: Collection[str]) -> dict[str, Any]:
+    """Cells are text, except those of options that take a number, a switch or a list."""
+    if not any(key in row.cells for key in _TEXT_KEYS):
+        raise Item(row.where).error("the prompt's cell is empty")
+    record: dict[str, Any] = dict(row.cells)
+    for key, cell in row.cells.items():
+        if key in param_names and (key not in _TEXT_PARAMS or cell.startswith('["')):
+            with suppress(ValueError, RecursionError):  # the option's own check says what it takes
+                record[key] = json.loads(cell.lower() if cell.isalpha() else cell, parse_constant=_refuse_constant)
+    return record
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(name)
 
 
-def _parse(
-    where: str, line: str, content_keys: Collection[str], param_names: Collection[str], ignored: dict[str, None]
-) -> Item:
+def _json_line(where: str, line: str) -> Any:
     try:
-        record = json.loads(line, parse_constant=_refuse_constant)
+        return json.loads(line, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
         reason = f"not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one whole object a line"
         raise Item(where).error(reason) from None
     except (ValueError, RecursionError):
         raise Item(where).error("the JSON is too deeply nested, or holds NaN, infinity or too long a number") from None
+
+
+def _item(
+    where: str, record: Any, content_keys: Collection[str], param_names: Collection[str], ignored: dict[str, None]
+) -> Item:
     if isinstance(record, str):
         return Item(where, record)
     keys = [key for key in content_keys if record.get(key) is not None] if isinstance(record, dict) else []

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +15,11 @@ from hotshoe.cli.flags import Flag, flags_of
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model on the Hugging Face hub, or a folder.")]
 InputFile = Annotated[
     str | None,
-    typer.Option("--input", metavar="FILE", help="Text lines or JSON Lines; - for stdin. Writes JSON Lines."),
+    typer.Option("--input", metavar="FILE", help="Text lines, JSON or CSV; - for stdin. Writes JSON Lines."),
+]
+OutputFile = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="FILE", help="Write JSON Lines here. The same command resumes a run cut short."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON.")]
 

@@ -1,6 +1,7 @@
 """Drives an engine from a thread of its own, for callers that must not block."""
 
 import logging
+import os
 import queue
 import sys
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from hotshoe._types.errors import EngineDeadError, EngineError, one_line
+from hotshoe._util.forking import FORKED_FROM
 from hotshoe.engine.loop import Engine, Request
 
 _logger = logging.getLogger("hotshoe")
@@ -30,6 +32,7 @@ class BackgroundEngine:
         """Why it takes no more requests."""
         self.step_started = 0.0
         """When the latest step began, by `time.monotonic`."""
+        self._owner = os.getpid()
         self._stepping = False
         self._last_seen_compiling = 0.0
         self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
@@ -42,6 +45,8 @@ class BackgroundEngine:
 
     def add(self, entries: Iterable[tuple[Request, Listener]]) -> None:
         """Add requests between the same two steps, so that they can share the next."""
+        if os.getpid() != self._owner:
+            raise EngineDeadError(f"this engine's thread is in {FORKED_FROM}")
         listeners = dict(entries)
         with self._ending:
             if self.ended:

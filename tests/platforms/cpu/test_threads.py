@@ -1,3 +1,4 @@
+import asyncio
 import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hotshoe import LLM, ConfigurationError, DeviceError
+from hotshoe import LLM, AsyncLLM, ConfigurationError, DeviceError, EngineError
 from hotshoe_cpu._core_lock import with_core_lock
 from tests.support.reference import answers, greedy, random_prompts
 
@@ -41,6 +42,40 @@ def test_a_forked_child_can_use_the_engine(llm):
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
     process.join(60)
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_load_a_model_after_torchs_threads_have_run(llm, tiny_llama):
+    prompts = random_prompts(20)
+    expected = answers(llm.generate(prompts, greedy()))
+
+    def child():
+        assert torch.ones(1 << 20).sum() == 1 << 20  # as large as a real model's tensors, so that threads share it
+        assert answers(LLM(tiny_llama, device="cpu", dtype="float32").generate(prompts, greedy())) == expected
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.ones(1 << 20).sum()
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    torch.set_num_threads(before)
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_async_engine_in_a_forked_child_names_spawn(tiny_llama):
+    engine = AsyncLLM(tiny_llama, device="cpu", enforce_eager=True)
+
+    async def child():
+        with pytest.raises(EngineError, match="'spawn'"):
+            await anext(engine.generate("the"))
+
+    process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(child()), daemon=True)
+    process.start()
+    process.join(60)
+    engine.close()
     assert process.exitcode == 0
 
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
 from hotshoe._types.errors import EngineDeadError, one_line
+from hotshoe._util.forking import FORKED_FROM
 from hotshoe.engine.parallel.child import hang_up
 from hotshoe.engine.parallel.messages import Command, Logged, Placement, Reply
 
@@ -98,7 +99,7 @@ class WorkerGroup:
         if self.failure:
             raise EngineDeadError(self.failure)
         if os.getpid() != self._owner:
-            raise EngineDeadError("this engine's workers belong to the process that this one was forked from")
+            raise EngineDeadError(f"this engine's workers belong to {FORKED_FROM}")
         self._outbox.put(pickle.dumps(command, pickle.HIGHEST_PROTOCOL))
 
     def _send_commands(self) -> None:

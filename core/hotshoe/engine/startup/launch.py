@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from hotshoe._discovery import DEVICE_VARIABLE, Choice, Plugins
 from hotshoe._types.errors import ConfigurationError, DeviceError, one_line
+from hotshoe._util.forking import end_openmp_threads_before_forks
 
 if TYPE_CHECKING:
     from hotshoe._types.engine_args import EngineArgs
@@ -69,6 +70,7 @@ def _start_here(args: EngineArgs, plugins: Plugins, choice: Choice) -> Runtime:
         plugins.warn_of_unclaimed_accelerator()
     from hotshoe.engine.startup.build import start
 
+    end_openmp_threads_before_forks()
     return start(args, device, platform, plugins)
 
 
