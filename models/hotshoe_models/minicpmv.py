@@ -1,5 +1,6 @@
 """MiniCPM-V 2.6: Qwen2, with each slice of an image standing in for a fixed number of tokens."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -47,7 +48,11 @@ class MiniCPMV(Qwen2):
         if str(version) != "2.6":
             raise ModelLoadError(f"MiniCPM-V {version} is not supported; only version 2.6 is")
         super().__init__(config, context)
-        self.vision = MiniCPMVision(config, context)
+        self.vision = None if context.image_options is None else MiniCPMVision(config, context)
+        if self.vision is None:
+            self.names = replace(self.names, ignored=(*self.names.ignored, "vpm.*", "resampler.*"))  # type: ignore[misc]
 
     def forward(self, batch: Batch) -> Tensor:
+        if self.vision is None:
+            return super().forward(batch)
         return self.decode(self.vision.embed(batch.token_ids, self.embed_tokens), batch)

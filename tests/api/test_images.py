@@ -222,3 +222,13 @@ def test_other_versions_and_other_media_are_refused(folder, tmp_path):
     checkpoints.edit_json(shutil.copytree(folder, tmp_path / "old") / "config.json", version=2.5)
     with pytest.raises(ModelLoadError, match=r"MiniCPM-V 2\.5 is not supported"):
         LLM(tmp_path / "old", **OPTIONS)
+
+
+def test_with_images_turned_off_the_encoder_is_not_loaded(folder, vlm):
+    blind = LLM(folder, **OPTIONS, limit_mm_per_prompt={"image": 0})
+    assert not any("vision" in name for name, _ in blind._factory.runtime.engine._executor.model.named_modules())
+    assert answers(blind.generate("the cat", greedy())) == answers(vlm.generate("the cat", greedy()))
+    with pytest.raises(InvalidRequestError, match="limit_mm_per_prompt allows 0"):
+        blind.generate(about(SMALL))
+    with pytest.raises(ConfigurationError, match="no transformers image processor to take mm_processor_kwargs"):
+        LLM(folder, **OPTIONS, mm_processor_kwargs={"max_slice_nums": 2})

@@ -97,6 +97,9 @@ class EngineArgs:
     limit_mm_per_prompt: Mapping[str, int] | None = option(
         None, JsonObject(), 'The most images in a prompt, as in {"image": 4}.', flag="generation"
     )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None, JsonObject(), 'Settings of the image processor, as in {"max_pixels": 1000000}.', flag="generation"
+    )
     max_logprobs: int = option(
         20, Integer(-1), "The most logprobs that may be asked for; -1 for no limit.", flag="generation"
     )

@@ -33,7 +33,6 @@ ENGINE: Unsupported = {
     "max_loras": (),
     "max_seq_len_to_capture": (),
     "middleware": (),
-    "mm_processor_kwargs": (),
     "model_impl": ("auto",),
     "num_scheduler_steps": (1,),
     "otlp_traces_endpoint": (),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hotshoe.engine.feeders import Feeder
-from hotshoe.layers import Attention, ImageEncoder, Linear
+from hotshoe.layers import Attention, ImageEncoder, Linear, WholeImageEncoder
 from hotshoe.plugin import AttentionInputs, GenerationStep, ModelRunner, Step, StepImage, StepSize, Transfer
 from hotshoe.portable import blank_pooling_step, pad_inputs
 
@@ -40,8 +40,8 @@ class ImageFeeder(Feeder):
         widest = max((each.inputs + sum(each.outputs) for each in layers if isinstance(each, Linear)), default=0)
         specs = {each.spec for each in layers if isinstance(each, Attention)}
         attention = max((encoder.context.attention.workspace_bytes(spec, piece) for spec in specs), default=0)
-        table = (1 + size.tokens) * encoder.hidden_size * encoder.context.precision.activations.itemsize
-        return table + attention + 4 * patches * (2 * widest + _HIDDEN_STATES_ALIVE * encoder.hidden_size)
+        hidden_states = 4 * patches * (2 * widest + _HIDDEN_STATES_ALIVE * encoder.hidden_size)
+        return self._table_bytes(size) + attention + hidden_states
 
     def allocate(self, size: StepSize) -> None:
         self.encoder.allocate(size.tokens)
@@ -66,9 +66,16 @@ class ImageFeeder(Feeder):
 
     def _feed(self, image: StepImage) -> None:
         if self._last is None or self._last[0] != image.key:
-            patches = self.encoder.patches(image.pixels)
-            self._last = image.key, self._encode(patches, self._limits.prompt_cost(len(patches[0])))
+            self._last = None  # frees the last features first
+            self._last = image.key, self._features(image)
         self._store(self._last[1], image.rows)
+
+    def _table_bytes(self, size: StepSize) -> int:
+        return (1 + size.tokens) * self.encoder.hidden_size * self.encoder.context.precision.activations.itemsize
+
+    def _features(self, image: StepImage) -> Tensor:
+        patches = self.encoder.patches(image.pixels)
+        return self._encode(patches, self._limits.prompt_cost(len(patches[0])))
 
     def _encode(self, patches: Sequence[NDArray[Any]], length: int) -> Tensor:
         count = len(patches[0])
@@ -79,3 +86,18 @@ class ImageFeeder(Feeder):
 
     def _store(self, features: Tensor, rows: NDArray[np.int32]) -> None:
         self.encoder.table.index_copy_(0, self._transfer.upload(rows.astype(np.int64) + 1), features)
+
+
+class WholeImageFeeder(ImageFeeder):
+    """An `ImageFeeder` for an encoder that takes whole images, and sizes and runs its own work."""
+
+    encoder: WholeImageEncoder
+
+    def workspace_bytes(self, size: StepSize) -> int:
+        return self._table_bytes(size) + self.encoder.workspace_bytes(size)
+
+    def warm_up(self) -> None:
+        """Do nothing, since each image has shapes of its own."""
+
+    def _features(self, image: StepImage) -> Tensor:
+        return self.encoder.encode({name: self._transfer.upload(array) for name, array in image.inputs.items()})

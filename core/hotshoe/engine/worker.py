@@ -23,10 +23,20 @@ from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
 from hotshoe.engine.executor import WorkerReport
 from hotshoe.engine.features import choose_parts
 from hotshoe.engine.feeders import Feeder, SideBufferFeeder
-from hotshoe.engine.image_feeder import ImageFeeder
+from hotshoe.engine.generation.images import image_options
+from hotshoe.engine.image_feeder import ImageFeeder, WholeImageFeeder
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.scheduling.sequence import Swap
-from hotshoe.layers import Attention, ImageEncoder, Linear, ModelContext, Ranks, RoutedExperts, SideBuffer
+from hotshoe.layers import (
+    Attention,
+    ImageEncoder,
+    Linear,
+    ModelContext,
+    Ranks,
+    RoutedExperts,
+    SideBuffer,
+    WholeImageEncoder,
+)
 from hotshoe.plugin import (
     CacheEngine,
     CacheSpec,
@@ -76,6 +86,8 @@ class Worker:
             device=platform.device,
             precision=precision,
             ranks=ranks or Ranks(),
+            folder=source.folder,
+            image_options=image_options(args, config.task),
         )
         kinds = platform.capabilities().weights
         quantizer = quantizer_for(args, config, platform.capabilities())
@@ -112,7 +124,11 @@ class Worker:
         self.limits = self._runner.limits()
         self._image_processor = encoder.processor if encoder else None
         self._feeders: list[Feeder] = []
-        if encoder:
+        if isinstance(encoder, WholeImageEncoder):
+            self._feeders.append(WholeImageFeeder(encoder, self._runner, self._transfer))
+        elif args.mm_processor_kwargs and context.image_options is not None:
+            raise ConfigurationError(f"{args.model} has no transformers image processor to take mm_processor_kwargs")
+        elif encoder:
             self._feeders.append(ImageFeeder(encoder, self._runner, self._transfer))
         if buffers := [each for each in layers if isinstance(each, SideBuffer)]:
             self._feeders.append(SideBufferFeeder(buffers, self._runner, self._transfer))

@@ -2,7 +2,7 @@
 
 from hotshoe.layers._attention import Attention
 from hotshoe.layers._experts import ExpertNames, Experts, RoutedExperts, Router
-from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor
+from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor, ProcessedImage, WholeImageEncoder
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
 from hotshoe.layers._mlp import MLP, Activation, GatedMLP
 from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, WeightedLayer, WeightSpec
@@ -31,6 +31,7 @@ __all__ = [
     "ModelContext",
     "OutputHead",
     "PositionEmbedding",
+    "ProcessedImage",
     "QKVLinear",
     "RMSNorm",
     "Ranks",
@@ -40,4 +41,5 @@ __all__ = [
     "SideBuffer",
     "WeightSpec",
     "WeightedLayer",
+    "WholeImageEncoder",
 ]

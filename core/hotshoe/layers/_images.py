@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hotshoe.layers._model import ModelContext, WeightedLayer, WeightSpec
 from hotshoe.layers._ranks import Ranks
-from hotshoe.plugin import AttentionInputs
+from hotshoe.plugin import AttentionInputs, StepSize
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,6 +29,24 @@ class ImagePiece(NamedTuple):
     """How many tokens it becomes."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ProcessedImage:
+    """What `ImageProcessor.expand` gives for a `WholeImageEncoder`."""
+
+    text: str
+    """Replaces the marker, and has a placeholder for each feature. The prompt is then tokenised as one text."""
+    inputs: Mapping[str, NDArray[Any]]
+    """What `WholeImageEncoder.encode` gets, once on the device."""
+    position_shifts: NDArray[np.int32] | None = None
+    """For rotary positions with several axes, what each axis adds to a token's position: [tokens + 1, axes].
+
+    The tokens are those from the first placeholder to the last, and the last line is for all the text that follows.
+    They come back as `GenerationStep.position_shifts`, added up over a prompt's images.
+    """
+    two_sided: bool = False
+    """Whether placeholders in a row attend to each other in both directions. A step then never ends among them."""
+
+
 class ImageProcessor(ABC):
     """The host's side of a model's images. It crosses processes, so make it a frozen dataclass."""
 
@@ -38,10 +56,10 @@ class ImageProcessor(ABC):
     """The token that holds the place of each feature."""
 
     @abstractmethod
-    def expand(self, image: Image, index: int) -> Sequence[str | ImagePiece]:
+    def expand(self, image: Image, index: int) -> Sequence[str | ImagePiece] | ProcessedImage:
         """Say what replaces the marker of a prompt's `index`-th image, which is upright and RGB.
 
-        Each text is tokenised by itself. A `ValueError` refuses the image.
+        Each text in a sequence is tokenised by itself. A `ValueError` refuses the image.
         """
 
 
@@ -89,3 +107,18 @@ class ImageEncoder(WeightedLayer):
 
     def after_loading(self) -> None:
         self.allocate(0)
+
+
+class WholeImageEncoder(ImageEncoder):
+    """Turns a `ProcessedImage` into features, in whatever shapes it has. Nothing is padded or warmed up."""
+
+    def __init__(self, context: ModelContext, processor: ImageProcessor, *, hidden_size: int):
+        super().__init__(context, processor, hidden_size=hidden_size, most_patches=0)
+
+    def encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Return [features, hidden size]."""
+        raise NotImplementedError
+
+    def workspace_bytes(self, size: StepSize) -> int:
+        """Bound the memory of `encode` and of its result, for the largest image that fits in the context."""
+        raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -21,6 +22,10 @@ class ModelContext:
     device: torch.device
     precision: Precision
     ranks: Ranks = field(default_factory=Ranks)
+    folder: Path | None = None
+    """The checkpoint's small files, for a model that needs more of them than config.json."""
+    image_options: Mapping[str, Any] | None = field(default_factory=dict, compare=False)
+    """The user's `mm_processor_kwargs`. None if images are turned off, and no image encoder should be built."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,9 @@ A "row" is a token's index in the packed step. A "sample" is an index into `Samp
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,6 +135,8 @@ class StepImage:
     """Equal for equal pixels."""
     rows: Ints
     """The row of each of its features, or -1 for one that falls in another step. The token id there is `-1 - row`."""
+    inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The arrays of a `ProcessedImage`, which has no `pixels`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +153,8 @@ class GenerationStep(Step):
     carried: CarriedTokens | None = None
     """Set only for a runner whose limits say `overlaps_steps`."""
     images: tuple[StepImage, ...] = ()
+    position_shifts: Ints | None = None
+    """[tokens, axes]: what images add to each position, where rotary positions have several axes. None for nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,8 @@ class GenerationInputProcessor:
         vocab_size: int,
         eos_token_ids: Collection[int],
         sampling_defaults: Mapping[str, Any],
-        images: ImageProcessor | None = None,
+        images: ImageProcessor | None,
+        step_tokens: int,
     ) -> None:
         self.recommended = sampling_defaults if args.generation_config == "auto" else {}
         self._tokenizer = tokenizer
@@ -48,7 +49,8 @@ class GenerationInputProcessor:
             raise ConfigurationError(error.reason) from None
         self._filters = GrammarFilters(tokenizer, vocab_size, self._eos_token_ids)
         most = most_images(args.limit_mm_per_prompt)
-        self._images = ImageInputProcessor(images, tokenizer, limits, most) if images else None
+        self._images = ImageInputProcessor(images, tokenizer, limits, most, step_tokens) if images else None
+        self._images_are_off = most == 0
         self._seeds = random.Random(args.seed)
 
     @property
@@ -82,7 +84,8 @@ class GenerationInputProcessor:
                 token_ids = self._tokenizer.encode(text or "", add_special_tokens=special).token_ids
             return text, token_ids, []
         if self._images is None:
-            raise InvalidRequestError("the prompt has an image, and this model takes only text", FIELD)
+            why = "limit_mm_per_prompt allows 0" if self._images_are_off else "this model takes only text"
+            raise InvalidRequestError(f"the prompt has an image, and {why}", FIELD)
         if token_ids is not None:
             raise InvalidRequestError("images go with a prompt of text, not with prompt_token_ids", FIELD)
         token_ids, placed = self._images.encode(text or "", images, add_special_tokens=special)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hotshoe.engine.generation.images import position_shifts
 from hotshoe.engine.generation.request import GenerationSequence
 from hotshoe.engine.generation.sampling import SamplingBuilder, ints
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
@@ -41,6 +42,7 @@ class StepBuilder:
             prompt_scoring=scoring,
             carried=carried,
             images=tuple(step.images),
+            position_shifts=position_shifts(chunks, step.positions),
         )
 
 
@@ -120,10 +122,9 @@ class _PackedStep:
             self.likeliest = max(self.likeliest, sequence.params.prompt_logprobs or 0)
         for image in sequence.images:
             if image.start < chunk.end and chunk.start < image.end:
-                span = range(image.start, image.end)
                 shift = first_row - chunk.start
-                rows = [position + shift if chunk.start <= position < chunk.end else -1 for position in span]
-                self.images.append(StepImage(pixels=image.pixels, key=image.key, rows=ints(rows)))
+                rows = [position + shift if chunk.start <= position < chunk.end else -1 for position in image.places]
+                self.images.append(StepImage(pixels=image.pixels, key=image.key, rows=ints(rows), inputs=image.inputs))
                 for row in rows:
                     if row >= 0:
                         self.token_ids[row] = -1 - row

@@ -2,17 +2,30 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 
 class PlacedImage(NamedTuple):
     """A piece of an image, and the placeholder tokens that its features replace."""
 
-    start: int
-    end: int
+    places: Sequence[int]
+    """The position of each feature's placeholder."""
     key: bytes
     pixels: Any
+    inputs: Mapping[str, Any]
+    position_shifts: Any = None
+    """As in `ProcessedImage`, with those of earlier images added."""
+    unbroken: Sequence[range] = ()
+    """Positions that attend to each other in both directions, so that a chunk must not end among them."""
+
+    @property
+    def start(self) -> int:
+        return self.places[0]
+
+    @property
+    def end(self) -> int:
+        return self.places[-1] + 1
 
 
 class TokenSequence:

@@ -66,7 +66,7 @@ class StepBudget(Generic[SequenceT]):
             return 1 if self._takes_decodes and self._left > 0 else 0
         if not self.takes_prompts:
             return 0
-        count = self._prefill_tokens(sequence)
+        count = self._keeping_images_whole(sequence, self._prefill_tokens(sequence))
         if not count:
             self.takes_prompts = False
             self.owes_prompts_a_turn = bool(self.chunks) and not self._prompts
@@ -117,6 +117,17 @@ class StepBudget(Generic[SequenceT]):
                 chunk.draft = sequence.draft[:count]
                 self._decode_blocks += count * blocks
                 added += count
+
+    def _keeping_images_whole(self, sequence: SequenceT, count: int) -> int:
+        """End a chunk before tokens that must run together. If it begins among them, it waits to be a step's first."""
+        start = sequence.computed
+        for image in sequence.images:
+            for run in image.unbroken:
+                if count and run.start < start + count < run.stop:
+                    if start < run.start:
+                        return run.start - start
+                    return 0 if self.chunks else run.stop - start
+        return count
 
     def _blocks(self, sequence: SequenceT) -> int:
         return ceil_div(sequence.length, self._block_size)

@@ -101,8 +101,9 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
         defaults = config.sampling_defaults()
+        chunk_tokens = plan.step_tokens if report.limits.chunked_prefill else plan.max_model_len
         input_processor = GenerationInputProcessor(
-            args, tokenizer, limits, vocab_size, eos_token_ids, defaults, report.images
+            args, tokenizer, limits, vocab_size, eos_token_ids, defaults, report.images, chunk_tokens
         )
         scheduling = SchedulerConfig(
             step_tokens=plan.step_tokens,
