@@ -25,7 +25,7 @@ BAD_PARAMS = {
     "logit_bias": [{"999999": 5}, {"-1": 5}, {"abc": 5}, {-1: 5}, {1: float("nan")}, {1: "5"}, [1]],
     "ignore_eos": ["no"],
     "output_kind": ["delta"],
-    "bad_words": [["cat"]],
+    "bad_words": [[""], [5], 5],
     "best_of": [2],
     "guided_choice": [["yes", "no"]],
 }

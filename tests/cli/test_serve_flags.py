@@ -39,7 +39,7 @@ def test_vllms_spellings(serve):
         ("M --compilation-config.level 3", "--compilation-config"),
         ("M --enable-dbo", "--enable-dbo"),
         ("M --task reward", "task must be one of"),
-        ("M --tool-call-parser mistral", "hermes, llama3_json"),
+        ("M --tool-call-parser unheard_of", "hermes, qwen3_coder"),
         ("M --port 70000", "port must be"),
         ("M --api-key=", "an API key is empty"),
         ("M --ssl-certfile nowhere", "ssl_certfile must be a file"),

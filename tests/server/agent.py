@@ -2,9 +2,8 @@
 
 from itertools import pairwise
 
-import torch
-
 from tests.support import checkpoints
+from tests.support.replies import make_parrot
 
 THOUGHT = "I should <b>look</b>."
 ANSWER = "It is <i>sunny</i> in Zürich."
@@ -40,16 +39,3 @@ def save_agent(folder):
         successors.update(pairwise(chain))
     make_parrot(folder, successors)
     return folder
-
-
-def make_parrot(folder, successors):
-    """Change a Llama so that its next token depends only on its last."""
-
-    def change(tensors):
-        for name in tensors:
-            tensors[name] = torch.full_like(tensors[name], float("norm" in name))
-        for axis, (token_id, successor) in enumerate(successors.items()):
-            tensors["model.embed_tokens.weight"][token_id, axis] = 1
-            tensors["lm_head.weight"][successor, axis] = 20
-
-    checkpoints.edit_tensors(folder, change)

@@ -1,13 +1,12 @@
 from contextlib import contextmanager
-from itertools import pairwise
 
 import pytest
 import transformers
 import yaml
 
-from tests.server.agent import make_parrot, save_agent
+from tests.server.agent import save_agent
 from tests.server.process import Server
-from tests.support import checkpoints, minicpmv
+from tests.support import checkpoints, minicpmv, replies
 
 HERMES_REPLY = [
     "Let me look.\n<tool",
@@ -16,18 +15,21 @@ HERMES_REPLY = [
     '\n</tool_call>\n<tool_call>\n{"name": "time"',
     ', "arguments": {}}\n</tool_call>',
 ]
+THINKER_REPLY = [
+    "[THINK]",
+    "Or [TOOL_CALLS]time{}?",
+    "[/THINK]",
+    "[TOOL_CALLS]",
+    "weather",
+    "[ARGS]",
+    '{"city": "Oslo"}',
+]
 LLAMA_REPLY = ['{"name": "weather", "param', 'eters": {"city": "Oslo"}}']
 
 
 def save_parrot(folder, pieces, template_hint):
-    """A model whose next token depends only on its last, so that after "assistant:" it always says `pieces`."""
-    tokenizer = checkpoints.byte_level_tokenizer()
-    tokenizer.add_tokens(pieces)
-    tokenizer.chat_template = f"{{# {template_hint} #}}{{{{ tools | tojson }}}}{checkpoints.CHAT_TEMPLATE}"
-    checkpoints.save_llama(folder, tokenizer=tokenizer, max_position_embeddings=2048)
-    chain = [*tokenizer.convert_tokens_to_ids([":", *pieces]), checkpoints.EOS]
-    make_parrot(folder, dict(pairwise(chain)))
-    return folder
+    template = f"{{# {template_hint} #}}{{{{ tools | tojson }}}}{checkpoints.CHAT_TEMPLATE}"
+    return replies.save_parrot(folder, pieces, template)
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +37,10 @@ def folders(tmp_path_factory, tiny_llama, tiny_gpt2, tiny_bert):
     new, head = tmp_path_factory.mktemp, transformers.BertForSequenceClassification
     two_ends = checkpoints.save_llama(new("spaced"), tokenizer=checkpoints.sentencepiece_style_tokenizer())
     checkpoints.edit_json(two_ends / "generation_config.json", eos_token_id=[2, 9], temperature=0.0, max_new_tokens=7)
+    markers = [piece for piece in THINKER_REPLY if piece.startswith("[")]
+    thinker = replies.save_parrot(
+        new("thinker"), THINKER_REPLY, f"{{# {markers} #}}{checkpoints.CHAT_TEMPLATE}", markers
+    )
     return {
         "llama": tiny_llama,
         "spaced": two_ends,
@@ -42,6 +48,8 @@ def folders(tmp_path_factory, tiny_llama, tiny_gpt2, tiny_bert):
         "hermes": save_parrot(new("hermes"), HERMES_REPLY, "<tool_call>"),
         "llama3": save_parrot(new("llama3"), LLAMA_REPLY, 'ipython "parameters"'),
         "agent": save_agent(new("agent")),
+        "thinker": thinker,
+        "splitter": thinker,
         "embedder": tiny_bert,
         "reranker": checkpoints.save_bert(new("reranker"), head, num_labels=1),
         "classifier": checkpoints.save_bert(new("classifier"), head, id2label=dict(enumerate(["bad", "fair", "good"]))),
@@ -57,6 +65,7 @@ def server(tmp_path_factory, folders):
     options = {
         "llama": {"served-model-name": ["llama", 'odd "name"\n'], "enable-prompt-tokens-details": True},
         "spaced": {"trust-request-chat-template": True, "max-num-batched-tokens": 7},
+        "splitter": {"reasoning-parser": "mistral"},
         "gpt2": {"num-gpu-blocks-override": 50},
         "embedder": {"override-pooler-config": {"pooling_type": "MEAN"}},
         "slow": {"device": "faulty", "max-num-seqs": 4, "max-num-queued-reqs": 8, "max-num-queued-tokens": 600},

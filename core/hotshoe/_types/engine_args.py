@@ -84,6 +84,15 @@ class EngineArgs:
     chat_template: str | None = option(
         None, TextOrPath(), "A Jinja template, or a file that holds one.", flag="generation"
     )
+    allow_control_tokens: bool = option(
+        False, Switch(), "Let a user's or a tool's message spell the chat template's own tokens.", flag="generation"
+    )
+    reasoning_parser: str | None = option(
+        None,
+        Choice("auto", *vllm_compat.REASONING_PARSERS),
+        "How the model marks its reasoning. Chat replies then carry that apart, and a grammar binds only the answer.",
+        flag="generation",
+    )
     generation_config: str = option(
         "auto", Choice("auto", "vllm"), "The model's sampling defaults apply, unless this is vllm.", flag="generation"
     )

@@ -111,6 +111,9 @@ class SamplingParams:
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     logit_bias: Mapping[int, float] | None = option(None, TokenBiases(100), "Added to these tokens' logits.", flag=None)
     allowed_token_ids: Sequence[int] | None = option(None, TokenIds(), "Sample only from these tokens.", flag=None)
+    bad_words: Sequence[str] | None = option(
+        None, Strings(non_empty=True), "Never generate the tokens of these words.", flag=None
+    )
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
     """The older name of `structured_outputs`, to which its value moves."""

@@ -37,7 +37,6 @@ ENGINE: Unsupported = {
     "num_scheduler_steps": (1,),
     "otlp_traces_endpoint": (),
     "pipeline_parallel_size": (1,),
-    "reasoning_parser": (),
     "response_role": ("assistant",),
     "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,),
@@ -66,7 +65,6 @@ _ANY_REQUEST: Unsupported = {
     "priority": (0,),
 }
 _SAMPLING: Unsupported = {
-    "bad_words": (),
     "best_of": (1,),
     "logits_processors": (),
     "logprob_token_ids": (),
@@ -152,7 +150,6 @@ CHAT_BODY: Unsupported = {
     "audio": (),
     "function_call": ("none",),
     "functions": (),
-    "include_reasoning": (True,),
     "modalities": ("text",),
     "prediction": (),
     "thinking_token_budget": (),
@@ -206,6 +203,12 @@ PAIRS_BODY: Unsupported = {
 # Other names that work. A supported flag's other spellings are in its declaration.
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
 GENERATION_CONFIG_NAMES = {"max_new_tokens": "max_tokens"}
+REASONING_PARSERS = {
+    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47"), "think"),
+    "gemma4": "gemma4",
+    "mistral": "mistral",
+    "openai_gptoss": "harmony",
+}
 SHORT_FLAGS = {"cc": "compilation_config", "dp": "data_parallel_size"}
 
 # Environment variables that have no effect, each with what to use instead.

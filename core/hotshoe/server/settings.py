@@ -24,7 +24,7 @@ from hotshoe._types.options import (
 )
 from hotshoe._types.params import SamplingParams
 from hotshoe._util.validation import Fields
-from hotshoe.text.tool_calls import STYLES
+from hotshoe.text.call_formats import FORMATS
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
@@ -98,7 +98,7 @@ class ModelSettings:
         None, Switch(), "Let the model choose to call tools. Default: if its style is known."
     )
     tool_call_parser: str | None = option(
-        None, Choice(*STYLES), "How the model writes tool calls, if its chat template does not show that."
+        None, Choice(*FORMATS), "How the model writes tool calls, if its chat template does not show that."
     )
     enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
 

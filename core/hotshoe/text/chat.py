@@ -1,20 +1,35 @@
 """Checks a conversation and gives it the plain shape that chat templates expect."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hotshoe._types.errors import InvalidRequestError
+from hotshoe.text.control_tokens import ControlTokens
 from hotshoe.text.images import data_url_bytes
 
+# These write control tokens on purpose, as in a past turn's reasoning.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
-def plain_messages(conversation: object, image_marker: str | None = None) -> tuple[list[dict[str, Any]], list[object]]:
-    """Also return the images, each of which leaves `image_marker` in the text. Without one they are refused."""
+
+def plain_messages(
+    conversation: object, image_marker: str | None = None, control_tokens: ControlTokens | None = None
+) -> tuple[list[dict[str, Any]], list[object]]:
+    """Also return the images, each of which leaves `image_marker` in the text. Without one they are refused.
+
+    Any of `control_tokens` that a user or a tool spells is marked as text.
+    """
     if not isinstance(conversation, Sequence) or isinstance(conversation, str) or not conversation:
         raise InvalidRequestError("messages must be a non-empty list of {'role': ..., 'content': ...}", "messages")
     parts = _Parts(image_marker)
-    messages = [_plain_message(each, f"messages[{position}]", parts) for position, each in enumerate(conversation)]
+    messages = []
+    for position, message in enumerate(conversation):
+        where = f"messages[{position}]"
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidRequestError(f"{where} must be a dict with a string 'role'", "messages")
+        if control_tokens and message["role"] not in _TRUSTED_ROLES:
+            message = _as_text(message, control_tokens, where)
+        messages.append(_plain_message(message, where, parts))
     return messages, parts.images
 
 
@@ -54,27 +69,32 @@ class _Parts:
         return self._image_marker
 
 
-def _plain_message(message: object, where: str, parts: _Parts) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f"{where} must be a dict with a string 'role'", "messages")
-    plain, content = dict(message), message.get("content")
+def _as_text(message: Mapping[str, Any], control_tokens: ControlTokens, where: str) -> dict[str, Any]:
+    def is_image(part: object) -> bool:
+        return isinstance(part, Mapping) and part.get("type") != "text"
+
+    try:
+        marked = {key: control_tokens.as_text(value) for key, value in message.items() if key != "content"}
+        content = message.get("content")
+        if isinstance(content, list):
+            marked["content"] = [part if is_image(part) else control_tokens.as_text(part) for part in content]
+        else:
+            marked["content"] = control_tokens.as_text(content)
+    except RecursionError:
+        raise InvalidRequestError(f"{where} is nested too deeply", "messages") from None
+    marked["role"] = control_tokens.role_as_text(message["role"])
+    return marked
+
+
+def _plain_message(message: Mapping[str, Any], where: str, parts: _Parts) -> dict[str, Any]:
+    plain = dict(message)
+    content = message.get("content")
     if isinstance(content, list):
         plain["content"] = "\n".join(parts.text_of(part, where) for part in content)
     elif content is None and message["role"] == "assistant":
         plain["content"] = ""
     elif not isinstance(content, str):
         raise InvalidRequestError(f"{where} must have a 'content' that is text or a list of parts", "messages")
-    if isinstance(message.get("tool_calls"), list):
-        plain["tool_calls"] = [_with_parsed_arguments(call, where) for call in message["tool_calls"]]
+    if not plain.get("tool_calls"):  # templates ask whether the key is there
+        plain.pop("tool_calls", None)
     return plain
-
-
-def _with_parsed_arguments(call: Any, where: str) -> Any:
-    """OpenAI's clients send a call's arguments as a JSON string, which a template would quote a second time."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except (ValueError, RecursionError):
-        raise InvalidRequestError(f"{where} has a tool call whose arguments are not JSON", "messages") from None

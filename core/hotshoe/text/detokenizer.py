@@ -31,10 +31,19 @@ class Detokenizer:
     )
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool, space_special: bool = True
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special: bool,
+        space_special: bool = True,
+        kept: frozenset[int] = frozenset(),
     ) -> None:
+        """The special tokens in `kept` are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        if kept:
+            self._skipped -= kept
         self._joins_added = not (skip_special or space_special)
         # Some decoders drop the space before a text's first word, but this text follows the prompt's.
         self._window = [] if self._skipped.issuperset(prompt) else list(tokenizer.anchor)

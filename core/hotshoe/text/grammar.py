@@ -4,8 +4,10 @@ import copy
 import json
 import re
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,11 +16,18 @@ from numpy.typing import NDArray
 
 from hotshoe._types.errors import InvalidRequestError, one_line
 from hotshoe._types.params import StructuredOutputsParams
+from hotshoe.text.schemas import enforceable
 from hotshoe.text.tokenizer import Tokenizer
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20
 MOST_SCHEMA_OBJECTS = 8192
 MOST_GRAMMAR_RULES = 1024
+MOST_COMPILING_SECONDS = 20.0
+# llguidance cannot be interrupted, so a compilation that is given up keeps its place until it ends.
+_COMPILATIONS_AT_ONCE = 4
+# Of processor time. A usual mask takes under 2 ms, but some of a text's first take far longer.
+_SECONDS_PER_MASK = 0.01
+_SECONDS_IN_RESERVE = 0.5
 _RULE = re.compile(r"^[ \t]*[^\s\"/|:][^:\n]*:", re.MULTILINE)
 # The compiler recurses along references, and no exception can be caught once it overruns its stack. So it gets one
 # that holds the longest chain within those limits several times over. What it does not use takes no memory.
@@ -32,6 +41,27 @@ _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,64}"
 
 class GrammarError(Exception):
     """A grammar is not valid, or the parser gave up, as it does when one step takes too much work."""
+
+
+class Allowance:
+    """The processor time that one request's sequences may still spend on their masks.
+
+    Masks are computed between steps, so every other request waits for them. llguidance's own limits let the time for
+    an ambiguous grammar grow with the text, to seconds.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = _SECONDS_IN_RESERVE
+
+    @contextmanager
+    def for_one_mask(self) -> Iterator[None]:
+        start = time.thread_time()
+        yield
+        spent = time.thread_time() - start
+        self._seconds = min(self._seconds + _SECONDS_PER_MASK - spent, _SECONDS_IN_RESERVE)
+        if self._seconds < 0:
+            usual = f"{_SECONDS_PER_MASK * 1000:.0f} ms"
+            raise GrammarError(f"it keeps taking more than {usual} for a token; is the grammar ambiguous?")
 
 
 class Matcher:
@@ -48,6 +78,9 @@ class Matcher:
     def advance(self, token_id: int) -> None:
         self._parser.consume_token(token_id)
         self._check()
+
+    def allows(self, token_id: int) -> bool:
+        return token_id < self._own_eos and bool(self._parser.validate_tokens([token_id]))
 
     def choices(self) -> tuple[NDArray[np.bool_], bool]:
         """Return a mask of the tokens that may come next, and whether the text may end here instead."""
@@ -73,6 +106,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._vocabulary: Any = None
         self._reading = threading.Lock()
+        self._places = threading.Semaphore(_COMPILATIONS_AT_ONCE)
 
     def compile(self, definition: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
@@ -80,12 +114,22 @@ class GrammarCompiler:
         vocabulary = self._read_vocabulary()
         limits = LLParserLimits(verbose_errors=False)
         try:
-            parser = _on_a_deep_stack(partial(LLMatcher, vocabulary, definition, log_level=0, limits=limits))
+            parser = self._in_time(partial(LLMatcher, vocabulary, definition, log_level=0, limits=limits))
         except ValueError as error:
             raise GrammarError(_brief(str(error))) from None
         if parser.is_error():
             raise GrammarError(_brief(parser.get_error()))
         return Matcher(parser, self._vocab_size, vocabulary.eos_token)
+
+    def _in_time(self, work: Callable[[], Any]) -> Any:
+        limit = f"{MOST_COMPILING_SECONDS:g} s"
+        if not self._places.acquire(timeout=MOST_COMPILING_SECONDS):
+            raise GrammarError(f"other grammars kept the compiler busy for {limit}; try again later")
+        outcome = _on_a_deep_stack(work)
+        outcome.add_done_callback(lambda _: self._places.release())
+        if not wait([outcome], MOST_COMPILING_SECONDS).done:
+            raise GrammarError(f"compiling it takes more than {limit}")
+        return outcome.result()
 
     def _read_vocabulary(self) -> Any:
         from llguidance import LLTokenizer
@@ -131,6 +175,7 @@ def _definition(params: StructuredOutputsParams) -> str:
         schema = json.dumps(schema, allow_nan=False)
     text = _within_limit(schema)
     _require_at_most(MOST_SCHEMA_OBJECTS, text.count("{"), "objects")
+    text = json.dumps(enforceable(json.loads(text)), allow_nan=False)
     if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(text, {"whitespace_flexible": False})
     pattern = _within_limit(params.whitespace_pattern or _WHITESPACE)
@@ -147,15 +192,22 @@ def _require_at_most(limit: int, count: int, things: str) -> None:
         raise ValueError(f"it has {count} {things}, and the limit is {limit}")
 
 
-def _on_a_deep_stack(work: Callable[[], Any]) -> Any:
-    with ThreadPoolExecutor(1, "hotshoe-grammar") as thread:
-        with _setting_stack_size:  # Python has one setting for all new threads
-            usual = threading.stack_size(_COMPILER_STACK_BYTES)
-            try:
-                outcome = thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return outcome.result()
+def _on_a_deep_stack(work: Callable[[], Any]) -> Future[Any]:
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # a panic in Rust is no Exception
+            outcome.set_exception(error)
+
+    with _setting_stack_size:  # Python has one setting for all new threads
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="hotshoe-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return outcome
 
 
 def _brief(reason: str) -> str:

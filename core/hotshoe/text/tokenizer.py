@@ -1,13 +1,15 @@
 """A model's tokenizer and chat template, safe to use from several threads."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotshoe._types.errors import InvalidRequestError, ModelLoadError, one_line
 from hotshoe._util.lfs import refuse_lfs_pointer
+from hotshoe.text.control_tokens import BREAK
 from hotshoe.text.shared_setting import SharedSetting
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
@@ -45,6 +47,7 @@ class Tokenizer:
         added = self.transformers.added_tokens_decoder
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.added_texts = {token.content: i for i, token in added.items()}
         # Encoding sets the backend's truncation, which must not change under another thread.
         self._truncation = SharedSetting()
         self._usual_truncation_side = self.transformers.truncation_side
@@ -78,6 +81,10 @@ class Tokenizer:
                 around = each[max(0, error.start - 12) : error.start + 1]
                 reason = f"the text is not valid Unicode at {around!a}; was it in another encoding than UTF-8?"
                 raise InvalidRequestError(reason, "prompt") from None
+        if BREAK in text:
+            first, *others = text.split(BREAK)
+            token_ids = self.encode(first, add_special_tokens=add_special_tokens).token_ids
+            return Encoded([*token_ids, *itertools.chain.from_iterable(self.encode_in_mid_text(others))], None)
         tokenise = partial(
             self.transformers,
             add_special_tokens=add_special_tokens,
@@ -100,6 +107,25 @@ class Tokenizer:
         token_types = batch["token_type_ids"][0] if "token_type_ids" in batch else None
         return Encoded(batch["input_ids"][0], token_types)
 
+    def encode_in_mid_text(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenise each text without the space that some tokenizers put before a first word."""
+        distinct = list(dict.fromkeys(texts))
+        tokenise = partial(self.transformers, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        with self._truncation.at(None, partial(tokenise, [""])):
+            line_break, *preceded = tokenise(["\n", *(f"\n{text}" for text in distinct)])["input_ids"]
+            encoded = {}
+            for text, token_ids in zip(distinct, preceded, strict=True):
+                if token_ids[: len(line_break)] == line_break:
+                    encoded[text] = token_ids[len(line_break) :]
+                else:  # the line break has merged with the text
+                    encoded[text] = tokenise([text])["input_ids"][0]
+        return [encoded[text] for text in texts]
+
+    def special_ids_in(self, markers: Collection[str]) -> frozenset[int]:
+        """Return the special tokens that any of these markers is made of."""
+        used = (i for text, i in self.added_texts.items() if any(text in marker for marker in markers))
+        return self.special_ids.intersection(used)
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Decode every token, special or not, and tidy nothing."""
         if self._backend is not None:
@@ -121,7 +147,8 @@ class Tokenizer:
                 self.transformers.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
             )
         except Exception as error:
-            raise InvalidRequestError(f"the chat template failed: {one_line(error)}", "messages") from error
+            reason = f"the chat template failed: {one_line(error).replace(BREAK, '')}"
+            raise InvalidRequestError(reason, "messages") from error
 
     def _add_lower_casing(self) -> None:
         from tokenizers import normalizers

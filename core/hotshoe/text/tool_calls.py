@@ -1,62 +1,24 @@
-"""Tool calls: the schemas that force one, and readers that find them in a model's text as it arrives.
+"""Readers that find tool calls in a model's answer as it arrives.
 
 Whatever only looked like a call, or was cut short, is given back as content.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Collection
 
-from hotshoe.text.reply import Event, ReplyReader, Text, ToolCall
+from hotshoe.text.call_arguments import Tools
+from hotshoe.text.call_formats import CallFormat
+from hotshoe.text.reply import Event, ReplyReader, Text, ToolCall, find_marker
 
-Schema = Mapping[str, Any]
-
-_ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
-
-
-def arguments_schema(parameters: Schema | None) -> dict[str, Any]:
-    return {**_ANY_OBJECT, **parameters} if parameters else dict(_NO_ARGUMENTS)
-
-
-def calls_schema(tools: Mapping[str, Schema | None], *, several: bool) -> dict[str, Any]:
-    """Describe a list of at least one call, as `ListReader` reads it."""
-    definitions = {
-        f"tool{index}": _moved(arguments_schema(parameters), f"#/$defs/tool{index}")
-        for index, parameters in enumerate(tools.values())
-    }
-    calls = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{key}"}},
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for name, key in zip(tools, definitions, strict=True)
-    ]
-    most = {} if several else {"maxItems": 1}
-    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **most, "$defs": definitions}
-
-
-def _moved(schema: Any, root: str) -> Any:
-    """Keep a schema's references to its own parts true once it is a part of another."""
-    if isinstance(schema, list):
-        return [_moved(each, root) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, root) for key, value in schema.items() if not (key == "$id" and isinstance(value, str))}
-    if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = root + target[1:]
-    return moved
+_LONGEST_HEAD = 400  # a tool's name has up to 256 characters
+_STRUCTURE = re.compile(r"""\\.?|["'{}\[\]]""", re.DOTALL)
 
 
 class NamedReader(ReplyReader):
     """The caller chose the tool, so all the text is its arguments."""
 
     def __init__(self, name: str) -> None:
-        super().__init__()
         self._unsaid_name: str | None = name
 
     def read(self, text: str, *, last: bool) -> list[Event]:
@@ -67,175 +29,155 @@ class NamedReader(ReplyReader):
         return [ToolCall(0, name, text)]
 
 
-class _ObjectEnd:
-    """Finds where a JSON object ends in a growing text, reading each character once."""
+class _Body:
+    """Finds where a call's body ends in a growing text, reading each character once."""
 
-    def __init__(self, start: int) -> None:
-        self.start = self._position = start
+    def __init__(self, call_format: CallFormat, head: re.Match[str]) -> None:
+        self.name = head.groupdict().get("name")
+        self.start = self._position = head.end()
+        self._format = call_format
         self._depth = 0
-        self._in_string = False
+        self._quote: str | None = None
 
-    def find(self, text: str) -> int | None:
-        for mark in _STRUCTURE.finditer(text, self._position):
-            if mark[0] == "\\":  # the character that it escapes is still to come
-                self._position = mark.start()
+    def find_end(self, text: str) -> int | None:
+        if self._format.end is None:
+            return self._closing_bracket(text)
+        return self._marker(text, self._format.end)
+
+    def _marker(self, text: str, marker: str) -> int | None:
+        while (end := text.find(marker, self._position)) >= 0:
+            body = text[self.start : end].rstrip()
+            if not body or body.endswith(self._format.body_end):
+                return end
+            self._position = end + 1
+        self._position = max(self._position, len(text) - len(marker))
+        return None
+
+    def _closing_bracket(self, text: str) -> int | None:
+        for match in _STRUCTURE.finditer(text, self._position):
+            mark = match[0]
+            if mark == "\\":  # the character that it escapes is still to come
+                self._position = match.start()
                 return None
-            if mark[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += (mark[0] == "{") - (mark[0] == "}")
+            if self._quote:
+                if mark == self._quote:
+                    self._quote = None
+            elif mark in self._format.quotes:
+                self._quote = mark
+            elif mark in "{[":
+                self._depth += 1
+            elif mark in "]}":
+                self._depth -= 1
                 if self._depth == 0:
-                    return mark.end()
+                    return match.end()
         self._position = len(text)
         return None
 
 
-class _JsonReader(ReplyReader):
-    """Reads calls that are JSON objects with a name. `_held` may yet turn out to be a call, or content."""
+class CallReader(ReplyReader):
+    """Reads the calls of one `CallFormat`, each as one event. With `allowed`, a call of any other tool is content."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._held = ""
-        self._object: _ObjectEnd | None = None
+    def __init__(self, call_format: CallFormat, tools: Tools, allowed: Collection[str] | None = None) -> None:
+        self._format = call_format
+        self._tools = tools
+        self._allowed = allowed
+        self._head = re.compile(call_format.head)
+        self._markers = (call_format.opening, *call_format.closings, *call_format.separators)
+        self._unread = ""
+        self._gap = ""
+        """The spaces and separators since the last content or call. They belong to a call, if one follows."""
+        self._body: _Body | None = None
+        self._after_call = False
+        self._is_prose = False
         self._events: list[Event] = []
 
     def read(self, text: str, *, last: bool) -> list[Event]:
-        self._held += text
-        while self._finish_object(self._object) if self._object else self._find_object():
+        self._unread += text
+        while self._advance(last):
             pass
-        if last and (self._object or not self._is_punctuation(self._held)):
-            self._release(len(self._held))
+        if last and (self._unread or not self._after_call):
+            self._release(len(self._unread))
         events = self._events
         self._events = []
         return events
 
-    def _find_object(self) -> bool:
-        """Release what is certainly content, and set `_object` if a call may start. Return whether to go on."""
-        raise NotImplementedError
-
-    def _is_punctuation(self, rest: str) -> bool:
-        """Say whether what is left at the end belongs to the calls."""
-        raise NotImplementedError
-
-    def _finish_object(self, candidate: _ObjectEnd) -> bool:
-        end = candidate.find(self._held)
-        if end is None:
+    def _advance(self, last: bool) -> bool:
+        """Read one piece of content, one marker or one call. Return whether there may be another."""
+        if self._is_prose:
+            self._release(len(self._unread))
             return False
-        self._object = None
-        if call := _parse_call(self._held[candidate.start : end]):
-            self._events.append(ToolCall(self.chosen_calls, *call))
-            self.chosen_calls += 1
-            self._held = self._held[end:]
-            self._found_call()
+        if self._body:
+            return self._finish_call(self._body)
+        start, marker = find_marker(self._unread, self._markers, last=last)
+        if content := self._unread[:start].rstrip():
+            self._release(len(content))
+            return True
+        self._gap += self._take(start)
+        if marker is None:
+            return False
+        if marker == self._format.opening:
+            return self._start_call(last)
+        if marker in self._format.separators:
+            self._gap += self._take(len(marker))
+        elif self._after_call:
+            self._take(len(marker))
+            self._gap = ""
         else:
-            self._release(end)
+            self._release(len(marker))
         return True
 
-    def _found_call(self) -> None:
-        return
+    def _start_call(self, last: bool) -> bool:
+        if head := self._head.match(self._unread, 0, _LONGEST_HEAD):
+            self._body = _Body(self._format, head)
+        elif last or len(self._unread) >= _LONGEST_HEAD:
+            self._release(len(self._format.opening))
+        else:
+            return False
+        return True
 
-    def _release(self, end: int) -> None:
-        if end:
-            self._events.append(Text(self._held[:end]))
-        self._held = self._held[end:]
-
-
-class HermesReader(_JsonReader):
-    """Hermes and Qwen: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, anywhere in the text."""
-
-    OPENING, _CLOSING = "<tool_call>", "</tool_call>"
-    _START = re.compile(r"<tool_call>\s*(?=\{)")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._unclosed = False
-
-    def _find_object(self) -> bool:
-        if self._unclosed:
-            rest = self._held.lstrip()
-            if rest.startswith(self._CLOSING):
-                self._held = rest.removeprefix(self._CLOSING)
-            elif self._CLOSING.startswith(rest):
-                return False
-            self._unclosed = False
-        # The spaces before a call belong to it, so they wait with whatever may be the start of its tag.
-        if start := self._START.search(self._held):
-            content = len(self._held[: start.start()].rstrip())
-            self._release(content)
-            self._object = _ObjectEnd(start.end() - content)
+    def _finish_call(self, body: _Body) -> bool:
+        end = body.find_end(self._unread)
+        if end is None:
+            return False
+        self._body = None
+        calls = self._parse(body.name, self._unread[body.start : end])
+        end += len(self._format.end or "")
+        if not calls:
+            self._release(end)
             return True
-        tag = self._held.rfind("<")
-        may_open = tag >= 0 and (self.OPENING.startswith(self._held[tag:]) or self._held[tag:].rstrip() == self.OPENING)
-        self._release(len((self._held[:tag] if may_open else self._held).rstrip()))
-        return False
+        for name, arguments in calls:
+            self._events.append(ToolCall(self.chosen_calls, name, arguments))
+            self.chosen_calls += 1
+        self._take(end)
+        self._gap = ""
+        self._after_call = True
+        return True
 
-    def _found_call(self) -> None:
-        self._unclosed = True
+    def _parse(self, name_in_head: str | None, body: str) -> list[tuple[str, str]]:
+        """Return each call's name and its arguments as JSON, or nothing if any is not a proper call."""
+        calls = []
+        try:
+            for name, arguments in self._format.parse(name_in_head, body, self._tools):
+                if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+                    return []
+                if self._allowed is not None and name not in self._allowed:
+                    return []
+                written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                (name + written).encode()  # an escape can spell half a character
+                calls.append((name, written))
+        except (ValueError, TypeError, RecursionError):
+            return []
+        return calls
 
-    def _is_punctuation(self, rest: str) -> bool:
-        return self._unclosed or (self.chosen_calls > 0 and not rest.strip())
+    def _take(self, length: int) -> str:
+        taken = self._unread[:length]
+        self._unread = self._unread[length:]
+        return taken
 
-
-class Llama3Reader(_JsonReader):
-    """Llama 3: a reply that starts with `{"name": ..., "parameters": {...}}`, or several of them."""
-
-    _TAG = "<|python_tag|>"
-    _LEAD_IN = re.compile(r"\s*(?:<\|python_tag\|>\s*)?")
-    _BETWEEN = re.compile(r"[\s;,]*")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._is_prose = False
-
-    def _find_object(self) -> bool:
-        if not self._is_prose:
-            skipped = (self._BETWEEN if self.chosen_calls else self._LEAD_IN).match(self._held)
-            start = skipped.end() if skipped else 0
-            if self._held.startswith("{", start):
-                self._object = _ObjectEnd(start)
-                return True
-            if self._TAG.startswith(self._held[start:]):
-                return False
-        self._release(len(self._held))
-        return False
-
-    def _release(self, end: int) -> None:
-        self._is_prose |= end > 0
-        super()._release(end)
-
-    def _is_punctuation(self, rest: str) -> bool:
-        return self.chosen_calls > 0 and self._BETWEEN.fullmatch(rest) is not None
-
-
-class ListReader(Llama3Reader):
-    """What `calls_schema` forces: a JSON list of calls."""
-
-    _LEAD_IN = re.compile(r"[\s\[]*")
-    _BETWEEN = re.compile(r"[\s,\]]*")
-
-
-STYLES: dict[str, Callable[[], ReplyReader]] = {"hermes": HermesReader, "llama3_json": Llama3Reader}
-
-
-def style_of_template(template: str) -> str | None:
-    """A chat template writes earlier calls the way that its model does."""
-    if "<tool_call>" in template:
-        # Some newer models put XML between the same tags.
-        return None if "<function=" in template or "<arg_key>" in template else "hermes"
-    return "llama3_json" if "ipython" in template and '"parameters"' in template else None
-
-
-def _parse_call(text: str) -> tuple[str, str] | None:
-    """Return a call's name, and its arguments as JSON."""
-    try:
-        call = json.loads(text, strict=False)
-        arguments = call.get("arguments", call.get("parameters", {} if call.keys() == {"name"} else None))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if not isinstance(call.get("name"), str) or not call["name"] or not isinstance(arguments, dict):
-            return None
-        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        (call["name"] + written).encode()  # an escape can spell half a character
-    except (ValueError, RecursionError):
-        return None
-    return call["name"], written
+    def _release(self, length: int) -> None:
+        """Give the gap and this much of the unread text back as content."""
+        if content := self._gap + self._take(length):
+            self._events.append(Text(content))
+            self._gap = ""
+            self._after_call = False
+            self._is_prose = self._format.only_at_start

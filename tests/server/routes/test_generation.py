@@ -265,9 +265,9 @@ def test_forced_tool_calls_work_with_any_model(server, seed):
     assert is_city(json.dumps(arguments))
 
     (closing,) = server.ask("/tokenize", model="llama", prompt="]")["tokens"]  # or a random model lists calls for ever
-    content, calls, reason = calls_made(
-        server, model="llama", tool_choice="required", seed=seed, logit_bias={closing: 20}
-    )
+    blanks = server.ask("/tokenize", model="llama", prompt="\t\r\n ")["tokens"]  # or it fills the context with these
+    bias = {closing: 20, **dict.fromkeys(blanks, -20)}
+    content, calls, reason = calls_made(server, model="llama", tool_choice="required", seed=seed, logit_bias=bias)
     assert (content, bool(calls), reason) == (None, True, "tool_calls")
     assert all(
         is_city(json.dumps(given)) if name == "weather" else (name, given) == ("time", {}) for name, given in calls

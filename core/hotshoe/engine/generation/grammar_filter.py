@@ -1,9 +1,10 @@
-"""Structured output: which tokens a sequence may take next, and when its text is complete."""
+"""Structured output and `bad_words`: which tokens a sequence may take next, and when its text is complete."""
 
 import copy
 import functools
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._types.params import SamplingParams
-from hotshoe.text.grammar import GrammarCompiler, GrammarError, Matcher, definition_of
+from hotshoe.engine.generation.bad_words import BadWords
+from hotshoe.engine.generation.reply_rules import AnswerMatcher, ReplyRules
+from hotshoe.text.grammar import Allowance, GrammarCompiler, GrammarError, Matcher, definition_of
+from hotshoe.text.reasoning import Phase
 from hotshoe.text.tokenizer import Tokenizer
 
 _REMEMBERED_FILTERS = 16
@@ -26,6 +30,26 @@ class _Rules(NamedTuple):
     stops: tuple[int, ...]
     allowed: tuple[int, ...]
     min_tokens: int
+    bad_words: tuple[str, ...]
+
+
+class _AnyText:
+    """Stands in for a grammar where there are only words to keep out."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def copy(self) -> "_AnyText":
+        return self
+
+    def advance(self, token_id: int) -> None:
+        return
+
+    def choices(self) -> tuple[NDArray[np.bool_], bool]:
+        return np.ones(self._vocab_size, np.bool_), True
+
+
+_Follower = Matcher | AnswerMatcher | _AnyText
 
 
 class GrammarFilter:
@@ -34,14 +58,23 @@ class GrammarFilter:
     The grammar comes first: `min_tokens` and `ignore_eos` keep a text going only while it can go on.
     """
 
-    def __init__(self, matcher: Matcher, rules: _Rules) -> None:
+    def __init__(self, matcher: _Follower, rules: _Rules, bad_words: BadWords) -> None:
         self._matcher = matcher
         self._owns_matcher = False
         self._rules = rules
+        self._bad_words = bad_words
+        self._recent: tuple[int, ...] = ()
+        self._allowance = Allowance()
         self._length = 0
         self._draft: list[int] = []
-        self.masks = self._next_masks(matcher, 0)
+        self.masks = self._next_masks(matcher, 0, ())
         """For the next token, and then for the one after each drafted token. Empty once the text is complete."""
+
+    def for_request(self) -> "GrammarFilter":
+        """Return a filter whose forks share a new allowance of time."""
+        own = copy.copy(self)
+        own._allowance = Allowance()
+        return own
 
     def fork(self) -> "GrammarFilter":
         """Return a filter for one sequence. It copies the matcher only when it first needs to change it."""
@@ -54,11 +87,13 @@ class GrammarFilter:
             self._owns_matcher = True
         self._matcher.advance(token_id)
         self._length += 1
+        self._recent = self._bad_words.remember(self._recent, token_id)
         if self._draft[:1] == [token_id]:
             self.masks = self.masks[1:]
             self._draft = self._draft[1:]
         else:
-            self.masks = self._next_masks(self._matcher, self._length)
+            with self._allowance.for_one_mask():
+                self.masks = self._next_masks(self._matcher, self._length, self._recent)
             self._draft = []
         return bool(self.masks)
 
@@ -66,6 +101,7 @@ class GrammarFilter:
         """Return as much of a draft as the grammar allows and leaves room to follow."""
         # On a copy, since not every grammar can be rewound, and a wrong guess must not be able to fail the text.
         scout = self._matcher.copy()
+        recent = self._recent
         self.masks = self.masks[:1]
         self._draft = []
         with suppress(GrammarError):
@@ -73,14 +109,16 @@ class GrammarFilter:
                 if not self.masks[-1][token_id] or token_id in self._rules.endings:
                     break
                 scout.advance(token_id)
-                masks = self._next_masks(scout, self._length + len(self.masks))
+                recent = self._bad_words.remember(recent, token_id)
+                with self._allowance.for_one_mask():
+                    masks = self._next_masks(scout, self._length + len(self.masks), recent)
                 if not masks:
                     break
                 self.masks += masks
                 self._draft.append(token_id)
         return self._draft
 
-    def _next_masks(self, matcher: Matcher, length: int) -> list[NDArray[np.bool_]]:
+    def _next_masks(self, matcher: _Follower, length: int, recent: tuple[int, ...]) -> list[NDArray[np.bool_]]:
         """Return the mask for where the matcher stands, or none if the text has to end there."""
         rules = self._rules
         mask, may_end = matcher.choices()
@@ -90,16 +128,18 @@ class GrammarFilter:
             allowed = np.zeros_like(mask)
             allowed[list(rules.allowed)] = True
             mask &= allowed
-        mask[endings] = False
+        banned = self._bad_words.banned_after(recent)
+        mask[endings + banned] = False
         if too_short:
             mask[list(rules.stops)] = False
         if not mask.any():
             if may_end:
                 return []
-            raise GrammarError("no token both fits it and is left by allowed_token_ids, stop_token_ids and min_tokens")
+            others = "allowed_token_ids, bad_words, stop_token_ids and min_tokens"
+            raise GrammarError(f"no token both fits it and is left by {others}")
         if may_end and not too_short:
             mask[endings] = allowed[endings] if rules.allowed else True
-            mask[list(rules.ignored)] = False
+            mask[[*rules.ignored, *banned]] = False
         return [mask]
 
 
@@ -107,29 +147,45 @@ class GrammarFilters:
     """Makes the filters that requests start from. Those with equal rules share one, which never changes."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        compiler = GrammarCompiler(tokenizer, vocab_size)
-        self._special_ids = tokenizer.special_ids
+        self._compiler = GrammarCompiler(tokenizer, vocab_size)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
-        self._make = functools.lru_cache(_REMEMBERED_FILTERS)(
-            lambda definition, rules: GrammarFilter(compiler.compile(definition), rules)
-        )
+        self._remembered = functools.lru_cache(_REMEMBERED_FILTERS)(self._make)
 
-    def start(self, params: SamplingParams) -> GrammarFilter | None:
-        if params.structured_outputs is None:
+    def start(self, params: SamplingParams, reply: ReplyRules, prompt: Sequence[int]) -> GrammarFilter | None:
+        form = params.structured_outputs
+        if form is None and not params.bad_words:
             return None
         stops = tuple(params.stop_token_ids or ())
+        ignores_eos = params.ignore_eos and form is not None  # without a form, an ignored EOS is a token like any other
         rules = _Rules(
-            endings=(*self._eos_token_ids, *(each for each in stops if each in self._special_ids)),
-            ignored=tuple(each for each in self._eos_token_ids if params.ignore_eos and each not in stops),
+            endings=(*self._eos_token_ids, *(each for each in stops if each in self._tokenizer.special_ids)),
+            ignored=tuple(each for each in self._eos_token_ids if ignores_eos and each not in stops),
             stops=stops,
             allowed=tuple(params.allowed_token_ids or ()),
             min_tokens=params.min_tokens,
+            bad_words=tuple(params.bad_words or ()),
         )
         try:
-            grammar_filter = self._make(definition_of(params.structured_outputs), rules)
+            definition = None if form is None else definition_of(form)
+            phase = reply.phase_after(prompt, self._tokenizer)
+            grammar_filter = self._remembered(definition, rules, replace(reply, prefill=""), phase)
             if not grammar_filter.masks:
                 raise GrammarError("it allows only an empty text")
         except GrammarError as error:
-            field = f"structured_outputs.{params.structured_outputs._kinds()[0]}"
+            field = "bad_words" if form is None else f"structured_outputs.{form._kinds()[0]}"
             raise InvalidRequestError(f"{field} cannot be used: {error}", field) from None
-        return grammar_filter
+        return grammar_filter.for_request()
+
+    def _make(self, definition: str | None, rules: _Rules, reply: ReplyRules, phase: Phase) -> GrammarFilter:
+        try:
+            bad_words = BadWords(rules.bad_words, self._tokenizer, self._vocab_size)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"bad_words cannot be used: {error}", "bad_words") from None
+        if definition is None:
+            return GrammarFilter(_AnyText(self._vocab_size), rules, bad_words)
+        grammar = self._compiler.compile(definition)
+        if phase is Phase.ANSWER and not reply.call_starts:
+            return GrammarFilter(grammar, rules, bad_words)
+        return GrammarFilter(AnswerMatcher(grammar, reply, phase, self._tokenizer, self._vocab_size), rules, bad_words)

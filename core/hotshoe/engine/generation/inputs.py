@@ -13,10 +13,14 @@ from hotshoe._types.params import SamplingParams
 from hotshoe._types.prompts import TextPrompt
 from hotshoe.engine.generation.grammar_filter import GrammarFilters
 from hotshoe.engine.generation.images import FIELD, ImageInputProcessor, most_images, split_images
+from hotshoe.engine.generation.reply_rules import ReplyParams, ReplyRules
 from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
 from hotshoe.engine.scheduling.sequence import PlacedImage
 from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.chat_template import ChatTemplates
+from hotshoe.text.control_tokens import BREAK
+from hotshoe.text.reasoning import reasoning_format
 from hotshoe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -44,9 +48,11 @@ class GenerationInputProcessor:
         self._eos_token_ids = frozenset(each for each in eos_token_ids if 0 <= each < vocab_size)
         self._most_logprobs = vocab_size if args.max_logprobs == -1 else args.max_logprobs
         try:
-            self._chat_template = read_template(args.chat_template)
+            self.templates = ChatTemplates(tokenizer, read_template(args.chat_template))
         except InvalidRequestError as error:
             raise ConfigurationError(error.reason) from None
+        self._allows_control_tokens = args.allow_control_tokens
+        self._reply_rules = self._rules_for(args.reasoning_parser)
         self._filters = GrammarFilters(tokenizer, vocab_size, self._eos_token_ids)
         most = most_images(args.limit_mm_per_prompt)
         self._images = ImageInputProcessor(images, tokenizer, limits, most, step_tokens) if images else None
@@ -70,8 +76,10 @@ class GenerationInputProcessor:
 
     def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> TextPrompt:
         """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
-        messages, images = plain_messages(conversation, self.image_marker)
-        text = self._tokenizer.render_chat(messages, read_template(template) or self._chat_template, options)
+        chosen = self.templates.get(read_template(template), with_tools=options.get("tools") is not None)
+        control_tokens = None if self._allows_control_tokens else chosen.control_tokens
+        messages, images = plain_messages(conversation, self.image_marker, control_tokens)
+        text = chosen.render(messages, options)
         return {"prompt": text, "multi_modal_data": {"image": images}}
 
     def tokenize(self, prompt: object, tokenization: Tokenization) -> tuple[str | None, list[Any], list[PlacedImage]]:
@@ -105,18 +113,30 @@ class GenerationInputProcessor:
             # The end of a prompt is what the model continues, so that is the part to keep.
             token_ids = truncated(token_ids, cut, tokenization.truncation_side or "left")
         max_length = self._max_length(len(token_ids), checked)
+        token_ids = in_vocabulary(token_ids, self._vocab_size, "prompt")
+        reply_rules = checked.reply_rules if isinstance(checked, ReplyParams) else self._reply_rules
         return GenerationRequest(
             request_id,
-            text,
-            in_vocabulary(token_ids, self._vocab_size, "prompt"),
+            text and text.replace(BREAK, ""),
+            token_ids,
             checked,
             seed=self._seeds.getrandbits(64) if checked.seed is None else checked.seed,
             max_length=max_length,
             eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
-            grammar_filter=self._filters.start(checked),
+            grammar_filter=self._filters.start(checked, reply_rules, token_ids),
             images=images,
+            kept_token_ids=reply_rules.kept_token_ids,
         )
+
+    def _rules_for(self, reasoning_parser: str | None) -> ReplyRules:
+        if reasoning_parser is None:
+            return ReplyRules()
+        template = self.templates.get(with_tools=False).text
+        markers = reasoning_format(reasoning_parser, template, self._tokenizer.added_texts)
+        if markers is None:
+            raise ConfigurationError("the checkpoint shows no known style of reasoning; name one as reasoning_parser")
+        return ReplyRules(markers, kept_token_ids=self._tokenizer.special_ids_in(markers.markers))
 
     def _max_length(self, length: int, params: SamplingParams) -> int:
         """Say how long the sequence may get. A lack of memory never cuts a given max_tokens short."""

@@ -38,6 +38,7 @@ class GenerationRequest:
         tokenizer: Tokenizer,
         grammar_filter: GrammarFilter | None = None,
         images: Sequence[PlacedImage] = (),
+        kept_token_ids: frozenset[int] = _NO_TOKENS,
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
@@ -49,6 +50,8 @@ class GenerationRequest:
         if params.stop_token_ids:
             self.endings = self.endings.union(params.stop_token_ids)
         self.tokenizer = tokenizer
+        self.kept_token_ids = kept_token_ids
+        """The special tokens that stay in the text even under `skip_special_tokens`."""
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]  # nothing predicts the first token
@@ -158,6 +161,7 @@ class GenerationSequence(TokenSequence):
                 request.prompt_token_ids,
                 skip_special=params.skip_special_tokens,
                 space_special=params.spaces_between_special_tokens,
+                kept=request.kept_token_ids,
             )
         self._cumulative_logprob = None if params.logprobs is None else 0.0
         self._reported = self.prompt_length

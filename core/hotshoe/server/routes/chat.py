@@ -9,17 +9,23 @@ from hotshoe._types.outputs import CompletionOutput, Logprob
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.choices import ChoicesReply, finite
 from hotshoe.server.routes.context import Context
-from hotshoe.server.routes.schemas import ChatBody, Message, Object, Tool
+from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Message, Object, Tool
 from hotshoe.server.serving.calls import GenerationCall, NamedTool
 from hotshoe.server.serving.generation import ChoiceUpdate, Generation
-from hotshoe.text.reply import Text, ToolCall
+from hotshoe.text.reply import Reasoning, Text, ToolCall
 from hotshoe.text.token_bytes import token_bytes
 
 
 async def chat_completions(context: Context[ChatBody]) -> Response:
     """Reply to a conversation."""
-    generation = await context.model.generate(_call_of(context.body), context.caller)
+    call = _call_of(context.body)
+    call.splits_reasoning = _splits_reasoning(context)
+    generation = await context.model.generate(call, context.caller)
     return await _ChatCompletion(context, generation).send()
+
+
+def _splits_reasoning(context: Context[ChatBody]) -> bool:
+    return context.model.settings.engine.reasoning_parser is not None or context.body.include_reasoning is False
 
 
 def _call_of(body: ChatBody) -> GenerationCall:
@@ -27,6 +33,9 @@ def _call_of(body: ChatBody) -> GenerationCall:
     conversation.parallel_tool_calls = body.parallel_tool_calls is not False
     if isinstance(body.tool_choice, Tool):
         conversation.tool_choice = NamedTool(body.tool_choice.function.name)
+    elif isinstance(body.tool_choice, AllowedToolsChoice):
+        conversation.tool_choice = body.tool_choice.allowed_tools.mode
+        conversation.allowed_tools = [tool.function.name for tool in body.tool_choice.allowed_tools.tools]
     elif body.tool_choice:
         conversation.tool_choice = body.tool_choice
 
@@ -54,6 +63,7 @@ class _ChatCompletion(ChoicesReply):
         body = context.body
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(context, generation, context.heading("chatcmpl", kind))
+        self._shows_reasoning = _splits_reasoning(context) and body.include_reasoning is not False
         self._echo = ""
         if body.echo and body.messages[-1].role == "assistant":
             self._echo = _text_of(body.messages[-1])
@@ -81,10 +91,13 @@ class _ChatCompletion(ChoicesReply):
         if update.first:
             content = self._echo + content
         calls = [event for event in update.events if isinstance(event, ToolCall)]
+        reasoning = ""
+        if self._shows_reasoning:
+            reasoning = "".join(event.text for event in update.events if isinstance(event, Reasoning))
         if self._body.stream:
-            choice["delta"] = _delta(content, calls)
+            choice["delta"] = _delta(content, reasoning, calls)
         else:
-            choice["message"] = _message(content, calls)
+            choice["message"] = {**_message(content, calls), "reasoning": reasoning or None}
         return choice
 
     def _logprobs(self, output: CompletionOutput) -> Object | None:
@@ -110,9 +123,11 @@ def _message(content: str, calls: list[ToolCall]) -> Object:
     return message
 
 
-def _delta(content: str, calls: list[ToolCall]) -> Object:
+def _delta(content: str, reasoning: str, calls: list[ToolCall]) -> Object:
     delta: Object = {}
-    if content or not calls:
+    if reasoning:
+        delta["reasoning"] = reasoning
+    if content or not (calls or reasoning):
         delta["content"] = content
     if calls:
         delta["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in calls]

@@ -104,6 +104,8 @@ class ChoicesReply(ABC):
         }
         if self._model.settings.enable_prompt_tokens_details:
             written["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        if self._model.settings.engine.reasoning_parser:
+            written["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
         return written
 
 

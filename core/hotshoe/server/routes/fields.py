@@ -31,7 +31,7 @@ def conversation_of(body: Templated, messages: list[Message]) -> Conversation:
         variables["reasoning_effort"] = body.reasoning_effort
     return Conversation(
         messages=[message.model_dump(exclude_none=True) for message in messages],
-        tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()],
+        tools=[tool.as_sent() for tool in body.tools or ()],
         template=body.chat_template,
         template_variables=variables | (body.chat_template_kwargs or {}),
         add_generation_prompt=body.add_generation_prompt,
@@ -90,5 +90,6 @@ def constraints_of(body: GenerationBody) -> dict[str, Object]:
     elif body.response_format and body.response_format.type == "json_schema":
         if body.response_format.json_schema is None:
             raise InvalidRequestError("a response_format of type json_schema needs json_schema", "response_format")
-        constraints["response_format"] = {"json": body.response_format.json_schema.definition}
+        schema = body.response_format.json_schema.definition
+        constraints["response_format"] = {"json_object": True} if schema is None else {"json": schema}
     return constraints

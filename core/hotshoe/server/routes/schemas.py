@@ -1,9 +1,18 @@
 """The shapes of requests. Ranges, and whatever depends on the model, are checked by the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    StrictInt,
+    create_model,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from hotshoe._types import options, vllm_compat
@@ -61,6 +70,34 @@ class Function(Shape):
 class Tool(Shape):
     type: Literal["function"] = "function"
     function: Function
+    _sent: Object = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, sent: Any, validate: Callable[[Any], "Tool"]) -> "Tool":
+        tool = validate(sent)
+        if isinstance(sent, dict):
+            tool._sent = sent
+        return tool
+
+    def as_sent(self) -> Object:
+        """Return the tool with its keys in the client's order, since a template writes them so."""
+        function = {key: value for key, value in self._sent["function"].items() if value is not None}
+        tool = {**self._sent, "function": function}
+        return tool if "type" in tool else {"type": self.type, **tool}
+
+
+Tools = Annotated[list[Tool], Field(fail_fast=True, max_length=limits.TOOLS)]
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class AllowedToolsChoice(Shape):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Message(Shape):
@@ -77,7 +114,7 @@ Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_leng
 class Templated(Body):
     """A body whose messages become a prompt through the chat template."""
 
-    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=limits.TOOLS)] | None = None
+    tools: Tools | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
@@ -93,7 +130,7 @@ class StreamOptions(Shape):
 
 class JsonSchema(Shape):
     name: str | None = None
-    definition: Annotated[Object, Field(alias="schema")]
+    definition: Annotated[Object | None, Field(alias="schema")] = None
 
 
 class ResponseFormat(Shape):
@@ -105,6 +142,8 @@ def _sampling_field(name: str, kind: options.Kind) -> Any:
     """Return the type of a sampling option's field, within the server's limits on size."""
     if name == "n":
         return Annotated[Whole, Field(le=limits.SAMPLES)]
+    if name == "bad_words":
+        return Annotated[list[Stop], Field(fail_fast=True, max_length=limits.BAD_WORDS)]
     match kind:
         case options.Integer():
             return Whole
@@ -190,7 +229,8 @@ class ChatBody(GenerationBody, Templated):
     max_completion_tokens: Whole | None = None
     logprobs: bool | None = None
     top_logprobs: Whole | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
+    include_reasoning: bool | None = None
     parallel_tool_calls: bool | None = None
     metadata: Object | None = None
     # These concern only OpenAI's billing and storage.

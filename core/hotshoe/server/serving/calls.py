@@ -39,6 +39,8 @@ class Conversation:
     messages: list[Object]
     tools: list[Object] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
+    allowed_tools: list[str] | None = None
+    """The names of those that may be called, if not all. The prompt still shows them all."""
     parallel_tool_calls: bool = True
     template: str | None = None
     """The client's own chat template."""

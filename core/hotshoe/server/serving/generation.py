@@ -1,11 +1,13 @@
 """A generation call that is under way, as typed updates to its choices."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from hotshoe._api.job import Job
 from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation.request import GenerationRequest
+from hotshoe.server.serving.reply_format import ReplyPlan
+from hotshoe.text.reasoning import ReasoningCounter
 from hotshoe.text.reply import Event, ReplyReader, ToolCall
 
 
@@ -46,26 +48,28 @@ class Generation:
         self,
         job: Job,
         requests: Sequence[GenerationRequest],
-        new_reader: Callable[[], ReplyReader],
+        plan: ReplyPlan,
         *,
         parallel_tool_calls: bool,
     ) -> None:
         self.requests = requests
         self.params = requests[0].params
         self._job = job
-        self._new_reader = new_reader
+        self._plan = plan
         self._parallel_tool_calls = parallel_tool_calls
         self._readers: dict[int, ReplyReader] = {}
+        self._counters: dict[int, ReasoningCounter | None] = {}
         self._prompt_logprobs: dict[int, list[dict[int, Logprob] | None]] = {}
         self._started_prompts: set[int] = set()
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._cached_tokens = 0
         self._generated_tokens = 0
+        self._reasoning_tokens = 0
 
     @property
     def usage(self) -> Usage:
         """Of the updates that have been yielded."""
-        return Usage(self._prompt_tokens, self._cached_tokens, self._generated_tokens)
+        return Usage(self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._reasoning_tokens)
 
     async def updates(self) -> AsyncIterator[list[ChoiceUpdate]]:
         """Yield whatever is new each time that there is some, or once at the end if the call does not stream."""
@@ -91,8 +95,12 @@ class Generation:
     def _update(self, prompt_index: int, output: CompletionOutput) -> ChoiceUpdate:
         index = prompt_index * self.params.n + output.index
         first = index not in self._readers
+        request = self.requests[prompt_index]
         if first:
-            self._readers[index] = self._new_reader()
+            self._readers[index] = self._plan.new_reader(request.prompt_token_ids, request.tokenizer)
+            self._counters[index] = self._plan.new_counter(request.prompt_token_ids, request.tokenizer)
+        if counter := self._counters[index]:
+            self._reasoning_tokens += counter.count(map(request.tokenizer.token_text, output.token_ids))
         reader = self._readers[index]
         events = reader.read(output.text, last=output.finished())
         if not self._parallel_tool_calls:

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._types.params import PoolingParams, SamplingParams, StructuredOutputsParams
+from hotshoe.engine.generation.reply_rules import ReplyParams
 from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.engine.pooling.task import PoolingRequest
 from hotshoe.engine.prompts import in_vocabulary
@@ -28,7 +29,9 @@ from hotshoe.server.serving.calls import (
 from hotshoe.server.serving.conversations import characters_in, template_options
 from hotshoe.server.serving.images import check_pixels
 from hotshoe.server.serving.reply_format import ReplyPlan
+from hotshoe.server.serving.tool_prompts import with_tools_described
 from hotshoe.server.settings import ModelSettings
+from hotshoe.text.call_formats import CallFormat
 
 _logger = logging.getLogger("hotshoe")
 
@@ -44,7 +47,7 @@ class Preparation:
     def generation(self, call: GenerationCall, plan: ReplyPlan, caller: Caller) -> list[GenerationRequest]:
         params = self._sampling_params(call, plan)
         if isinstance(call.source, Conversation):
-            sources: Sequence[object] = [call.source]
+            sources: Sequence[object] = [self._showing_tools(call.source, plan.call_format)]
         else:
             sources = self._engine_prompts(call.source, "prompt")
         requests = []
@@ -78,10 +81,11 @@ class Preparation:
         documents = self._shortened(call.documents, call.max_tokens_per_document, call.field_names["prompt"])
         return self._factory.score(queries, documents, PoolingParams(**call.pooling), call.tokenization)
 
-    def tokenize(self, call: TokenizeCall) -> list[int]:
+    def tokenize(self, call: TokenizeCall, call_format: CallFormat | None) -> list[int]:
         if isinstance(call.source, Conversation):
-            options = self._checked_template_options(call.source)
-            return self._factory.chat_token_ids(call.source.messages, call.tokenization, **options)
+            conversation = self._showing_tools(call.source, call_format)
+            options = self._checked_template_options(conversation)
+            return self._factory.chat_token_ids(conversation.messages, call.tokenization, **options)
         self._check_length(len(call.source), "prompt")
         add_special_tokens = call.tokenization.get("add_special_tokens") is not False
         return self._factory.tokenizer.encode(call.source, add_special_tokens=add_special_tokens).token_ids
@@ -100,8 +104,17 @@ class Preparation:
         }
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], call.sampling.get("min_tokens", 0))
-        fields = {**defaults, **call.sampling, **plan.sampling}
-        return SamplingParams(**fields, structured_outputs=_structured_outputs(plan.constraints))
+        fields = {**defaults, **call.sampling}
+        return ReplyParams(**fields, structured_outputs=_structured_outputs(plan.constraints), reply_rules=plan.rules)
+
+    def _showing_tools(self, conversation: Conversation, call_format: CallFormat | None) -> Conversation:
+        """Describe the tools that the model may call, if its template would not."""
+        if call_format is None or not conversation.tools or conversation.tool_choice == "none":
+            return conversation
+        own_template = self._checked_template_options(conversation)["chat_template"]
+        if self._factory.runtime.generation().templates.get(own_template, with_tools=True).shows_tools:
+            return conversation
+        return with_tools_described(conversation, call_format)
 
     def _generation_request(self, call: GenerationCall, source: object, params: SamplingParams) -> GenerationRequest:
         try:

@@ -77,7 +77,7 @@ class ModelService:
             requests = await self._threads.run(pool, self._preparation.generation, call, plan, caller)
         job = self._submit(requests, caller, streams=call.stream)
         parallel = not isinstance(call.source, Conversation) or call.source.parallel_tool_calls
-        return Generation(job, requests, plan.new_reader, parallel_tool_calls=parallel)
+        return Generation(job, requests, plan, parallel_tool_calls=parallel)
 
     async def pool(self, call: PoolingCall, caller: Caller) -> list[PoolingRequest]:
         """Return a finished request for each prompt."""
@@ -104,7 +104,9 @@ class ModelService:
     async def tokenize(self, call: TokenizeCall, caller: Caller) -> list[int]:
         with self._preparing(caller, call.field_names):
             has_images = await self._inline_images(call.source)
-            return await self._threads.run(_pool_for(caller, bulky=has_images), self._preparation.tokenize, call)
+            call_format = self._reply_format.calls if self.task == "generate" else None
+            pool = _pool_for(caller, bulky=has_images)
+            return await self._threads.run(pool, self._preparation.tokenize, call, call_format)
 
     async def detokenize(self, call: DetokenizeCall, caller: Caller) -> str:
         with self._preparing(caller, call.field_names):
