@@ -172,6 +172,6 @@ def test_conformance_says_how_a_feature_is_provided(as_test_device, platform, st
 
 
 def test_conformance_catches_a_false_claim(as_test_device):
-    results = run_checks(as_test_device(DropsSinks), only="features/*").results
+    results = run_checks(as_test_device(DropsSinks), only="features/attention_sinks/*").results
     assert {result.status for result in results} == {"failed"}
     assert "AttentionBackend.with_sinks" in results[0].detail

@@ -12,6 +12,10 @@ def random_qkv(length, spec):
     return torch.randn(length, sum(heads), spec.head_size).split(heads, dim=1)
 
 
+def with_values_of(spec, query, key, value):
+    return query, key, (key if spec.latent else value)[..., : spec.output_size]
+
+
 def expected_attention(query, key, value, spec):
     key, value = (each.double().repeat_interleave(spec.heads // spec.kv_heads, dim=1) for each in (key, value))
     results = []
@@ -34,7 +38,7 @@ def run_cacheless(backend, spec, sequences):
     packed = torch.cat([torch.cat(qkv, dim=1) for qkv in sequences]).split(
         (spec.heads, spec.kv_heads, spec.kv_heads), 1
     )
-    return backend.cacheless(*packed, backend.prepare(step), spec).split(lengths.tolist())
+    return backend.cacheless(*with_values_of(spec, *packed), backend.prepare(step), spec).split(lengths.tolist())
 
 
 def run_paged(backend, cache_class, spec, sequences, chunk, block_size=16, dtype=torch.float32):
@@ -62,7 +66,7 @@ def run_paged(backend, cache_class, spec, sequences, chunk, block_size=16, dtype
             sampling=None,
         )
         packed = [torch.cat([sequences[i][part][span] for i, span in spans.items()]) for part in range(3)]
-        mixed = backend.paged(*packed, storage, backend.prepare(step), spec)
+        mixed = backend.paged(*with_values_of(spec, *packed), storage, backend.prepare(step), spec)
         for i, part in zip(spans, mixed.split(step.query_lens.tolist()), strict=True):
             results[i].append(part)
     assert storage[unused].isnan().all()

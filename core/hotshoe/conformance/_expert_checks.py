@@ -1,4 +1,4 @@
-"""Routing and routed experts, against loops over tokens on the host."""
+"""Routing, routed experts and a matrix for each head, against plain arithmetic on the host."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,9 +32,22 @@ _ROUTINGS = (
 def expert_checks(subject: Subject) -> Iterator[Check]:
     for dtype in subject.capabilities.dtypes:
         yield Check(f"ops/route/{dtype}", partial(_check_route, subject, dtype))
+        yield Check(f"ops/head_linear/{dtype}", partial(_check_head_linear, subject, dtype))
         for kind in get_args(WeightKind):
             if kind == "dense" or kind in subject.capabilities.weights:
                 yield Check(f"ops/routed_experts/{kind}/{dtype}", partial(_check_mixture, subject, dtype, kind))
+
+
+def _check_head_linear(subject: Subject, dtype: str) -> None:
+    make = _Inputs(subject, dtype)
+    weight = torch.randn(3, 40, 24).to(make.dtype)
+    linear = subject.platform.ops(subject.platform.precision(dtype)).head_linear(weight.to(make.device))
+    for tokens in (1, 19):
+        x = make.rows(tokens, 3, 32)[..., :24]
+        expected = torch.einsum("thi,hoi->tho", on_host(x), weight.float())
+        require_close(
+            f"Ops.head_linear of {tokens} rows", linear(x), expected, _product_tolerance(subject, dtype, weight)
+        )
 
 
 def _check_route(subject: Subject, dtype: str) -> None:

@@ -225,6 +225,12 @@ class _WatchedOps:
             )
         return routing
 
+    def head_linear(self, weight: Tensor) -> Callable[..., Tensor]:
+        reference = self._theirs.head_linear(on_host(weight))
+        return partial(
+            self._watcher.call, "head_linear", self._ours.head_linear(weight), reference, self._watcher.tolerance
+        )
+
     def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[..., Tensor] | None:
         own = self._ours.routed_experts(spec, weights)
         reference = self._theirs.routed_experts(spec, weights)

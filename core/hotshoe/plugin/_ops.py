@@ -91,6 +91,13 @@ class Ops(ABC):
         """Bound the temporary memory of one call of a mixture, for the memory plan."""
         return 4 * tokens * (4 * spec.size + 3 * spec.up_size)
 
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """Take over a matrix for each attention head, [heads, outputs, inputs], which is on the device already.
+
+        Return the function that maps [tokens, heads, inputs] to [tokens, heads, outputs].
+        """
+        return lambda x: (x.transpose(0, 1) @ weight.to(x.dtype).mT).transpose(0, 1)
+
     @property
     def _prefers_separate_experts(self) -> bool:
         """Whether `experts` was overridden after `routed_experts`, and so is the one that the device has tuned."""

@@ -40,6 +40,8 @@ void run(Context& context, const Call& call) {
     case Kernel::kLogSoftmax: return invoke(log_softmax, context, call);
     case Kernel::kSample: return invoke(sample, context, call);
     case Kernel::kExperts: return invoke(experts, context, call);
+    case Kernel::kRoute: return invoke(route, context, call);
+    case Kernel::kHeadLinear: return invoke(head_linear, context, call);
   }
   throw std::invalid_argument("unknown kernel");
 }

@@ -16,6 +16,7 @@ struct Query {
   const float* vector;
   float* out;
   int64_t begin, end;  // the positions that it sees
+  float sink;          // minus infinity for none
 };
 
 // A tile's scores are kept as [page][row][kPageTokens].
@@ -32,14 +33,18 @@ void write_span(const AttentionArgs& args, const Span& span, int64_t head, const
   if (span.position % kPageTokens == 0) std::fill_n(keys, size * kPageTokens, Stored{});
   for (int64_t token = 0; token < span.tokens; ++token) {
     const int64_t lane = span.position % kPageTokens + token;
-    const float *key = args.key[span.row + token] + head * size, *value = args.value[span.row + token] + head * size;
+    const float* key = args.key[span.row + token] + head * size;
     for (int64_t i = 0; i < size; i += kLanes) {
       Stored converted[kLanes];
       store(converted, load(key + i, size - i));
       for (int64_t j = 0; j < std::min<int64_t>(kLanes, size - i); ++j) {
         keys[(i + j) * kPageTokens + lane] = converted[j];
       }
-      store(values + lane * pages.width + i, load(value + i, size - i));
+    }
+    if (!args.value.data) continue;
+    const float* value = args.value[span.row + token] + head * args.value_size;
+    for (int64_t i = 0; i < args.value_size; i += kLanes) {
+      store(values + lane * pages.value_width + i, load(value + i, args.value_size - i));
     }
   }
 }
@@ -106,20 +111,21 @@ __attribute__((noinline)) void weigh(float* scores, const Query* queries, int64_
   Vec peaks[Height], sums[Height] = {};
   std::fill_n(peaks, Height, splat(-kInfinity));
   update([&](float* at, int row) { peaks[row] = at_least(peaks[row], load(at)); });
-  for (Vec& peak : peaks) peak = splat(lane_max(peak));
+  for (int row = 0; row < Height; ++row) peaks[row] = splat(std::max(lane_max(peaks[row]), queries[row].sink));
   update([&](float* at, int row) {
     const Vec weight = bounded_exp(load(at) - peaks[row]);
     store(at, weight);
     sums[row] += weight;
   });
-  for (int row = 0; row < Height; ++row) totals[row] = lane_sum(sums[row]);
+  for (int row = 0; row < Height; ++row)
+    totals[row] = lane_sum(sums[row]) + bounded_exp(queries[row].sink - peaks[row])[0];
 }
 
 // Sums the weighted values from `begin` to `end`. It reads no position outside them, where leftovers lie.
 template <int Height, typename Stored>
 __attribute__((noinline)) void mix(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
                                    int64_t size, float* mixed) {
-  const int64_t width = pages.width, last = round_up(size, kLanes) - kLanes;
+  const int64_t width = pages.value_width, last = round_up(size, kLanes) - kLanes;
   for (int64_t first = 0; first < size; first += 2 * kLanes) {
     const int64_t second = std::min(first + kLanes, last);
     Vec sums[Height][2] = {};
@@ -147,6 +153,44 @@ __attribute__((noinline)) void mix(const HeadPages<Stored>& pages, float* weight
   }
 }
 
+// The same for latent pages, whose vectors span tokens: each lane is a chain of its own, and the lanes are added last.
+template <int Height, typename Stored>
+__attribute__((noinline)) void mix_latent(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
+                                          int64_t size, float* mixed) {
+  Ints lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int64_t first = 0; first < size; first += 2) {
+    const int64_t second = std::min(first + 1, size - 1);
+    Vec sums[Height][2] = {};
+    const auto add = [&](int64_t position, auto is_ragged) __attribute__((always_inline)) {
+      const Stored* keys = pages.keys(position / kPageTokens) + position % kPageTokens;
+      Vec low = load(keys + first * kPageTokens), high = load(keys + second * kPageTokens);
+      if constexpr (is_ragged) {
+        const Ints positions = lanes + static_cast<int32_t>(position);
+        const Ints inside = (positions >= static_cast<int32_t>(begin)) & (positions < static_cast<int32_t>(end));
+        low = inside ? low : Vec{};
+        high = inside ? high : Vec{};
+      }
+      HOTSHOE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        const Vec factors = load(score_at<Height>(weights, row, position));
+        sums[row][0] = multiply_add(factors, low, sums[row][0]);
+        sums[row][1] = multiply_add(factors, high, sums[row][1]);
+      }
+    };
+    uint64_t position = begin - begin % kLanes;
+    add(position, std::true_type{});
+    for (position += kLanes; position + kLanes <= static_cast<uint64_t>(end); position += kLanes)
+      add(position, std::false_type{});
+    if (position < static_cast<uint64_t>(end)) add(position, std::true_type{});
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      mixed[row * pages.value_width + first] = lane_sum(sums[row][0]);
+      mixed[row * pages.value_width + second] = lane_sum(sums[row][1]);
+    }
+  }
+}
+
 template <int Height, typename Stored>
 void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, const Query* queries, float* scratch) {
   const int64_t size = args.head_size, begin = queries[0].begin, end = queries[Height - 1].end;
@@ -158,28 +202,32 @@ void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, cons
   score<Height>(args, pages, vectors, page_begin, page_end, scores);
   float totals[Height];
   weigh<Height>(scores, queries, page_begin, page_end, args.soft_cap, totals);
-  mix<Height>(pages, scores, begin, end, size, vectors);
+  const auto mix_values = args.value.data ? mix<Height, Stored> : mix_latent<Height, Stored>;
+  mix_values(pages, scores, begin, end, args.value_size, vectors);
   for (int row = 0; row < Height; ++row) {
-    for (int64_t i = 0; i < size; i += kLanes) {
-      store(queries[row].out + i, load(vectors + row * pages.width + i) / totals[row], size - i);
+    for (int64_t i = 0; i < args.value_size; i += kLanes) {
+      store(queries[row].out + i, load(vectors + row * pages.value_width + i) / totals[row], args.value_size - i);
     }
   }
 }
 
 template <typename Stored>
 void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, const HeadPages<Stored>& pages,
-                 float* scratch) {
+                 Part tiles, float* scratch) {
   const int64_t group = args.heads / args.kv_heads, rows = span.tokens * group, tile_rows = even_tile_rows(rows);
   const int64_t reach = args.window ? args.window : span.context;
-  for (int64_t top = 0; top < rows; top += tile_rows) {
+  for (int64_t top = tiles.index * tile_rows; top < rows; top += tiles.count * tile_rows) {
     const int64_t height = std::min(tile_rows, rows - top);
     Query queries[kTileRows];
     for (int64_t i = 0; i < height; ++i) {
       const int64_t token = (top + i) / group, head = kv_head * group + (top + i) % group;
       const int64_t row = span.row + token, position = span.position + token;
-      queries[i] = {args.query[row] + head * args.head_size, args.out + (row * args.heads + head) * args.head_size,
-                    std::max<int64_t>(0, position + 1 - reach),
-                    args.causal ? position + 1 : std::min(span.context, position + reach)};
+      const int64_t chunk_begin = args.chunk ? position - position % args.chunk : 0;
+      const int64_t chunk_end = args.chunk ? std::min(span.context, chunk_begin + args.chunk) : span.context;
+      queries[i] = {args.query[row] + head * args.head_size, args.out + (row * args.heads + head) * args.value_size,
+                    std::max(chunk_begin, position + 1 - reach),
+                    args.causal ? position + 1 : std::min(chunk_end, position + reach),
+                    args.sinks ? args.sinks[head] : -kInfinity};
     }
     with_tile_rows(height, [&](auto tile) { attend_tile<decltype(tile)::value>(args, pages, queries, scratch); });
   }
@@ -188,7 +236,8 @@ void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, c
 template <typename Stored>
 void attend(Context& context, const AttentionArgs& args) {
   const StepPages step(args);
-  const int64_t width = round_up(args.head_size, kPageTokens), head_stride = 2 * width * kPageTokens;
+  const int64_t width = round_up(args.head_size, kPageTokens), value_width = round_up(args.value_size, kPageTokens);
+  const int64_t head_stride = (width + (args.value.data ? value_width : 0)) * kPageTokens;
   const int64_t spans = step.spans.size(), page_stride = args.kv_heads * head_stride;
   int64_t longest = 0;
   for (const Span& span : step.spans) longest = std::max(longest, span.context);
@@ -198,17 +247,22 @@ void attend(Context& context, const AttentionArgs& args) {
   float* scratch = context.scratch(context.threads() * per_thread + own_pages);
   auto* storage = static_cast<Stored*>(args.cache ? args.cache : scratch + context.threads() * per_thread);
   const auto pages_of = [&](const Span& span, int64_t head) {
-    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], page_stride, width};
+    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], page_stride, width,
+                             value_width};
   };
 
   context.for_rows(spans, args.rows / spans * page_stride, [&](int64_t index) {
     const Span& span = step.spans[index];
     for (int64_t head = 0; head < args.kv_heads; ++head) write_span(args, span, head, pages_of(span, head));
   });
+  // A lone decode with one key head still has work for several threads, in its many query heads.
+  const int64_t tiles = divide_up(args.heads / args.kv_heads, kTileRows);
+  const int64_t parts = std::min(tiles, divide_up(context.threads(), spans * args.kv_heads));
   // One head at a time keeps its pages in the cache; late spans go first because they take longest.
-  context.for_tasks(spans * args.kv_heads, [&](int64_t task, int thread) {
-    const Span& span = step.spans[spans - 1 - task % spans];
-    attend_span(args, span, task / spans, pages_of(span, task / spans), scratch + thread * per_thread);
+  context.for_tasks(spans * args.kv_heads * parts, [&](int64_t task, int thread) {
+    const int64_t head = task / parts / spans;
+    const Span& span = step.spans[spans - 1 - task / parts % spans];
+    attend_span(args, span, head, pages_of(span, head), {task % parts, parts}, scratch + thread * per_thread);
   });
 }
 

@@ -25,6 +25,8 @@ enum class Kernel : int64_t {
   kLogSoftmax,
   kSample,
   kExperts,
+  kRoute,
+  kHeadLinear,
 };
 enum class Storage : int64_t {
   // panels.h
@@ -40,7 +42,7 @@ enum class Storage : int64_t {
   kIntegers8,
   kIntegers4,
 };
-enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid };
+enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid, kReluSquared };
 
 struct Call {
   Kernel kernel;
@@ -71,12 +73,18 @@ struct PackArgs {
   const void* weight;  // contiguous, of the matrix's storage type
 };
 
+// One of `count` near-equal shares of some work. A count of 0 is all of it.
+struct Part {
+  int64_t index, count;
+};
+
 struct LinearArgs {
   float* out;
   Rows x;
   int64_t rows;
   PackedMatrix matrix;
   const float* bias;  // optional
+  Part columns;       // the outputs to compute; the others are left as they are
 };
 
 struct LookupArgs {
@@ -116,17 +124,23 @@ struct RotaryArgs {
   int64_t rows, heads, head_size, pairs;
 };
 
+// The fields of that name in hotshoe.plugin.ExpertsSpec.
+struct GateAdjustments {
+  float limit, alpha, offset;
+};
+
 struct ActivationArgs {
   float* out;
   Rows x;
   int64_t rows, size;
   ActivationKind kind;
-  int64_t gated;  // each row of x then has a second `size` values to multiply by
+  int64_t gated;                       // each row of x then has a second `size` values to multiply by
+  const GateAdjustments* adjustments;  // optional
 };
 
 struct AttentionArgs {
   float* out;
-  Rows query, key, value;
+  Rows query, key, value;  // null values are latent: the start of each key
   int64_t rows;
   // {sequences, table width, query lengths..., context lengths..., block tables...}
   const int32_t* layout;
@@ -136,6 +150,9 @@ struct AttentionArgs {
   int64_t heads, kv_heads, head_size;
   int64_t causal, window;  // a window of 0 is none
   double scale, soft_cap;  // likewise a cap of 0
+  int64_t chunk;           // and a chunk of 0
+  int64_t value_size;
+  const float* sinks;  // optional
 };
 
 struct LogSoftmaxArgs {
@@ -155,14 +172,37 @@ struct SampleArgs {
   const float* uniform;
 };
 
+struct RouteArgs {
+  int32_t* out;
+  float* shares;
+  Rows logits;
+  int64_t rows, experts, chosen;
+  const float* bias;  // optional
+  int64_t sigmoid, renormalize;
+  double scale;
+  int64_t groups, chosen_groups, group_rank_by;
+};
+
+struct HeadLinearArgs {
+  float* out;
+  Rows x;
+  int64_t head_stride, rows, heads;
+  const PackedMatrix* matrices;
+};
+
 struct ExpertsArgs {
   float* out;
-  float* workspace;  // [rows, size + 3 * inner size]
-  Rows x, logits;
-  int64_t rows;
-  const PackedMatrix *gate_up, *down;
-  int64_t experts, chosen, renormalize;
+  float* workspace;  // [rows * chosen, size]
+  Rows x;
+  int64_t rows, chosen;
+  const int32_t* experts;
+  const float* shares;
+  const PackedMatrix *up, *down;
+  const float *up_bias, *down_bias;  // optional
+  int64_t count;
   ActivationKind kind;
+  const GateAdjustments* adjustments;  // optional
+  int64_t scales_input;
 };
 
 void pack(Context&, const PackArgs&);
@@ -177,5 +217,7 @@ void attention(Context&, const AttentionArgs&);
 void log_softmax(Context&, const LogSoftmaxArgs&);
 void sample(Context&, const SampleArgs&);
 void experts(Context&, const ExpertsArgs&);
+void route(Context&, const RouteArgs&);
+void head_linear(Context&, const HeadLinearArgs&);
 
 }  // namespace hotshoe

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "thread_pool.h"
 
@@ -50,6 +52,21 @@ class Context {
     ThreadPool::shared().run(threads_, count, call, &body);
   }
 
+  // Calls body(task, thread, alone) for every task. With `alone`, a task can call kernels on its own thread.
+  template <typename Body>
+  void for_tasks_alone(int64_t count, const Body& body) {
+    while (static_cast<int>(alone_.size()) < threads_) alone_.push_back(std::make_unique<Context>(1));
+    std::atomic<bool> out_of_memory{false};
+    for_tasks(count, [&](int64_t task, int thread) {
+      try {
+        body(task, thread, *alone_[thread]);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+    });
+    if (out_of_memory) throw std::bad_alloc();
+  }
+
   // Calls body(row) for every row, in tasks large enough to be worth handing to another thread.
   template <typename Body>
   void for_rows(int64_t rows, int64_t values_per_row, const Body& body) {
@@ -70,6 +87,7 @@ class Context {
   int threads_;
   std::unique_ptr<float, Free> scratch_;
   int64_t scratch_floats_ = -1;
+  std::vector<std::unique_ptr<Context>> alone_;
 };
 
 }  // namespace hotshoe

@@ -13,6 +13,14 @@ void activate(Context& context, const ActivationArgs& args, Function function) {
   context.for_rows(args.rows, 2 * size, [&](int64_t row) {
     const float* x = args.x[row];
     float* out = args.out + row * size;
+    if (args.adjustments) {
+      return for_vectors(size, [=, gated = args.gated, by = *args.adjustments](int64_t i, int64_t n) {
+        const Vec result = function(at_most(load(x + i, n), splat(by.limit)) * by.alpha) / by.alpha;
+        if (!gated) return store(out + i, result, n);
+        const Vec linear = at_least(at_most(load(x + size + i, n), splat(by.limit)), splat(-by.limit));
+        store(out + i, result * (linear + by.offset), n);
+      });
+    }
     for_vectors(size, [=, gated = args.gated](int64_t i, int64_t n) {
       const Vec result = function(load(x + i, n));
       store(out + i, gated ? result * load(x + size + i, n) : result, n);
@@ -39,6 +47,7 @@ void activation(Context& context, const ActivationArgs& args) {
       // (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957691 is 2 * sqrt(2 / pi).
       return activate(context, args, [](Vec x) { return x / (1.0f + exp(-1.5957691f * (x + 0.044715f * x * x * x))); });
     case ActivationKind::kRelu: return activate(context, args, [](Vec x) { return at_least(x, Vec{}); });
+    case ActivationKind::kReluSquared: return activate(context, args, [](Vec x) { return x * at_least(x, Vec{}); });
     case ActivationKind::kTanh: return activate(context, args, [](Vec x) { return tanh(x); });
     case ActivationKind::kSigmoid: return activate(context, args, [](Vec x) { return 1.0f / (1.0f + exp(-x)); });
   }

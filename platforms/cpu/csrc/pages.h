@@ -2,7 +2,7 @@
 //
 // A cache block is block_size / 16 pages. For each key-value head, a page holds the keys of 16 tokens as
 // [width][16], so that a vector spans tokens, and then their values as [16][width], so that a vector spans
-// features. The width is the head size rounded up to 16.
+// features. Each width is that size rounded up to 16. Latent pages hold only the keys.
 
 #pragma once
 
@@ -67,7 +67,7 @@ template <typename Stored>
 struct HeadPages {
   Stored* base;
   const int64_t* pages;
-  int64_t page_stride, width;
+  int64_t page_stride, width, value_width;
 
   Stored* keys(int64_t page) const { return base + pages[page] * page_stride; }
   Stored* values(int64_t page) const { return keys(page) + width * kPageTokens; }

@@ -26,11 +26,14 @@ struct Block {
   int64_t top, bottom, first_panel, end_panel;
 };
 
-// Calls body(block) for blocks of whole tiles, about `block_rows` high at most, that cover a product.
+// Calls body(block) for blocks of whole tiles, about `block_rows` high at most, that cover a product's `columns`.
 template <typename Body>
 void for_blocks(Context& context, const LinearArgs& args, int64_t tile_rows, int64_t block_rows, const Body& body) {
   constexpr int64_t kWeightsPerTask = 1 << 20;
-  const int64_t outputs = args.matrix.outputs, panels = divide_up(outputs, kPanelColumns);
+  const int64_t all_panels = divide_up(args.matrix.outputs, kPanelColumns),
+                parts = std::max<int64_t>(args.columns.count, 1);
+  const int64_t first = all_panels * args.columns.index / parts;
+  const int64_t panels = all_panels * (args.columns.index + 1) / parts - first, outputs = panels * kPanelColumns;
   const int64_t tiles = divide_up(args.rows, tile_rows), blocks = divide_up(args.rows, block_rows);
   // Large products get many tasks, so that threads finish together; small ones get one per thread.
   const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs * args.matrix.inputs, kWeightsPerTask);
@@ -39,7 +42,7 @@ void for_blocks(Context& context, const LinearArgs& args, int64_t tile_rows, int
     const int64_t block = task / strips, strip = task % strips;
     const int64_t top = tiles * block / blocks * tile_rows,
                   bottom = std::min(args.rows, tiles * (block + 1) / blocks * tile_rows);
-    body(Block{top, bottom, panels * strip / strips, panels * (strip + 1) / strips});
+    body(Block{top, bottom, first + panels * strip / strips, first + panels * (strip + 1) / strips});
   });
 }
 

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize
+from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, GenerationStep, Step, StepSize
 from hotshoe.portable import PortableCache
-from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
 from hotshoe_cpu._pages import map_bytes
 
 PAGE_TOKENS = 16
@@ -17,8 +17,8 @@ _MOST_TILE_ROWS = 12
 
 
 def _page_shape(spec: AttentionSpec) -> tuple[int, ...]:
-    width = spec.head_size + -spec.head_size % PAGE_TOKENS
-    return (spec.kv_heads, 2, PAGE_TOKENS * width)
+    sizes = (spec.head_size,) if spec.latent else (spec.head_size, spec.output_size)
+    return (spec.kv_heads, sum(size + -size % PAGE_TOKENS for size in sizes), PAGE_TOKENS)
 
 
 def step_layout(
@@ -31,6 +31,8 @@ def step_layout(
 
 class CpuCache(PortableCache):
     """A KV cache in the page layout that the C++ attention kernel reads."""
+
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention")
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
@@ -45,6 +47,13 @@ class CpuCache(PortableCache):
 class CpuAttention(AttentionBackend[Tensor]):
     """The attention backend on the C++ kernel."""
 
+    supported_features: tuple[Feature, ...] = (
+        "attention_sinks",
+        "chunked_attention",
+        "narrow_values",
+        "latent_attention",
+    )
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
@@ -56,13 +65,22 @@ class CpuAttention(AttentionBackend[Tensor]):
     def paged(
         self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        if cache.shape[2:] != _page_shape(spec) or not cache.is_contiguous():
-            raise ValueError(f"a cache of shape {list(cache.shape)} was not made for {spec}")
-        described = (cache, STORAGE_CODES[cache.dtype], cache.shape[0], cache.shape[1] * PAGE_TOKENS)
-        return self._attend(query, key, value, described, metadata, spec)
+        return self._attend(query, key, value, cache, metadata, spec)
 
     def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Tensor, spec: AttentionSpec) -> Tensor:
-        return self._attend(query, key, value, (None, 0, 0, 0), metadata, spec)
+        return self._attend(query, key, value, None, metadata, spec)
+
+    def with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor,
+    ) -> Tensor:
+        return self._attend(query, key, value, cache, metadata, spec, sinks)
 
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         scores = self._kernels.threads * _MOST_TILE_ROWS * size.context
@@ -74,25 +92,33 @@ class CpuAttention(AttentionBackend[Tensor]):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        cache: tuple[Tensor | None, int, int, int],
+        cache: Tensor | None,
         layout: Tensor,
         spec: AttentionSpec,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        described: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
+        if cache is not None:
+            if cache.shape[2:] != _page_shape(spec) or not cache.is_contiguous():
+                raise ValueError(f"a cache of shape {list(cache.shape)} was not made for {spec}")
+            described = (cache, STORAGE_CODES[cache.dtype], cache.shape[0], cache.shape[1] * PAGE_TOKENS)
         count = query.shape[0]
         heads = spec.heads
         kv_heads = spec.kv_heads
         size = spec.head_size
-        out = output(count, heads, size)
+        out = output(count, heads, spec.output_size)
+        values = (None, 0) if spec.latent else rows(value, count, kv_heads, spec.output_size)
         self._kernels.call(
             Kernel.ATTENTION,
             out,
             *rows(query, count, heads, size),
             *rows(key, count, kv_heads, size),
-            *rows(value, count, kv_heads, size),
+            *values,
             count,
             layout,
-            *cache,
+            *described,
             *(heads, kv_heads, size),
             *(spec.causal, spec.window or 0, float(spec.scale), float(spec.soft_cap or 0)),
+            *(spec.chunk or 0, spec.output_size, None if sinks is None else vector(sinks, heads)),
         )
         return out

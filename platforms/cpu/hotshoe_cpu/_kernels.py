@@ -12,6 +12,7 @@ from torch import Tensor
 
 CALL_WORDS = 24
 STORAGE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3, "tanh": 4, "sigmoid": 5, "relu2": 6}
 
 Argument = Tensor | int | float | None
 
@@ -31,6 +32,8 @@ class Kernel(IntEnum):
     LOG_SOFTMAX = 9
     SAMPLE = 10
     EXPERTS = 11
+    ROUTE = 12
+    HEAD_LINEAR = 13
 
 
 class Kernels:
@@ -73,7 +76,7 @@ def to_word(argument: Argument) -> int:
 
 def rows(tensor: Tensor, *shape: int) -> tuple[Tensor, int]:
     """Pass a float32 tensor of this shape as a pointer and a row stride, copying it only if its rows have gaps."""
-    _check(tensor, torch.float32, shape)
+    check(tensor, torch.float32, shape)
     if tensor.stride(-1) != 1 or (tensor.ndim == 3 and tensor.stride(1) != shape[2]):
         tensor = tensor.contiguous()
     return tensor, tensor.stride(0)
@@ -81,7 +84,7 @@ def rows(tensor: Tensor, *shape: int) -> tuple[Tensor, int]:
 
 def vector(tensor: Tensor, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Pass `size` adjacent values."""
-    _check(tensor, dtype, (size,))
+    check(tensor, dtype, (size,))
     return tensor.contiguous()
 
 
@@ -89,7 +92,7 @@ def output(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _check(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+def check(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     # The kernels trust their pointers, so this is all that stands between a model's mistake and a crash.
     if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu:
         found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

@@ -1,23 +1,26 @@
 """The op table, on the C++ kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Precision
+from hotshoe.plugin import (
+    ActivationKind,
+    EightBitWeight,
+    ExpertsSpec,
+    ExpertWeights,
+    FourBitWeight,
+    Matrix,
+    Precision,
+    RoutingSpec,
+    StackedExperts,
+)
 from hotshoe.portable import PortableOps
-from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, to_word, vector
+from hotshoe_cpu._experts import CpuMixture, HeadProducts, route, unstack, workspace_bytes
+from hotshoe_cpu._kernels import ACTIVATION_CODES, STORAGE_CODES, Kernel, Kernels, output, rows, vector
 from hotshoe_cpu._matrices import PackedMatrix, Packer
-
-_ACTIVATION_CODES: dict[ActivationKind, int] = {
-    "silu": 0,
-    "gelu": 1,
-    "gelu_tanh": 2,
-    "relu": 3,
-    "tanh": 4,
-    "sigmoid": 5,
-}
 
 
 class CpuOps(PortableOps):
@@ -44,20 +47,42 @@ class CpuOps(PortableOps):
         experts = len(weights.down)
         if len(matrices) < 2 * experts:  # a fused layer whose parts differ in format is not one matrix
             return super().experts(weights)
-        table = torch.tensor([[to_word(field) for field in matrix] for matrix in matrices])
-        inner = matrices[-1].inputs
-        size = matrices[-1].outputs
+        last = matrices[-1]
+        spec = ExpertsSpec(
+            count=experts,
+            chosen=weights.chosen,
+            size=last.outputs,
+            inner_size=last.inputs,
+            activation=weights.activation,
+        )
+        routing = RoutingSpec(chosen=weights.chosen, renormalize=weights.renormalize)
+        mix = CpuMixture(self._kernels, spec, (matrices[:experts], matrices[experts:]))
+        return lambda x, logits: mix(x, *self.route(logits, routing, None))
 
-        def mix(x: Tensor, logits: Tensor) -> Tensor:
-            count = x.shape[0]
-            out = output(count, size)
-            workspace = output(count, size + 3 * inner)
-            inputs = (*rows(x, count, size), *rows(logits, count, experts), count, table, table[experts:], experts)
-            settings = (weights.chosen, weights.renormalize, _ACTIVATION_CODES[weights.activation])
-            self._kernels.call(Kernel.EXPERTS, out, workspace, *inputs, *settings)
-            return out
+    def route(self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return route(self._kernels, logits, spec, bias)
 
-        return mix
+    def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        up, down = (
+            [each.packed for each in map(self._matrix, unstack(stack, spec.count)) if isinstance(each, PackedMatrix)]
+            for stack in (weights.up, weights.down)
+        )
+        if len(up) + len(down) < 2 * spec.count:  # a layout that the kernels lack
+            return super().routed_experts(spec, weights)
+        return CpuMixture(self._kernels, spec, (up, down), (weights.up_bias, weights.down_bias))
+
+    def experts_workspace_bytes(self, spec: ExpertsSpec, tokens: int) -> int:
+        return workspace_bytes(spec, tokens, self._kernels.threads)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        if torch.equal(weight.bfloat16().to(weight.dtype), weight):  # as it was stored, and half the bytes to read
+            weight = weight.bfloat16()
+        return HeadProducts(self._kernels, [self._packer.dense(each) for each in weight])
+
+    def _matrix(self, weight: Any) -> Matrix:
+        if isinstance(weight, Tensor):
+            return self.dense(weight)
+        return self.eight_bit(weight) if isinstance(weight, EightBitWeight) else self.four_bit(weight)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         shape = count, size = x.shape
@@ -118,7 +143,7 @@ class CpuOps(PortableOps):
         count = x.shape[0]
         size = x.shape[1] // parts
         out = output(count, size)
-        code = _ACTIVATION_CODES[kind]
+        code = ACTIVATION_CODES[kind]
         self._kernels.call(Kernel.ACTIVATION, out, *rows(x, count, size * parts), count, size, code, parts == 2)
         return out
 

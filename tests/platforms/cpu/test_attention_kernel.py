@@ -15,6 +15,9 @@ SPECS = [
     AttentionSpec(heads=1, kv_heads=1, head_size=1, scale=1.0),
     AttentionSpec(heads=4, kv_heads=4, head_size=37, scale=0.3, window=19),
     AttentionSpec(heads=13, kv_heads=1, head_size=80, scale=0.2, soft_cap=2.5),
+    AttentionSpec(heads=4, kv_heads=2, head_size=40, scale=0.2, value_size=13, chunk=21),
+    AttentionSpec(heads=20, kv_heads=1, head_size=44, scale=0.2, value_size=35, latent=True),
+    AttentionSpec(heads=2, kv_heads=1, head_size=24, scale=0.2, value_size=16, latent=True, window=19),
 ]
 LENGTHS = (1, 16, 17, 83, 2)
 PORTABLE = PortableAttention(PortableTransfer(torch.device("cpu")))
@@ -76,4 +79,4 @@ def test_nan_reaches_its_own_sequence_and_no_other(kernels):
 def test_a_layout_that_would_stray_is_refused(kernels, queries, context, table, message):
     layout = step_layout(np.array([queries]), np.array([context]), np.array([table]))
     with pytest.raises(RuntimeError, match=message):
-        CpuAttention(kernels).paged(*random_qkv(2, SPECS[1]), torch.zeros(3, 1, 1, 2, 256), layout, SPECS[1])
+        CpuAttention(kernels).paged(*random_qkv(2, SPECS[1]), torch.zeros(3, 1, 1, 32, 16), layout, SPECS[1])

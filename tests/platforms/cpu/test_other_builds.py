@@ -31,7 +31,10 @@ def build(folder, compiler, *options, **variables):
 
 
 def run_kernel_tests(folder, *options, **variables):
-    tests = [f"tests/platforms/cpu/test_{name}.py" for name in ("op_kernels", "attention_kernel", "quantised_kernels")]
+    tests = [
+        f"tests/platforms/cpu/test_{name}.py"
+        for name in ("op_kernels", "attention_kernel", "quantised_kernels", "expert_kernels")
+    ]
     command = (sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", f"--kernels-folder={folder}")
     assert " passed" in run(*command, *options, *tests, **variables)
 
