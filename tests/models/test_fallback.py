@@ -4,12 +4,9 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from transformers.models.gemma2 import modeling_gemma2
 
-from hotshoe import LLM, ConfigurationError, ModelLoadError
-from hotshoe.layers import ModelContext, Ranks
-from hotshoe_models.fallback import Fallback
+from hotshoe import LLM, ModelLoadError
 from tests.support import checkpoints, families
 
 SIZES = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4, num_key_value_heads=2)
@@ -68,9 +65,7 @@ def test_the_loader_is_as_strict_as_ever(tmp_path):
         ("BloomForCausalLM", "bloom", "does not let its attention be replaced"),
         ("MptForCausalLM", "mpt", "does not let its attention be replaced"),
         ("RwkvForCausalLM", "rwkv", "does not let its attention be replaced"),
-        ("Gemma2ForSequenceClassification", "gemma2", "only Gemma2ForCausalLM could"),
-        ("OlmoeForCausalLM", "olmoe", "experts"),
-        ("GptOssForCausalLM", "gpt_oss", "experts"),
+        ("Gemma2ForSequenceClassification", "gemma2", "not one that generates text"),
         ("AcmeForCausalLM", "acme", "own model code is never run"),
     ],
 )
@@ -121,13 +116,6 @@ def test_a_model_that_only_claims_to_be_compatible_is_found_out(gemma, monkeypat
     monkeypatch.setattr(module, "forward", change(module.forward))
     with pytest.raises(ModelLoadError, match=f"Gemma2ForCausalLM.*{reason}"):
         LLM(gemma)
-
-
-def test_it_is_refused_under_tensor_parallelism(gemma):
-    config = transformers.AutoConfig.from_pretrained(gemma)
-    context = ModelContext(task="generate", ops=None, attention=None, device=None, precision=None, ranks=Ranks(count=2))
-    with pytest.raises(ConfigurationError, match=r"Gemma2ForCausalLM .* tensor_parallel_size must be 1"):
-        Fallback(config, context)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt-neox"])

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from hotshoe.layers import CheckpointNames, Model, ModelContext, Rotary
-from hotshoe.plugin import Batch, ConfigurationError
+from hotshoe.plugin import Batch
 from hotshoe_models.fallback._adapters.base import BoundLayer
 from hotshoe_models.fallback._names import TensorNames
 from hotshoe_models.fallback._probe import probe
@@ -29,11 +29,6 @@ class Fallback(Model):
 
     def __init__(self, config: Any, context: ModelContext) -> None:
         findings = probe(config)
-        if context.ranks.count > 1:
-            raise ConfigurationError(
-                f"{config.architectures[0]} runs through transformers' own code, which cannot be split: "
-                f"tensor_parallel_size must be 1, not {context.ranks.count}"
-            )
         skeleton = Skeleton(config, context.device, context.precision.activations)
         super().__init__(skeleton.config, context)
         self.hidden_size = findings.hidden_size

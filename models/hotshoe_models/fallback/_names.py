@@ -10,9 +10,15 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
+from hotshoe.plugin import ModelLoadError
 from hotshoe_models.fallback._skeleton import Skeleton
 
 Views = Mapping[str, Callable[[Tensor], Tensor] | None]
+
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.([^.]+)\..+")
+_SPLITS = (["Chunk"], ["Split"])
+# Our experts take matrices one by one, or stacked either way round.
+_OF_EXPERTS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"], ["Transpose"])
 
 
 class TensorNames:
@@ -23,44 +29,67 @@ class TensorNames:
         transforms: list[Any] = get_model_conversion_mapping(whole)
         self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
         self._converters: list[Any] = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._expert_matrices = _expert_matrices(self._converters)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in whole.state_dict().items()}
-        self._roots = {name.partition(".")[0] for name in self._shapes}
+        self._paths = {_first(name, parts) for name in self._shapes for parts in range(1, name.count(".") + 2)}
         self._base = whole.base_model_prefix
-        self._ignored = list(whole._keys_to_ignore_on_load_unexpected or ())
+        self._lacks_towers = skeleton.lacks_towers
+        self._ignored = [
+            *(whole._keys_to_ignore_on_load_unexpected or ()),
+            *(skeleton.body._keys_to_ignore_on_load_unexpected or ()),
+            *_draft_layers(skeleton),
+        ]
+        self._unused: tuple[str, ...] = ()
         self._stored_roots: set[str] = set()
+        self._stored_matrices: dict[str, str] = {}
         self._is_bare = False
-        self._unused: set[str] = set()
 
     def skip_all_but(self, paths: list[str]) -> None:
         """Pass over the tensors of the model's other modules, such as an image tower or an unused head."""
-        for name in self._shapes:
-            parts = name.split(".")
-            if not any(name.startswith(f"{path}.") for path in paths):
-                prefixes = (".".join(parts[: end + 1]) + "." for end in range(len(parts)))
-                self._unused.add(next(each for each in prefixes if not any(path.startswith(each) for path in paths)))
+        kept = tuple(f"{path}." for path in paths)
+        parents = {_first(path, parts) for path in paths for parts in range(path.count(".") + 1)}
+        children = [path for path in self._paths - parents if path.rpartition(".")[0] in parents]
+        self._unused = tuple(f"{path}." for path in children if not f"{path}.".startswith(kept))
+        for converter in self._converters:
+            steps = _steps(converter)
+            if steps in _SPLITS or (steps in _OF_EXPERTS and "experts" in converter.target_patterns[0]):
+                continue
+            target = converter.target_patterns[0].replace("\\", "")
+            if any(target in name and name.startswith(kept) for name in self._shapes):
+                raise ModelLoadError(f"its files hold some weights in a form that we cannot convert ({target})")
 
     def convert(self, stored_name: str, shape: tuple[int, ...]) -> Views:
-        self._stored_roots.add(stored_name.partition(".")[0])
+        self._stored_roots.add(_first(stored_name))
         name = stored_name
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
-        if name.partition(".")[0] not in self._roots and f"{self._base}.{name}" in self._shapes:
+        if _first(name) not in self._paths and f"{self._base}.{_first(name)}" in self._paths:
             self._is_bare = True
-        if name.partition(".")[0] not in self._roots and self._base not in self._stored_roots:
             name = f"{self._base}.{name}"
-        if f"{name}.".startswith(tuple(self._unused)):
+        if f"{name}.".startswith(self._unused) or (self._lacks_towers and _first(name, 2) not in self._paths):
             return {}
         if name in self._shapes:
             return {name: None}
+        expert = _ONE_EXPERT.fullmatch(name)
+        if expert and expert[1] in self._paths:
+            matrix = self._expert_matrices.get(expert[2], expert[2])
+            self._stored_matrices[matrix] = expert[2]
+            return {name[: expert.start(2)] + matrix + name[expert.end(2) :]: None}
         if any(re.search(pattern, each) for pattern in self._ignored for each in (name, stored_name)):
             return {}
         return self._split(name, shape) or {name: None}
 
     def name_in_file(self, name: str) -> str:
-        if self._is_bare:
+        if expert := _ONE_EXPERT.fullmatch(name):
+            name = name[: expert.start(2)] + self._stored_matrices.get(expert[2], expert[2]) + name[expert.end(2) :]
+        if self._is_bare and self._base not in self._stored_roots:
             name = name.removeprefix(f"{self._base}.")
         for renaming in reversed(self._renamings):
-            if renaming.was_used() or name.partition(".")[0] not in self._stored_roots:
+            if renaming.was_used():
+                name, _ = renaming.reverse_transform().rename_source_key(name)
+        # A module that is missing altogether has had no chance to use its renaming.
+        for renaming in self._renamings if _first(name) not in self._stored_roots else ():
+            if not renaming.was_used():
                 name, _ = renaming.reverse_transform().rename_source_key(name)
         return name
 
@@ -68,16 +97,44 @@ class TensorNames:
         """Return the parts of a tensor that is fused in the file and apart in memory."""
         for converter in self._converters:
             first, matched = converter.rename_source_key(name)
-            operation, *others = converter.operations
-            if not matched or others or type(operation).__name__ not in ("Chunk", "Split"):
+            if not matched or _steps(converter) not in _SPLITS:
                 continue
             names = [first.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
             if not all(each in self._shapes for each in names):
                 continue
-            sizes = [self._shapes[each][operation.dim] for each in names]
-            if sum(sizes) == shape[operation.dim]:
+            axis = converter.operations[0].dim
+            sizes = [self._shapes[each][axis] for each in names]
+            if sum(sizes) == shape[axis]:
                 return {
-                    each: partial(torch.narrow, dim=operation.dim, start=sum(sizes[:index]), length=sizes[index])
+                    each: partial(torch.narrow, dim=axis, start=sum(sizes[:index]), length=sizes[index])
                     for index, each in enumerate(names)
                 }
         return {}
+
+
+def _first(name: str, parts: int = 1) -> str:
+    return ".".join(name.split(".")[:parts])
+
+
+def _steps(converter: Any) -> list[str]:
+    return [type(operation).__name__ for operation in converter.operations]
+
+
+def _expert_matrices(converters: list[Any]) -> dict[str, str]:
+    """Map what files call an expert's matrices, such as "w1", to what our layer does."""
+    names: dict[str, str] = {}
+    for converter in converters:
+        if _steps(converter)[0] == "MergeModulelist":
+            stored = [re.findall(r"\w+", pattern)[-2] for pattern in converter.source_patterns]
+            stack = re.findall(r"\w+", converter.target_patterns[0])[-1]
+            names.update(zip(stored, ("gate_proj", "up_proj") if len(stored) == 2 else (stack,), strict=False))
+    return names
+
+
+def _draft_layers(skeleton: Skeleton) -> list[str]:
+    """Return patterns for the layers that only draft tokens, which some checkpoints hold after the last or apart."""
+    stated = [getattr(skeleton.config, name, None) for name in ("num_nextn_predict_layers", "num_mtp_layers")]
+    count = max([each for each in stated if isinstance(each, int)], default=0)
+    first = skeleton.config.num_hidden_layers if count else 0
+    body = re.escape(skeleton.body_path)
+    return [r"^(model\.)?mtp[._]", *(rf"^{body}\.layers\.{index}\." for index in range(first, first + count))]

@@ -4,6 +4,7 @@ It runs a few tokens on the host with cheap stand-ins for the weights, so it tak
 """
 
 import inspect
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -39,12 +40,13 @@ def probe(config: Any) -> Findings:
 
 
 def _check_declarations(config: Any) -> None:
-    kind = model_class(config)
-    bare = kind.__name__.replace("ForCausalLM", "Model").replace("ForConditionalGeneration", "Model")
-    if not {kind.__name__, bare, "TransformersForCausalLM"} & set(config.architectures):
-        raise ModelLoadError(f"of this family only {kind.__name__} could")
     if config.is_encoder_decoder:
         raise ModelLoadError("it is an encoder-decoder")
+    generator = model_class(config).__name__
+    family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", generator)
+    endings = ("Model", "TextModel", "ForCausalLM", "ForConditionalGeneration")
+    if not {generator, "TransformersForCausalLM", *(family + each for each in endings)} & set(config.architectures):
+        raise ModelLoadError("its head is not one that generates text")
     served = {layer_type for adapter in ADAPTERS for layer_type in adapter.layer_types}
     unsupported = set(getattr(config.get_text_config(), "layer_types", None) or ()) - served
     if unsupported:
@@ -68,6 +70,8 @@ def _try_out(config: Any) -> Findings:
     # With the mixers cut out, a token's result must not depend on its neighbours or on its row.
     output_types = []
     skeleton.base.register_forward_hook(lambda _, __, output: output_types.append(type(output)))
+    for model in (skeleton.whole, skeleton.base):  # a wrapper takes its first weight's device for its own
+        model.register_parameter("placeholder", torch.nn.Parameter(torch.empty(0)))
     order = torch.tensor([3, 1, 4])
     whole = Skeleton.run(skeleton.whole, tokens[order], positions[order]).logits
     in_parts = skeleton.detach_head(output_types[0])(inputs_embeds=hidden[:, order], return_dict=True).logits

@@ -1,5 +1,6 @@
 """A transformers model with no weights, whose modules can hand their work to our layers."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -34,10 +35,8 @@ class Skeleton:
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, attention: str = OURS) -> None:
         self.device = device
         self.dtype = dtype
-        kind = model_class(config)
-        with torch.device("meta"):
-            self.whole: Any = kind._from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager")
-        self.whole.eval()
+        self.whole, self.lacks_towers = _build(config)
+        """The model, and whether it is only the decoder of a wrapper, so that its files hold more than it does."""
         self.words: nn.Module = self.whole.get_input_embeddings()
         self.output_projection: Any = self.whole.get_output_embeddings()
         self.ties_words: bool = self.output_projection.weight is self.words.weight
@@ -116,6 +115,21 @@ class Skeleton:
             if owner.get_buffer(name).isnan().any():
                 raise ModelLoadError(f"transformers does not say what {type(owner).__name__}.{name} holds")
             setattr(owner, name, owner.get_buffer(name).to(self.device))
+
+
+def _build(config: Any) -> tuple[Any, bool]:
+    def on_meta(config: Any) -> Any:
+        with torch.device("meta"):
+            options = {"dtype": torch.float32, "attn_implementation": "eager"}
+            return model_class(config)._from_config(copy.deepcopy(config), **options).eval()
+
+    text = config.get_text_config()
+    if text is config or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return on_meta(config), False
+    if model_class(text).__name__ not in config.architectures:
+        with contextlib.suppress(ImportError):  # a tower may need another package, as Gemma 3n's needs timm
+            return on_meta(config), False
+    return on_meta(text), True
 
 
 def _holds(parent: nn.Module, module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from hotshoe.plugin import Batch
-from hotshoe_cpu._kernels import Argument, Kernels, to_word
+from hotshoe_cpu._kernels import Argument, Kernel, Kernels, to_word
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
@@ -103,7 +103,7 @@ def inputs_of(batch: Batch) -> list[Tensor]:
 
 
 def record(model: Callable[[Batch], Tensor], batch: Batch, kernels: Kernels) -> Recording:
-    recorder = _Recorder(inputs_of(batch))
+    recorder = _Recorder(inputs_of(batch), kernels)
     kernels.listener = recorder.hear_kernel
     try:
         with recorder:
@@ -115,9 +115,10 @@ def record(model: Callable[[Batch], Tensor], batch: Batch, kernels: Kernels) -> 
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], kernels: Kernels) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording = Recording()
+        self._kernels = kernels
         self._regions = {_address(tensor): region for region, tensor in enumerate(inputs, 1)}
         self._kept: list[Tensor] = []  # alive, so that no address is used twice
         self._factory = 0
@@ -159,7 +160,11 @@ class _Recorder(TorchDispatchMode):
 
         for result in (result for result, new in zip(results, fresh, strict=True) if new):
             self._allocate(result)
-        if func.overloadpacket not in _ALLOCATIONS:
+        if func is _aten.add.Tensor and not kwargs and _are_alike(outcome, *args):
+            # Such as transformers' residual sums. The kernel gives the same bits, without a return to Python.
+            size = outcome.shape[-1]
+            self._kernels.call(Kernel.ADD, outcome, args[0], size, args[1], size, outcome.numel() // size, size)
+        elif func.overloadpacket not in _ALLOCATIONS:
             targets = tuple(self.view(result) if new else None for result, new in zip(results, fresh, strict=True))
             self.recording.segments.append(TorchCall(func, tuple(map(self._stand_in, arguments)), nesting, targets))
             self._moment += 1
@@ -204,6 +209,13 @@ class _Recorder(TorchDispatchMode):
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _are_alike(first: Tensor, *others: Any) -> bool:
+    """Whether all are float32 tensors of one shape, with no gaps."""
+    if first.ndim < 2 or not all(isinstance(each, Tensor) and each.shape == first.shape for each in others):
+        return False
+    return first.numel() > 0 and all(each.dtype == torch.float32 and each.is_contiguous() for each in (first, *others))
 
 
 def _depends_on_values(operation: Any, arguments: Sequence[Any], results: Sequence[Any]) -> bool:

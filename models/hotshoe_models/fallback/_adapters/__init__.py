@@ -2,11 +2,25 @@
 
 from hotshoe_models.fallback._adapters.attention import AttentionAdapter
 from hotshoe_models.fallback._adapters.base import Adapter
+from hotshoe_models.fallback._adapters.experts import ExpertsAdapter
+from hotshoe_models.fallback._adapters.llama4 import Llama4MixtureAdapter, QueryTemperatureAdapter
 from hotshoe_models.fallback._adapters.matrices import EmbeddingAdapter, LinearAdapter
+from hotshoe_models.fallback._adapters.mlp import ActivationAdapter, MLPAdapter
+from hotshoe_models.fallback._adapters.norms import NormAdapter
 from hotshoe_models.fallback._adapters.other_weights import OtherWeightsAdapter
+from hotshoe_models.fallback._adapters.rotary import RotaryAdapter
+from hotshoe_models.fallback._adapters.router import RouterAdapter
 
 ADAPTERS: tuple[type[Adapter], ...] = (
+    QueryTemperatureAdapter,
+    RotaryAdapter,
     AttentionAdapter,
+    ExpertsAdapter,
+    Llama4MixtureAdapter,
+    RouterAdapter,
+    MLPAdapter,
+    ActivationAdapter,
+    NormAdapter,
     EmbeddingAdapter,
     LinearAdapter,
     OtherWeightsAdapter,

@@ -6,39 +6,43 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotshoe.layers import Embedding, Linear, ModelContext, OutputHead
-from hotshoe_models.fallback._adapters.base import Adapter, StandIn
+from hotshoe_models.fallback._adapters.base import Adapter, StandIn, unloaded
 from hotshoe_models.fallback._skeleton import OURS, Skeleton
 
 
 class EmbeddingAdapter(Adapter):
     @classmethod
     def recognises(cls, module: Any, skeleton: Skeleton) -> bool:
-        return isinstance(module, nn.Embedding) and not hasattr(module, OURS)
+        return isinstance(module, nn.Embedding) and "weight" in unloaded(module)
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
         delegate(module, StandIn(module.embedding_dim), skeleton)
 
     def install(self, module: Any, skeleton: Skeleton, context: ModelContext) -> None:
-        delegate(module, Embedding(context, *module.weight.shape), skeleton)
+        delegate(module, Embedding(context, *module.weight.shape, split=module is skeleton.words), skeleton)
 
 
 class LinearAdapter(Adapter):
+    """Every rank holds the whole of a matrix that no earlier adapter has split."""
+
     @classmethod
     def recognises(cls, module: Any, skeleton: Skeleton) -> bool:
-        return isinstance(module, nn.Linear) and not hasattr(module, OURS)
+        return isinstance(module, nn.Linear) and "weight" in unloaded(module)
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
         delegate(module, StandIn(module.out_features), skeleton, keep_bias=module is skeleton.output_projection)
 
     def install(self, module: Any, skeleton: Skeleton, context: ModelContext) -> None:
-        if module is skeleton.output_projection and skeleton.ties_words:
-            head = OutputHead(context, getattr(skeleton.words, OURS), tied=True)
-            delegate(module, head, skeleton, keep_bias=True)
-            return
-        keep_bias = module is skeleton.output_projection
-        bias = module.bias is not None and not keep_bias
-        linear = Linear(context, module.in_features, module.out_features, bias=bias)
-        delegate(module, linear, skeleton, keep_bias=keep_bias)
+        if "weight" not in unloaded(module):
+            return  # taken by an adapter that made up its mind after the trial run
+        sizes = (module.in_features, module.out_features)
+        words = getattr(skeleton.words, OURS, None)
+        if module is not skeleton.output_projection:
+            delegate(module, Linear(context, *sizes, bias=module.bias is not None), skeleton)
+        elif isinstance(words, Embedding) and words.shape == sizes[::-1]:
+            delegate(module, OutputHead(context, words, tied=skeleton.ties_words), skeleton, keep_bias=True)
+        else:
+            delegate(module, Linear(context, *sizes, bias=False), skeleton, keep_bias=True)
 
 
 def delegate(module: nn.Module, layer: nn.Module, skeleton: Skeleton, *, keep_bias: bool = False) -> None:
@@ -57,7 +61,8 @@ class _DelegatingLinear(nn.Linear):
     """A linear module whose product is done by one of our layers."""
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = getattr(self, OURS)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype)  # a model may keep a few of its layers in float32
+        result: Tensor = getattr(self, OURS)(rows).view(*x.shape[:-1], -1).to(x.dtype)
         return result if self.bias is None else result + self.bias
 
 

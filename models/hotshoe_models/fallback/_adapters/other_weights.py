@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from hotshoe.layers import ModelContext, WeightedLayer, WeightSpec
 from hotshoe.plugin import Matrix, ModelLoadError
-from hotshoe_models.fallback._adapters.base import Adapter
+from hotshoe_models.fallback._adapters.base import Adapter, unloaded
 from hotshoe_models.fallback._skeleton import OURS, Skeleton
 
 
 class OtherWeightsAdapter(Adapter):
     @classmethod
     def recognises(cls, module: Any, skeleton: Skeleton) -> bool:
-        return bool(_unloaded(module))
+        return bool(unloaded(module))
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
-        for name, tensor in _unloaded(module).items():
+        for name, tensor in unloaded(module).items():
             if sum(size > 1 for size in tensor.shape) > 2:
                 raise ModelLoadError(f"{self.path}.{name} is a stack of matrices that no layer of ours takes")
             if not tensor.is_floating_point():
@@ -27,14 +27,10 @@ class OtherWeightsAdapter(Adapter):
             module.register_buffer(name, torch.tensor(0.5).expand(tensor.shape))
 
     def install(self, module: Any, skeleton: Skeleton, context: ModelContext) -> None:
-        shapes = {name: tuple(tensor.shape) for name, tensor in _unloaded(module).items()}
-        module.add_module(f"{OURS}_others", _OtherWeights(context, module, shapes))
-        skeleton.renames[f"{OURS}_others"] = ""
-
-
-def _unloaded(module: nn.Module) -> dict[str, Tensor]:
-    own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return {name: tensor for name, tensor in own if tensor.is_meta}
+        shapes = {name: tuple(tensor.shape) for name, tensor in unloaded(module).items()}
+        if shapes:
+            module.add_module(f"{OURS}_others", _OtherWeights(context, module, shapes))
+            skeleton.renames[f"{OURS}_others"] = ""
 
 
 class _OtherWeights(WeightedLayer):
