@@ -79,6 +79,22 @@ def test_chat_remembers_the_conversation(hotshoe, tiny_llama, llm):
     assert hotshoe("chat", tiny_llama, "the cat", "--system", "it", *GREEDY).out == messages[2]["content"] + "\n"
 
 
+def test_chat_drops_the_oldest_turns_when_the_context_is_full(hotshoe, tiny_llama, llm):
+    def reply(*turns):
+        roles = ["system", *["user", "assistant"] * len(turns)]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, ("it", *turns), strict=False)]
+        return llm.chat(messages, greedy())[0].outputs[0].text
+
+    first, second, third = "a" * 150, "b" * 150, "c" * 150
+    replies = [reply(first)]
+    replies.append(reply(first, replies[0], second))
+    replies.append(reply(second, replies[1], third))
+    said = "\n".join([first, second, third, "/clear", first, "/help"]).encode()
+    status, out, err = hotshoe("chat", tiny_llama, "--system", "it", *GREEDY, stdin=said)
+    assert (status, err) == (0, "warning: the context was full, so the oldest 1 of the turns were dropped\n")
+    assert out.startswith("\n".join([*replies, replies[0], "/clear "]))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

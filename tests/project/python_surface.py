@@ -33,7 +33,10 @@ def python_surface():
                 described.add(id(member))
                 yield from describe(path, member)
     for name, command in typer.main.get_command(app).commands.items():
-        yield f"$ hotshoe {name} needs {sum(parameter.required for parameter in command.params)}"
+        # Every count that is enough, so that an argument may become optional but never required.
+        required = sum(parameter.required for parameter in command.params)
+        arguments = sum(parameter.param_type_name == "argument" for parameter in command.params)
+        yield from (f"$ hotshoe {name} needs {count}" for count in range(required, max(required, arguments) + 1))
         for parameter in command.params:
             yield from (f"$ hotshoe {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
 

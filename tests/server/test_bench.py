@@ -73,3 +73,13 @@ def test_a_mock_server_that_takes_only_openais_fields_and_drops_a_stream(hotshoe
     assert (outcome.status, figures["requests"], figures["failed"], figures["output_tokens"]) == (1, 4, 1, 8)
     assert "only OpenAI's fields" in outcome.err
     assert "without a finish reason" in outcome.err
+
+
+@pytest.mark.slow
+def test_chat_through_a_server_says_what_it_does_in_process(hotshoe, server, tiny_llama):
+    said = "\n".join(letter * 150 for letter in "abcd").encode()
+    greedy = ("--temperature", 0, "--max-tokens", 12)
+    expected = hotshoe("chat", tiny_llama, *greedy, "--dtype", "float32", stdin=said)
+    assert "were dropped" in expected.err
+    assert hotshoe("chat", "--url", server.url, "--api-key", server.key, *greedy, stdin=said) == expected
+    assert "401" in hotshoe("chat", "--url", server.url).err

@@ -47,8 +47,7 @@ def bench(
     """Measure throughput and latency, of a model in this process or of a server."""
     target: InProcess | OverHttp
     if url is not None:
-        if misplaced := engine.keys() - {"verbose"}:
-            raise ConfigurationError(f"--{min(misplaced).replace('_', '-')} is for a model in process, not for --url")
+        options.refuse_beside_url(engine)
         if endpoint not in (None, *ENDPOINTS):
             raise ConfigurationError(f"--endpoint must be one of {', '.join(ENDPOINTS)}, not {endpoint!r}")
         target = OverHttp(url, endpoint or "completions", model, api_key)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import time
 from collections import deque
@@ -15,17 +14,15 @@ from typing import TYPE_CHECKING, Any
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.errors import HotshoeError, one_line
 from hotshoe._types.params import SamplingParams
+from hotshoe.cli.remote import RefusedError, RemoteModel
 from hotshoe.engine.generation.request import GenerationRequest
 
 if TYPE_CHECKING:
-    import httpx
-
     from hotshoe.engine.loop import Request
 
 ENDPOINTS = {"completions": "completions", "chat": "chat/completions", "embeddings": "embeddings"}
 
 _logger = logging.getLogger("hotshoe")
-_SILENCE_SECONDS = 600
 
 
 @dataclass
@@ -92,49 +89,32 @@ class InProcess:
         return request, len(request.prompt_token_ids)
 
 
-class _RefusedError(HotshoeError):
-    """The server found fault with the request."""
-
-
 class OverHttp:
     """An OpenAI-compatible server."""
 
     def __init__(self, url: str, endpoint: str, model: str | None, api_key: str | None) -> None:
-        import httpx
-
         self._endpoint = endpoint
-        self._faults = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError)
-        self._base = (url if "://" in url else f"http://{url}").rstrip("/")
-        if self._base.count("/") == 2:
-            self._base += "/v1"
-        self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=_SILENCE_SECONDS,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        )
+        self._remote = RemoteModel(url, model, api_key)
         self._beyond_openai = True
-        try:
-            self.model = model or _checked(self._client.get(f"{self._base}/models")).json()["data"][0]["id"]
-        except self._faults as error:
-            raise HotshoeError(f"cannot list the models at {self._base}: {one_line(error)}") from error
+        self.model = self._remote.name
 
     def warm_up(self, prompt: str, new_tokens: int) -> None:
         try:
             try:
                 self._send(Timing(), prompt, new_tokens)
-            except _RefusedError:
+            except RefusedError:
                 self._beyond_openai = False
                 self._send(Timing(), prompt, new_tokens)
                 _logger.warning("the server takes only OpenAI's fields: replies may end early, and a chunk is a token")
-        except self._faults as error:
-            raise HotshoeError(f"a request to {self._base} failed: {one_line(error)}") from error
+        except self._remote.faults as error:
+            raise HotshoeError(f"a request to {self._remote.base} failed: {one_line(error)}") from error
 
     def run(self, prompts: Sequence[str], new_tokens: int, clients: int) -> list[Timing]:
         def timed(prompt: str) -> Timing:
             timing = Timing()
             try:
                 self._send(timing, prompt, new_tokens)
-            except (HotshoeError, *self._faults) as error:
+            except (HotshoeError, *self._remote.faults) as error:
                 timing.error = one_line(error)
             timing.end = time.perf_counter()
             return timing
@@ -144,15 +124,15 @@ class OverHttp:
             return list(pool.map(timed, prompts))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            self._client.close()
+            self._remote.close()
 
     def _send(self, timing: Timing, prompt: str, new_tokens: int) -> None:
-        url = f"{self._base}/{ENDPOINTS[self._endpoint]}"
+        route = ENDPOINTS[self._endpoint]
         if self._endpoint == "embeddings":
-            reply = self._client.post(url, json={"model": self.model, "input": prompt, "encoding_format": "base64"})
-            timing.prompt_tokens = (_checked(reply).json().get("usage") or {}).get("prompt_tokens", 0)
+            reply = self._remote.post(route, {"input": prompt, "encoding_format": "base64"})
+            timing.prompt_tokens = (reply.get("usage") or {}).get("prompt_tokens", 0)
             return
-        body: dict[str, Any] = {"model": self.model, "max_tokens": new_tokens, "temperature": 0, "stream": True}
+        body: dict[str, Any] = {"max_tokens": new_tokens, "temperature": 0}
         if self._endpoint == "chat":
             body["messages"] = [{"role": "user", "content": prompt}]
         else:
@@ -160,27 +140,12 @@ class OverHttp:
         body["stream_options"] = {"include_usage": True}
         if self._beyond_openai:
             body["ignore_eos"] = body["stream_options"]["continuous_usage_stats"] = True
-        finished = False
-        with self._client.stream("POST", url, json=body) as reply:
-            for line in _checked(reply).iter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                    finished |= _read_chunk(json.loads(data), timing)
-        if not finished:
-            raise HotshoeError("the reply ended without a finish reason")
+        for chunk in self._remote.stream(route, body):
+            _read_chunk(chunk, timing)
 
 
-def _checked(reply: httpx.Response) -> httpx.Response:
-    if reply.status_code != 200:
-        text = " ".join(reply.read().decode(errors="replace").split())[:300]
-        kind = _RefusedError if reply.status_code in (400, 422) else HotshoeError
-        raise kind(f"{reply.url} answered {reply.status_code}: {text}")
-    return reply
-
-
-def _read_chunk(chunk: dict[str, Any], timing: Timing) -> bool:
-    """Note a streamed chunk's tokens in `timing`, and return whether it ends the text."""
-    if chunk.get("error"):
-        raise HotshoeError(f"the stream failed: {json.dumps(chunk['error'])[:300]}")
+def _read_chunk(chunk: dict[str, Any], timing: Timing) -> None:
+    """Note a streamed chunk's tokens in `timing`."""
     usage = chunk.get("usage") or {}
     choice = (chunk.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
@@ -190,4 +155,3 @@ def _read_chunk(chunk: dict[str, Any], timing: Timing) -> bool:
     if usage:
         timing.prompt_tokens = usage.get("prompt_tokens", 0)
         timing.output_tokens = usage.get("completion_tokens", timing.output_tokens)
-    return bool(choice.get("finish_reason"))

@@ -2,49 +2,65 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from hotshoe._types.errors import HotshoeError
+from hotshoe._types.errors import ConfigurationError, ContextLengthError, HotshoeError, InvalidRequestError, one_line
 from hotshoe.cli import options
-from hotshoe.cli.batch import checked
 from hotshoe.cli.flags import with_flags
 from hotshoe.cli.generation import check_flags, sampling_params, stream_text
-from hotshoe.cli.input_file import Item
+from hotshoe.cli.remote import RefusedError, RemoteModel
 from hotshoe.engine.generation.request import GenerationRequest
 
 _logger = logging.getLogger("hotshoe")
+_HELP = """\
+/clear  forget the conversation so far
+/help   show this
+Ctrl-C cuts a reply short, and Ctrl-D leaves."""
+
+Message = dict[str, str]
 
 
 @with_flags(sampling=options.SAMPLING_FLAGS, engine=options.ENGINE_FLAGS | options.GENERATION_FLAGS)
 def chat(
-    model: options.Model,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="The model to load or, with --url, to ask for.")
+    ] = None,
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Reply to this and exit.")] = None,
     system: Annotated[str | None, typer.Option("--system", "--system-prompt", help="The system prompt.")] = None,
+    url: Annotated[str | None, typer.Option(help="Talk to this OpenAI-compatible server instead.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="HOTSHOE_API_KEY", help="With --url: a bearer token.")] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Talk to a model, a line at a time. Ctrl-C cuts a reply short and Ctrl-D leaves."""
+    """Talk to a model, a line at a time. /help lists the commands."""
     check_flags(sampling)
-    factory = options.load(model, engine, runner="generate")
-    params = sampling_params(factory, sampling, None)
-    interactive = message is None and sys.stdin.isatty()
-    history = [] if system is None else [{"role": "system", "content": system}]
+    speaker: _InProcess | _OverHttp
+    if url is not None:
+        options.refuse_beside_url(engine)
+        speaker = _OverHttp(RemoteModel(url, model, api_key), sampling)
+    elif model is not None:
+        speaker = _InProcess(model, engine, sampling)
+    else:
+        raise ConfigurationError("give a MODEL to load, or a --url")
+    conversation = _Conversation(speaker, system)
+    if message is not None:
+        conversation.say(message)
+        return
 
-    def request(said: str) -> GenerationRequest:
-        conversation = Item("", messages=[*history, {"role": "user", "content": said}])
-        return checked([conversation], lambda item: factory.chat([item.messages], params)[0])[0]
-
-    request("")  # a model with no chat template should say so before anyone types
-    turns = _lines(interactive) if message is None else [message]
-    for said in turns:
-        reply: list[str] = []
+    interactive = sys.stdin.isatty()
+    for line in _lines(interactive):
         try:
-            stream_text(factory, request(said), reply)
+            if line == "/clear":
+                conversation.turns = []
+            elif line == "/help":
+                print(_HELP)
+            else:
+                conversation.say(line)
         except KeyboardInterrupt:
             if not interactive:
                 raise
@@ -52,8 +68,85 @@ def chat(
             if not interactive:
                 raise
             _logger.error("%s", error)
-            continue
-        history += [{"role": "user", "content": said}, {"role": "assistant", "content": "".join(reply)}]
+
+
+class _InProcess:
+    """Replies from a model that is loaded here."""
+
+    def __init__(self, model: str, engine: Mapping[str, Any], sampling: Mapping[str, Any]) -> None:
+        self._factory = options.load(model, engine, runner="generate")
+        self._params = sampling_params(self._factory, sampling, None)
+        # A model with no chat template should say so before anyone types.
+        self._request([{"role": "user", "content": ""}])
+
+    def reply(self, messages: Sequence[Message], pieces: list[str]) -> None:
+        stream_text(self._factory, self._request(messages), pieces)
+
+    def _request(self, messages: Sequence[Message]) -> GenerationRequest:
+        try:
+            return self._factory.chat([messages], self._params)[0]
+        except InvalidRequestError as error:
+            raise error._about(error.param) from None
+
+
+class _OverHttp:
+    """Replies from a server."""
+
+    def __init__(self, remote: RemoteModel, sampling: Mapping[str, Any]) -> None:
+        self._remote = remote
+        self._sampling = sampling
+
+    def reply(self, messages: Sequence[Message], pieces: list[str]) -> None:
+        try:
+            for chunk in self._remote.stream("chat/completions", {**self._sampling, "messages": messages}):
+                for choice in chunk["choices"]:
+                    pieces.append(choice["delta"].get("content") or "")
+                    print(pieces[-1], end="", flush=True)
+        except RefusedError as error:
+            if "maximum context length" in str(error):
+                raise ContextLengthError(str(error)) from None
+            raise
+        except self._remote.faults as error:
+            raise HotshoeError(f"a request to {self._remote.base} failed: {one_line(error)}") from error
+        finally:
+            if pieces:
+                print(flush=True)
+
+
+class _Conversation:
+    """The turns so far, each a question and its answer."""
+
+    def __init__(self, speaker: _InProcess | _OverHttp, system: str | None) -> None:
+        self.turns: list[tuple[str, str]] = []
+        self._speaker = speaker
+        self._system = system
+
+    def say(self, question: str) -> None:
+        """Print the answer. If there is none, nothing is forgotten."""
+        kept = self.turns
+        pieces: list[str] = []
+        try:
+            while not self._reply(kept, question, pieces):
+                # Half at a time, so that replies have room and later turns reuse the cached prefix.
+                kept = kept[(len(kept) + 1) // 2 :]
+        finally:
+            if pieces:
+                if dropped := len(self.turns) - len(kept):
+                    _logger.warning("the context was full, so the oldest %d of the turns were dropped", dropped)
+                self.turns = [*kept, (question, "".join(pieces))]
+
+    def _reply(self, turns: Sequence[tuple[str, str]], question: str, pieces: list[str]) -> bool:
+        """Return False if there are too many turns."""
+        messages = [] if self._system is None else [{"role": "system", "content": self._system}]
+        for asked, answered in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        try:
+            self._speaker.reply([*messages, {"role": "user", "content": question}], pieces)
+        except ContextLengthError:
+            if not turns:
+                raise
+            return False
+        return True
 
 
 def _lines(interactive: bool) -> Iterator[str]:

@@ -49,14 +49,20 @@ class Item:
         return HotshoeError(f"{self.where}: {reason}" if self.where else reason)
 
 
-def read_items(path: str, param_names: Collection[str], *, takes_messages: bool) -> list[Item]:
-    name = "stdin" if path == "-" else path
+def read_lines(path: str, errors: str = "strict") -> list[str]:
+    """Read a file, or stdin for "-". `errors` is as for `bytes.decode`."""
+    name = _name_of(path)
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise HotshoeError(f"cannot read {name}: {error.strerror}") from None
     # Files joined with `cat` have a mark at the start of each.
-    all_lines = [line.lstrip("\ufeff") for line in _LINE_BREAK.split(_decode(data, name))]
+    return [line.lstrip("\ufeff") for line in _LINE_BREAK.split(_decode(data, name, errors))]
+
+
+def read_items(path: str, param_names: Collection[str], *, takes_messages: bool) -> list[Item]:
+    name = _name_of(path)
+    all_lines = read_lines(path)
     lines = [(f"{name}, line {number}", line) for number, line in enumerate(all_lines, 1) if line.strip()]
     if not lines:
         raise HotshoeError(f"{name} holds no prompts")
@@ -85,11 +91,15 @@ def read_items(path: str, param_names: Collection[str], *, takes_messages: bool)
     return items
 
 
-def _decode(data: bytes, name: str) -> str:
+def _name_of(path: str) -> str:
+    return "stdin" if path == "-" else path
+
+
+def _decode(data: bytes, name: str, errors: str) -> str:
     marked = (encoding for mark, encoding in _MARKS if data.startswith(mark))
     encoding = next(marked, None) or _unmarked_encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         line = len(_LINE_BREAK.split(data[: error.start].decode(encoding)))
         reason = f"byte 0x{data[error.start]:02x} is not valid {encoding.upper()}; save the file as UTF-8"

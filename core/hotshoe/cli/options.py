@@ -9,6 +9,7 @@ import typer
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError
 from hotshoe._types.params import SamplingParams
 from hotshoe.cli.flags import Flag, flags_of
 
@@ -38,6 +39,11 @@ REPORT_FLAGS = flags_of(SamplingParams, "report", show_defaults=False)
 
 def load(model: str, engine: Mapping[str, Any], **fixed: Any) -> RequestFactory:
     return RequestFactory.load(engine_args(model, {**engine, **fixed}))
+
+
+def refuse_beside_url(engine: Mapping[str, Any]) -> None:
+    if misplaced := engine.keys() - {"verbose"}:
+        raise ConfigurationError(f"--{min(misplaced).replace('_', '-')} is for a model in process, not for --url")
 
 
 def engine_args(model: str, engine: Mapping[str, Any]) -> EngineArgs:

@@ -19,7 +19,7 @@ _SERVER_FLAGS = {
     **flags_of(ServerSettings),
     "disable_log_requests": Flag(bool, "The default, in its older spelling."),
 }
-_MODEL_FLAGS = flags_of(ModelSettings)
+_SERVING_FLAGS = flags_of(ModelSettings)
 _ENGINE_FLAGS = {
     "model": Flag(str, "MODEL, as a flag."),
     **options.TASK_FLAGS,
@@ -28,7 +28,8 @@ _ENGINE_FLAGS = {
     **options.POOLING_FLAGS,
     "seed": Flag(int, "Seeds the requests that bring no seed. Default: a new one at each start."),
 }
-_FLAGS = _SERVER_FLAGS | _MODEL_FLAGS | _ENGINE_FLAGS
+MODEL_FLAGS = _SERVING_FLAGS | _ENGINE_FLAGS
+_FLAGS = _SERVER_FLAGS | MODEL_FLAGS
 _KEY_VARIABLES = ("HOTSHOE_API_KEY", "VLLM_API_KEY")
 
 
@@ -72,13 +73,13 @@ def _read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[Serve
     if keys := [os.environ[name] for name in _KEY_VARIABLES if name in os.environ]:
         server.setdefault("api_key", keys[:1])
     models = [shared | entry for entry in entries] or [shared]
-    return ServerSettings(**server), [_model_settings(values) for values in models]
+    return ServerSettings(**server), [model_settings(values) for values in models]
 
 
-def _model_settings(values: Mapping[str, Any]) -> ModelSettings:
+def model_settings(values: Mapping[str, Any]) -> ModelSettings:
     engine = _subset(values, _ENGINE_FLAGS)
     model = engine.pop("model")
-    return ModelSettings(engine=options.engine_args(model, engine), **_subset(values, _MODEL_FLAGS))
+    return ModelSettings(engine=options.engine_args(model, engine), **_subset(values, _SERVING_FLAGS))
 
 
 def _subset(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
