@@ -7,7 +7,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from tests.server.process import refusal
 from tests.server.routes.test_pooling import run
 
-pytestmark = pytest.mark.slow
+# The client calls the completions route deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 CHAT = {"model": "llama", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 9, "temperature": 0}
 START, END = "the cat sat on a mat " * 20, " and it ran" * 30
