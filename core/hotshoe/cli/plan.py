@@ -19,7 +19,7 @@ from hotshoe.plugin import DeviceMemory
 if TYPE_CHECKING:
     from hotshoe.engine.memory.estimate import MemoryEstimator
 
-_SIZES = ("weights", "activations", "graphs", "cache", "swap", "total", "budget")
+_SIZES = ("weights", "activations", "graphs", "cache", "states", "swap", "total", "budget")
 _ESTIMATE = "This is an estimate: no safetensors headers could be read, so the weights are sized from config.json."
 _DeviceMemory = Annotated[
     int | None,
@@ -104,12 +104,13 @@ def _capacity(found: MemoryPlan | None) -> dict[str, int | None]:
     if found is None:
         return dict.fromkeys(("context", "step_tokens", "cache_tokens", "requests", "requests_at_full_context"))
     size = found.size
+    sequences = min(size.sequences, found.state_slots or size.sequences)
     return {
         "context": size.context,
         "step_tokens": found.step_tokens,
         "cache_tokens": found.blocks * found.block_size,
-        "requests": min(size.sequences, found.blocks or size.sequences),
-        "requests_at_full_context": min(_full_contexts(found), size.sequences),
+        "requests": min(sequences, found.blocks or sequences),
+        "requests_at_full_context": min(_full_contexts(found), sequences),
     }
 
 

@@ -35,6 +35,10 @@ def feature_checks(subject: Subject) -> Iterator[Check]:
             yield Check(f"features/{task}", None, "the platform does not declare this task")
             continue
         yield Check(f"engine/side-buffers/{task}", _whole_model(subject, _feature_model.WithSideBuffer, task))
+        recurrent = _feature_model.WithRecurrentState
+        yield Check(f"engine/recurrent-state/{task}", _whole_model(subject, recurrent, task))
+        if task == "generate":
+            yield Check("engine/recurrent-state/speculation", _scenarios(subject, recurrent, task).speculation)
         for feature in FEATURES:
             yield from _checks_of(feature, subject, task)
 
@@ -61,10 +65,14 @@ def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check
 
 
 def _whole_model(subject: Subject, model: type[Model], task: Task) -> Callable[[], None]:
+    scenarios = _scenarios(subject, model, task)
+    return partial(scenarios.batch if task == "generate" else scenarios.pool, brief=True)
+
+
+def _scenarios(subject: Subject, model: type[Model], task: Task) -> Scenarios:
     dtypes = subject.capabilities.dtypes
     with_model, config = _with_model(subject, model)
-    scenarios = Scenarios(with_model, config, task, "float32" if "float32" in dtypes else dtypes[0])
-    return partial(scenarios.batch if task == "generate" else scenarios.pool, brief=True)
+    return Scenarios(with_model, config, task, "float32" if "float32" in dtypes else dtypes[0])
 
 
 def _with_model(subject: Subject, model: type[Model]) -> tuple[Subject, dict[str, Any]]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from hotshoe.layers import (
     ModelContext,
     OutputHead,
     QKVLinear,
+    RecurrentState,
     RMSNorm,
     SideBuffer,
 )
@@ -103,6 +105,30 @@ class WithSideBuffer(_Decoder):
 
     def embed(self, batch: Batch) -> Tensor:
         return self._ops.add(super().embed(batch), self.marks(self.mark_ids(batch.token_ids)))
+
+
+class WithRecurrentState(_Decoder):
+    """A decoder that first passes its embeddings through a convolution and the delta rule."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context)
+        self._ops = context.ops
+        self.gates = Linear(context, _HIDDEN_SIZE, 2 * _SPEC.heads, bias=False)
+        self.conv_state = RecurrentState(context, (2, _HIDDEN_SIZE), context.precision.activations)
+        self.scan_state = RecurrentState(context, (_SPEC.heads, _SPEC.head_size, _SPEC.head_size), torch.float32)
+        taps = torch.linspace(-1, 1, 3 * _HIDDEN_SIZE).view(3, -1)
+        self.taps = nn.Buffer(taps.to(context.precision.activations).to(context.device))
+        self.rates = nn.Buffer(torch.logspace(-2, 0, _SPEC.heads).to(context.device))
+
+    def embed(self, batch: Batch) -> Tensor:
+        words = super().embed(batch)
+        convolved = self._ops.causal_conv(words, self.taps, None, "silu", *self.conv_state(words))
+        heads = convolved.unflatten(1, (_SPEC.heads, -1))
+        time_steps, strengths = self.gates(words).chunk(2, dim=1)
+        mixed = self._ops.gated_delta_rule(
+            heads, heads, heads, time_steps, strengths, self.rates, self.rates, *self.scan_state(words)
+        )
+        return self._ops.add(words, mixed.flatten(1))
 
 
 def _mark_ids(step: Step) -> NDArray[np.int32]:

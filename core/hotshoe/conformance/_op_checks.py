@@ -68,6 +68,10 @@ _CASES: dict[str, Callable[[_Inputs, int, int], list[tuple[Any, ...]]]] = {
     "add_layer_norm": lambda make, n, size: [
         (make.rows(n, size, mean=1) / 4, make.rows(n, size) / 4, make.vector(size), make.vector(size), _EPS)
     ],
+    "gated_rms_norm": lambda make, n, size: [
+        (make.rows(n, size) / 4, make.rows(n, size), make.vector(size), _EPS, group_size, gate_first)
+        for group_size, gate_first in ((size, True), (size // 2, True), (size // 2, False))
+    ],
     "rotary_angles": lambda make, n, size: [
         (torch.randint(8192, (n,)).int().to(make.device), torch.rand(size // 8).to(make.device), 1.3)
     ],

@@ -95,10 +95,11 @@ def _list_checks(subject: Subject) -> list[Check]:
     from hotshoe.conformance._feature_checks import feature_checks
     from hotshoe.conformance._op_checks import op_checks
     from hotshoe.conformance._platform_checks import platform_checks
+    from hotshoe.conformance._recurrent_checks import recurrent_checks
 
     checks = list(platform_checks(subject))
     if subject.capabilities.dtypes and subject.capabilities.block_sizes:
-        checks += [*op_checks(subject), *expert_checks(subject), *attention_checks(subject)]
+        checks += [*op_checks(subject), *expert_checks(subject), *recurrent_checks(subject), *attention_checks(subject)]
         checks += [*engine_checks(subject), *feature_checks(subject)]
     return checks
 

@@ -206,9 +206,29 @@ class _WatchedOps:
                 setattr(self, op, own)
             else:
                 setattr(self, op, partial(watcher.call, op, own, reference, watcher.tolerance))
+        self._reference_states: dict[int, Tensor] = {}
+        for op in ("causal_conv", "gated_delta_rule", "selective_scan"):
+            setattr(self, op, partial(self._with_states, op))
+        self.gated_rms_norm = partial(
+            watcher.call, "gated_rms_norm", ours.gated_rms_norm, theirs.gated_rms_norm, watcher.tolerance
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ours, name)
+
+    def _with_states(self, op: str, *arguments: Any) -> Any:
+        """Compare a recurrent op. The reference keeps states of its own, since the device's are opaque."""
+        *inputs, states, routes = arguments
+
+        def ours(*_: Any) -> Any:
+            return getattr(self._ours, op)(*arguments)
+
+        def expected(*host_arguments: Any) -> Any:
+            if id(states) not in self._reference_states:
+                self._reference_states[id(states)] = torch.empty(states.shape)
+            return getattr(self._theirs, op)(*host_arguments, self._reference_states[id(states)], routes.cpu())
+
+        return self._watcher.call(op, ours, expected, self._watcher.tolerance, *inputs)
 
     def route(self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         def outcome(logits: Tensor, experts: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:

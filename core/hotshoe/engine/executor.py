@@ -27,6 +27,7 @@ class WorkerReport:
     number_types: str
     """Ranks that differed in these would misread each other's collectives."""
     images: ImageProcessor | None = None
+    host_state_slots: int = 0
     fallback_notice: str | None = None
     """The line for the log if portable parts stand in for the plugin's, which lack a feature."""
 

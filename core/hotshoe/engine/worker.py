@@ -26,6 +26,7 @@ from hotshoe.engine.feeders import Feeder, SideBufferFeeder
 from hotshoe.engine.generation.images import image_options
 from hotshoe.engine.image_feeder import ImageFeeder, WholeImageFeeder
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
+from hotshoe.engine.memory.states import StateStore
 from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.layers import (
     Attention,
@@ -33,11 +34,13 @@ from hotshoe.layers import (
     Linear,
     ModelContext,
     Ranks,
+    RecurrentState,
     RoutedExperts,
     SideBuffer,
     WholeImageEncoder,
 )
 from hotshoe.plugin import (
+    AttentionSpec,
     CacheEngine,
     CacheSpec,
     GenerationSetup,
@@ -56,6 +59,8 @@ _logger = logging.getLogger("hotshoe")
 
 # Beside a layer's widest product, and a copy of it: the residual, its norm, queries, keys and their rotations.
 _HIDDEN_STATES_ALIVE = 8
+# The cache of a model that never attends has this one layer, so that no plugin meets a cache of none.
+_UNUSED_LAYER = AttentionSpec(heads=1, kv_heads=1, head_size=64, scale=1.0)
 
 
 class Worker:
@@ -106,6 +111,7 @@ class Worker:
             loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds, quantizer)
         self.model = model
         self._loaders = [loader]
+        self._states = StateStore([each for each in model.modules() if isinstance(each, RecurrentState)], context)
         encoder = next((each for each in model.modules() if isinstance(each, ImageEncoder)), None)
         of_encoder = set(encoder.modules() if encoder else ())
         layers = [each for each in model.modules() if each not in of_encoder]
@@ -136,7 +142,18 @@ class Worker:
 
     @property
     def host_blocks(self) -> int:
-        return int(self._args.swap_space * 2**30) // self._cache.block_bytes if self._cache else 0
+        if self._cache is None:
+            return 0
+        swap_bytes = int(self._args.swap_space * 2**30) - self._host_state_slots * self._states.slot_bytes
+        return swap_bytes // self._cache.block_bytes
+
+    @property
+    def _host_state_slots(self) -> int:
+        """Recurrent states get up to half the swap space."""
+        if self._cache is None or not self._states.slot_bytes:
+            return 0
+        sequences = self._args.max_num_seqs or self._platform.capabilities().step_sequences
+        return min(sequences, int(self._args.swap_space * 2**29) // self._states.slot_bytes)
 
     def report(self) -> WorkerReport:
         precision = self._context.precision
@@ -145,6 +162,7 @@ class Worker:
             max_positions=self.model.max_positions,
             output_size=self.output_size,
             host_blocks=self.host_blocks,
+            host_state_slots=self._host_state_slots,
             limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
             number_types=f"{precision.activations} activations and a {precision.cache} cache",
             images=self._image_processor,
@@ -153,6 +171,9 @@ class Worker:
 
     def footprint(self) -> Footprint:
         cache = self._cache
+        swap = 0
+        if cache and self._context.device.type == "cpu":
+            swap = self.host_blocks * cache.block_bytes + self._host_state_slots * self._states.slot_bytes
         return Footprint(
             weights=self._weight_bytes,
             activations=self._activation_bytes,
@@ -160,7 +181,8 @@ class Worker:
             block_bytes=cache.block_bytes if cache else 0,
             block_size=cache.spec.block_size if cache else 1,
             spare_blocks=cache.spare_blocks if cache else 0,
-            swap=self.host_blocks * cache.block_bytes if cache and self._context.device.type == "cpu" else 0,
+            state_bytes=self._states.slot_bytes,
+            swap=swap,
             chunks_prompts=cache is not None and self.limits.chunked_prefill and self._args.enable_chunked_prefill,
         )
 
@@ -196,6 +218,7 @@ class Worker:
             self._cache.allocate(plan.blocks, self.host_blocks)
         if self._sampler and self.limits.penalties_on_device:
             self._sampler._allocate(plan.size, self._context.device)
+        self._states.allocate(plan.state_slots, self._host_state_slots)
         for feeder in self._feeders:
             feeder.allocate(plan.size)
         self._runner.warm_up(plan.size)
@@ -208,7 +231,9 @@ class Worker:
         with torch.no_grad():
             for swap in swaps:
                 assert self._cache is not None
-                if swap.to_host:
+                if swap.of_state:
+                    self._runner.run(partial(self._states.swap, swap))
+                elif swap.to_host:
                     self._cache.swap_out(swap.blocks, swap.host_blocks)
                 else:
                     self._cache.swap_in(swap.host_blocks, swap.blocks)
@@ -238,6 +263,7 @@ class Worker:
     def _run_largest_step(self, size: StepSize) -> None:
         for feeder in self._feeders:
             feeder.allocate(size)
+        self._states.allocate(0, 0)
         count = min(size.sequences, self.limits.prompts_per_step or size.sequences)
         lengths = [min(size.context, size.tokens // count)] * count
         lengths[0] = min(size.context, size.tokens - sum(lengths[1:]))
@@ -270,7 +296,7 @@ class Worker:
             )
         self._cache = platform.cache_engine(
             CacheSpec(
-                layers=self._attention_specs,
+                layers=self._attention_specs or (_UNUSED_LAYER,),
                 block_size=block_size,
                 dtype=context.precision.cache,
                 device=context.device,
@@ -301,7 +327,7 @@ class Worker:
     def _activation_bytes(self, size: StepSize) -> int:
         attention = (self._context.attention.workspace_bytes(spec, size) for spec in set(self._attention_specs))
         experts = (self._context.ops.experts_workspace_bytes(spec, size.tokens) for spec in self._experts_specs)
-        layers = max(attention, default=0) + max(experts, default=0)
+        layers = max([*attention, self._states.workspace_bytes(size)]) + max(experts, default=0)
         sampling = self._sampler.workspace_bytes(size) if self._sampler else 0
         if self._sampler and self.limits.penalties_on_device:
             sampling += TokenCounts.bytes_for(size, self.model.vocab_size)

@@ -10,6 +10,7 @@ from hotshoe.layers._norms import AcrossHeadsRMSNorm, LayerNorm, RMSNorm
 from hotshoe.layers._ranks import Ranks
 from hotshoe.layers._rotary import Rotary
 from hotshoe.layers._side_buffer import SideBuffer
+from hotshoe.layers._state import RecurrentState
 
 __all__ = [
     "MLP",
@@ -35,6 +36,7 @@ __all__ = [
     "QKVLinear",
     "RMSNorm",
     "Ranks",
+    "RecurrentState",
     "Rotary",
     "RoutedExperts",
     "Router",

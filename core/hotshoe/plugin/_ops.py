@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from hotshoe.plugin._experts import route
+from hotshoe.plugin._recurrent_ops import RecurrentOps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,11 +44,12 @@ class ExpertWeights:
     """Whether their shares are scaled to add up to 1."""
 
 
-class Ops(ABC):
+class Ops(RecurrentOps, ABC):
     """Subclass `hotshoe.portable.PortableOps` and override any subset.
 
     Activations are [tokens, features] unless said otherwise, and may be column slices of a wider tensor.
-    Integers are int32. No op changes its arguments, and no row of a result depends on another row.
+    Integers are int32. No op changes its arguments, and no row of a result depends on another row, except in
+    `RecurrentOps`.
     """
 
     @abstractmethod

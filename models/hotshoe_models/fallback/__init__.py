@@ -12,6 +12,7 @@ from hotshoe_models.fallback._probe import probe
 from hotshoe_models.fallback._skeleton import Skeleton
 
 _OLD_BUFFERS = ("*.inv_freq", "*.masked_bias", "*.attention.bias", "*attn.bias")
+_CONTEXT_WITHOUT_POSITIONS = 1 << 17  # for a purely recurrent model, which states no limit
 
 
 class Fallback(Model):
@@ -30,6 +31,8 @@ class Fallback(Model):
     def __init__(self, config: Any, context: ModelContext) -> None:
         findings = probe(config)
         skeleton = Skeleton(config, context.device, context.precision.activations)
+        if not hasattr(skeleton.config, "max_position_embeddings"):
+            skeleton.config.max_position_embeddings = _CONTEXT_WITHOUT_POSITIONS
         super().__init__(skeleton.config, context)
         self.hidden_size = findings.hidden_size
         self.max_positions = min([self.max_positions, *_rotary_reaches(skeleton.config)])

@@ -15,6 +15,7 @@ from hotshoe_models.fallback._adapters.base import Adapter
 from hotshoe_models.fallback._skeleton import PROBE, Skeleton, model_class
 
 _TOKENS = 5
+_FEED_FORWARD_LAYERS = ("mlp", "moe")
 
 
 class Findings(NamedTuple):
@@ -48,6 +49,7 @@ def _check_declarations(config: Any) -> None:
     if not {generator, "TransformersForCausalLM", *(family + each for each in endings)} & set(config.architectures):
         raise ModelLoadError("its head is not one that generates text")
     served = {layer_type for adapter in ADAPTERS for layer_type in adapter.layer_types}
+    served.update(_FEED_FORWARD_LAYERS)
     unsupported = set(getattr(config.get_text_config(), "layer_types", None) or ()) - served
     if unsupported:
         raise ModelLoadError(f"it has {min(unsupported)} layers")
@@ -63,7 +65,8 @@ def _try_out(config: Any) -> Findings:
     positions = torch.arange(_TOKENS)
     hidden = Skeleton.run(skeleton.body, tokens, positions).last_hidden_state
     mixers = sum(adapter.mixes_tokens for adapter in adapters)
-    layers = skeleton.config.num_hidden_layers
+    layer_types = getattr(skeleton.config, "layer_types", None) or ()
+    layers = skeleton.config.num_hidden_layers - sum(each in _FEED_FORWARD_LAYERS for each in layer_types)
     if mixers < layers:
         raise ModelLoadError(f"only {mixers} of its {layers} layers use replaceable attention")
 

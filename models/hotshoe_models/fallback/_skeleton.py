@@ -93,7 +93,7 @@ class Skeleton:
         kept = self.head_parts().values()
         for name in [name for name, each in self.head.named_children() if each not in kept]:
             delattr(self.head, name)
-        setattr(self.head, self._base_name, _NoBase(output_type))
+        setattr(self.head, self._base_name, _NoBase(self.base, output_type))
         return self.head
 
     @staticmethod
@@ -143,8 +143,10 @@ def _is_wrapper(model: Any) -> bool:
 class _NoBase(nn.Module):
     """Stands in for a model's base, and passes hidden states straight on to its head."""
 
-    def __init__(self, output_type: type) -> None:
+    def __init__(self, base: nn.Module, output_type: type) -> None:
         super().__init__()
+        # A head may read a multiplier from its base.
+        vars(self).update({name: each for name, each in vars(base).items() if isinstance(each, int | float)})
         self._output_type = output_type
 
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:

@@ -7,6 +7,7 @@
 
 #include "calls.h"
 #include "context.h"
+#include "recurrent.h"
 #include "simd.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -42,6 +43,10 @@ void run(Context& context, const Call& call) {
     case Kernel::kExperts: return invoke(experts, context, call);
     case Kernel::kRoute: return invoke(route, context, call);
     case Kernel::kHeadLinear: return invoke(head_linear, context, call);
+    case Kernel::kCausalConv: return invoke(causal_conv, context, call);
+    case Kernel::kDeltaRule: return invoke(delta_rule, context, call);
+    case Kernel::kSelectiveScan: return invoke(selective_scan, context, call);
+    case Kernel::kGatedNorm: return invoke(gated_norm, context, call);
   }
   throw std::invalid_argument("unknown kernel");
 }

@@ -27,6 +27,11 @@ enum class Kernel : int64_t {
   kExperts,
   kRoute,
   kHeadLinear,
+  // recurrent.h
+  kCausalConv,
+  kDeltaRule,
+  kSelectiveScan,
+  kGatedNorm,
 };
 enum class Storage : int64_t {
   // panels.h

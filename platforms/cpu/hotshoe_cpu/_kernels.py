@@ -34,6 +34,10 @@ class Kernel(IntEnum):
     EXPERTS = 11
     ROUTE = 12
     HEAD_LINEAR = 13
+    CAUSAL_CONV = 14
+    DELTA_RULE = 15
+    SELECTIVE_SCAN = 16
+    GATED_NORM = 17
 
 
 class Kernels:

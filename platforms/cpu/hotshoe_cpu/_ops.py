@@ -17,13 +17,13 @@ from hotshoe.plugin import (
     RoutingSpec,
     StackedExperts,
 )
-from hotshoe.portable import PortableOps
 from hotshoe_cpu._experts import CpuMixture, HeadProducts, route, unstack, workspace_bytes
 from hotshoe_cpu._kernels import ACTIVATION_CODES, STORAGE_CODES, Kernel, Kernels, output, rows, vector
 from hotshoe_cpu._matrices import PackedMatrix, Packer
+from hotshoe_cpu._recurrent_ops import CpuRecurrentOps
 
 
-class CpuOps(PortableOps):
+class CpuOps(CpuRecurrentOps):
     """The ops that have a C++ kernel. The rest are the portable ones."""
 
     def __init__(self, kernels: Kernels, precision: Precision, allocate: Callable[[int], Tensor]) -> None:

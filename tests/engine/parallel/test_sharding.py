@@ -9,7 +9,7 @@ from hotshoe import LLM, ConfigurationError, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import checkpoints, families, layouts, mechanisms, minicpmv, quantised
+from tests.support import checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -43,6 +43,12 @@ def on_two_ranks(two_processes, monkeypatch, caplog):
     yield lambda folder, **options: families.load(folder, device="cpu", tensor_parallel_size=2, **options)
     complaints = [each.message for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
     assert not [each for each in complaints if "eagerly" in each or "step failed" in each]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "lfm2", "granite-4-h", "falcon-h1"])
+def test_recurrent_layers(on_two_ranks, tmp_path, name):
+    folder = hybrids.save(tmp_path, name)
+    families.assert_generates_like_transformers(on_two_ranks(folder), folder)
 
 
 @pytest.mark.parametrize("name", families.DECODERS)

@@ -1,7 +1,7 @@
 """Whatever the arrivals, drafts, aborts, faults and cache size, every request ends and every block comes back.
 
 The simulated cache stores in each slot the whole prefix that was computed there, so a sequence that reads a
-slot which is stale, shared by mistake or badly swapped is caught at once.
+slot which is stale, shared by mistake or badly swapped is caught at once. So does each recurrent state.
 """
 
 from collections import Counter, deque
@@ -35,6 +35,8 @@ def configs(draw):
         blocks=draw(st.integers(1, 16)),
         block_size=draw(st.integers(1, 4)),
         host_blocks=draw(st.sampled_from([0, 3, 40])),
+        state_slots=draw(st.sampled_from([0, 0, 0, 2, 3, 6, 30])),
+        host_state_slots=draw(st.sampled_from([0, 1, 8])),
         prefix_caching=draw(st.booleans()),
         limits=draw(LIMITS),
     )
@@ -51,6 +53,7 @@ class Simulation:
         self.config = config
         self.scheduler = Scheduler(config)
         self.cache, self.host = {}, {}
+        self.states, self.host_states = {}, {}
         self.live, self.in_flight, self.last_samples = [], deque(), []
         self.steps_without_oldest = 0
 
@@ -76,6 +79,8 @@ class Simulation:
                 chunk.sequence.suspect = True
         self.in_flight.clear()
         self.host.clear()
+        self.states.clear()
+        self.host_states.clear()
         self.scheduler.restart()
         self.steps_without_oldest = 0
 
@@ -94,6 +99,13 @@ class Simulation:
     def execute(self, chunks):
         size = self.config.block_size
         for swap in self.scheduler.take_swaps():
+            if swap.of_state:
+                (slot,), (host_slot,) = swap.blocks, swap.host_blocks
+                if swap.to_host:
+                    self.host_states[host_slot] = self.states[slot]
+                else:
+                    self.states[slot] = self.host_states[host_slot]
+                continue
             for block, host_block in zip(swap.blocks, swap.host_blocks, strict=True):
                 for offset in range(size):
                     if swap.to_host:
@@ -113,11 +125,24 @@ class Simulation:
                 self.cache[blocks[position // size], position % size] = known[: position + 1]
             for position in range(len(known)):
                 assert self.cache[blocks[position // size], position % size] == known[: position + 1]
+            if self.config.state_slots:
+                self.carry_state(chunk, known, chunks)
             if chunk.sample is not None:
                 assert chunk.sample == len(samples)
                 samples += [next_token(known[:end]) for end in range(chunk.end, len(known) + 1)]
         self.last_samples = samples
         return samples
+
+    def carry_state(self, chunk, known, chunks):
+        assert (self.states[chunk.state_source] if chunk.state_source else []) == known[: chunk.start]
+        others = [other for other in chunks if other is not chunk]
+        used_by_others = {slot for other in others for slot in (other.state_source, *other.state_targets.values())}
+        for length, slot in chunk.state_targets.items():
+            assert chunk.start < length <= len(known)
+            assert 0 < slot <= self.config.state_slots
+            assert slot not in used_by_others
+            assert slot not in self.scheduler.states.pool._prefix_of
+            self.states[slot] = known[:length]
 
     def update(self, chunks, samples):
         advanced = not self.live or self.live[0] in [chunk.sequence for chunk in chunks]
@@ -191,6 +216,8 @@ def test_every_request_ends_and_every_block_comes_back(config, rng):
     assert not simulation.scheduler.busy
     assert simulation.scheduler.pool.available == config.blocks
     assert simulation.scheduler.host_pool.available == config.host_blocks
+    if states := simulation.scheduler.states:
+        assert (states.pool.available, states.host_pool.available) == (config.state_slots, config.host_state_slots)
 
 
 def test_the_pool_reuses_touched_memory_before_new_and_evicts_the_stalest_prefix_from_its_end():
@@ -217,3 +244,37 @@ def test_admitting_a_prompt_does_not_look_at_sequences_that_only_decode():
         scheduler.add(TokenSequence([2] * 5, 20))
     scheduler.schedule()
     assert scheduler.counts == (2, 1)  # the second of the twins waits for the first one's blocks
+
+
+def recurrent_scheduler():
+    config = SchedulerConfig(
+        step_tokens=256, sequences=8, blocks=256, block_size=4, state_slots=6, limits=SchedulingLimits()
+    )
+    return Scheduler(config)
+
+
+def run_together(scheduler, prompts, new_tokens=1):
+    """Return how many tokens each prompt found cached."""
+    sequences = [TokenSequence(prompt, len(prompt) + new_tokens) for prompt in prompts]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while scheduler.busy:
+        for chunk in scheduler.schedule():
+            scheduler.confirm(chunk)
+            chunk.sequence.tokens.append(7)
+            if len(chunk.sequence.tokens) == chunk.sequence.max_length:
+                scheduler.remove(chunk.sequence)
+    return [sequence.cached_tokens for sequence in sequences]
+
+
+def test_a_next_turn_resumes_from_the_end_of_the_reply_or_from_near_the_end_of_the_prompt():
+    scheduler = recurrent_scheduler()
+    prompt = list(range(100, 141))
+    run_together(scheduler, [prompt], new_tokens=60)  # fifteen blocks, and only six slots
+    assert run_together(scheduler, [prompt + [7] * 60 + [1, 2]]) == [100]
+    assert run_together(scheduler, [[*prompt[:-3], 1, 2, 3, 4]]) == [32]
+
+
+def test_a_shared_prefix_gets_a_saved_state_once_a_second_prompt_has_shown_where_it_ends():
+    system = list(range(100, 122))
+    assert run_together(recurrent_scheduler(), [system + [user] * 20 for user in range(4)]) == [0, 0, 20, 20]

@@ -4,12 +4,14 @@ from array import array
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotshoe.engine.generation.images import position_shifts
 from hotshoe.engine.generation.request import GenerationSequence
 from hotshoe.engine.generation.sampling import SamplingBuilder, ints
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
 from hotshoe.engine.scheduling.sequence import Chunk
+from hotshoe.engine.scheduling.state_slots import NO_SLOT
 from hotshoe.plugin import CarriedTokens, GenerationStep, PromptScoring, StepImage
 
 
@@ -19,6 +21,7 @@ class StepBuilder:
     def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
         self._block_size = config.block_size
         self._splits_drafts = config.limits.splits_drafts
+        self._is_recurrent = config.state_slots > 0
         self._sampling = SamplingBuilder(config, vocab_size)
 
     def build(self, chunks: Sequence[Chunk[GenerationSequence]]) -> GenerationStep:
@@ -43,6 +46,7 @@ class StepBuilder:
             carried=carried,
             images=tuple(step.images),
             position_shifts=position_shifts(chunks, step.positions),
+            state_routes=_state_routes(chunks) if self._is_recurrent else None,
         )
 
 
@@ -52,6 +56,15 @@ def scored_positions(chunk: Chunk[GenerationSequence]) -> range:
     if not sequence.scores_prompt:
         return range(0)
     return range(chunk.start, min(chunk.end, sequence.prompt_length - 1))
+
+
+def _state_routes(chunks: Sequence[Chunk[GenerationSequence]]) -> NDArray[np.int32]:
+    """Describe each chunk, with its draft, as one run of the recurrent ops."""
+    routes: list[int] = []
+    for chunk in chunks:
+        for offset in range(chunk.end + len(chunk.draft) - chunk.start):
+            routes += (chunk.state_source, offset, chunk.state_targets.get(chunk.start + offset + 1, NO_SLOT))
+    return ints(routes).reshape(-1, 3)
 
 
 class _PackedStep:

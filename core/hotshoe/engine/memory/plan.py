@@ -11,6 +11,7 @@ from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import InsufficientMemoryError
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe._util.units import format_bytes
+from hotshoe.engine.scheduling.state_slots import LEAST_SLOTS
 from hotshoe.plugin import Capabilities, DeviceMemory, StepSize
 
 DEFAULT_UTILIZATION = 0.92
@@ -18,6 +19,9 @@ LEAST_MAX_MODEL_LEN = 128
 """The shortest that `max_model_len` is shrunk to."""
 
 _LEAST_STEP_TOKENS = 32
+# A recurrent state for each sequence to work in and one that it has saved, and a few for drafts and shared prefixes.
+_STATES_PER_SEQUENCE = 2
+_EXTRA_STATES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,8 @@ class Footprint:
     """Zero for a model that needs no cache."""
     block_size: int = 1
     spare_blocks: int = 0
+    state_bytes: int = 0
+    """One sequence's recurrent state, over all layers."""
     swap: int = 0
     """The swap space, if it comes out of the same memory."""
     chunks_prompts: bool = False
@@ -56,6 +62,8 @@ class MemoryPlan:
     budget_sum: str
     """Where the budget comes from, in words."""
     shrunk: tuple[str, ...] = ()
+    state_slots: int = 0
+    state_bytes: int = 0
 
     @property
     def max_model_len(self) -> int:
@@ -66,6 +74,11 @@ class MemoryPlan:
         return (self.blocks + self.spare_blocks) * self.block_bytes
 
     @property
+    def states(self) -> int:
+        """The recurrent states, with slot 0."""
+        return (1 + self.state_slots) * self.state_bytes
+
+    @property
     def parts(self) -> dict[str, int]:
         """What takes memory, under the names that messages use."""
         parts = {
@@ -73,6 +86,7 @@ class MemoryPlan:
             "activations": self.activations,
             "graphs": self.graphs,
             f"cache for {self.blocks * self.block_size} tokens": self.cache,
+            f"{self.state_slots} recurrent states": self.states,
             "swap space": self.swap,
         }
         return {name: size for name, size in parts.items() if size}
@@ -122,7 +136,8 @@ def plan_memory(
 def agree(plans: Sequence[MemoryPlan]) -> MemoryPlan:
     """Return the one plan that every rank can follow, given the best that each could do alone."""
     tightest = min(plans, key=lambda plan: (plan.max_model_len, plan.step_tokens, plan.blocks))
-    return replace(tightest, blocks=min(plan.blocks for plan in plans))
+    blocks = min(plan.blocks for plan in plans)
+    return replace(tightest, blocks=blocks, state_slots=min(plan.state_slots for plan in plans))
 
 
 class _Planner:
@@ -139,15 +154,18 @@ class _Planner:
         free_share = max(self._utilization, DEFAULT_UTILIZATION)
         self._budget = int(min(memory.total * self._utilization, memory.available * free_share))
         self._fixed_blocks = self._blocks_asked_for()
+        self._state_slots = LEAST_SLOTS if footprint.state_bytes and footprint.block_bytes else 0
 
     def plan(self, requested_max_model_len: int) -> MemoryPlan:
         max_model_len = self._within_fixed_cache(requested_max_model_len)
         tokens = self._step_tokens
+        if self._state_slots:
+            self._state_slots += self._more_state_slots(tokens, max_model_len)
         if not self._args.max_num_batched_tokens:
             while tokens > _LEAST_STEP_TOKENS and not self._fits(tokens, max_model_len):
                 tokens = max(_LEAST_STEP_TOKENS, tokens // 2)
         if not self._fits(tokens, max_model_len):
-            least = max_model_len if self._args.max_model_len else min(max_model_len, LEAST_MAX_MODEL_LEN)
+            least = self._shortest_allowed(max_model_len)
             if not self._fits(tokens, least):
                 raise self._does_not_fit(tokens, least)
             max_model_len = self._longest_that_fits(tokens, max_model_len)
@@ -159,6 +177,17 @@ class _Planner:
             changes.append(f"the context from {requested_max_model_len} to {max_model_len} tokens")
         blocks = self._blocks(tokens, max_model_len)
         return replace(self._least(tokens, max_model_len), blocks=blocks, shrunk=tuple(changes))
+
+    def _shortest_allowed(self, max_model_len: int) -> int:
+        return max_model_len if self._args.max_model_len else min(max_model_len, LEAST_MAX_MODEL_LEN)
+
+    def _more_state_slots(self, tokens: int, max_model_len: int) -> int:
+        """Give recurrent states up to half of the room that the KV cache could otherwise grow into."""
+        room = max(0, self._spare(tokens, self._shortest_allowed(max_model_len)))
+        if self._memory.default_cache_limit and not self._args.gpu_memory_utilization:
+            room = min(room, self._memory.default_cache_limit)
+        wanted = _STATES_PER_SEQUENCE * self._sequences + _EXTRA_STATES
+        return min(wanted - self._state_slots, room // 2 // self._footprint.state_bytes)
 
     def _within_fixed_cache(self, requested_max_model_len: int) -> int:
         """Shrink `max_model_len` to the KV cache, if the user fixed the size of that."""
@@ -199,6 +228,8 @@ class _Planner:
             block_size=footprint.block_size,
             block_bytes=footprint.block_bytes,
             spare_blocks=footprint.spare_blocks,
+            state_slots=self._state_slots,
+            state_bytes=footprint.state_bytes,
             weights=footprint.weights,
             activations=footprint.activations(size),
             graphs=footprint.graphs(size),

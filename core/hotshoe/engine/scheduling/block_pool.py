@@ -26,9 +26,12 @@ class BlockPool:
     def available(self) -> int:
         return len(self._idle) + len(self._free) + self.size - self._handed_out
 
+    def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._idle for block in shared) <= self.available
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Return the `shared` blocks followed by `count` others, or None, changing nothing, if there are too few."""
-        if count + sum(block in self._idle for block in shared) > self.available:
+        if not self.has_room(count, shared):
             return None
         for block in shared:
             self._idle.pop(block, None)

@@ -8,6 +8,7 @@ from typing import Generic
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
+from hotshoe.engine.scheduling.state_slots import StateSlots
 from hotshoe.engine.scheduling.step_budget import StepBudget
 from hotshoe.plugin import SchedulingLimits, StepSize
 
@@ -24,6 +25,9 @@ class SchedulerConfig:
     blocks: int
     block_size: int
     host_blocks: int = 0
+    state_slots: int = 0
+    """Zero unless the model is recurrent."""
+    host_state_slots: int = 0
     prefix_caching: bool = True
     limits: SchedulingLimits
 
@@ -39,6 +43,11 @@ class Scheduler(Generic[SequenceT]):
         self.config = config
         self.pool = BlockPool(config.blocks)
         self.host_pool = BlockPool(config.host_blocks)
+        self.states: StateSlots | None = None
+        if config.state_slots:
+            self.states = StateSlots(
+                config.state_slots, config.host_state_slots, config.block_size, saves=config.prefix_caching
+            )
         self.preemptions = 0
         self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
         self._running: dict[SequenceT, None] = {}
@@ -65,12 +74,17 @@ class Scheduler(Generic[SequenceT]):
         """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
         if in_flight and self._must_wait():
             return []
+        states = self.states
+        if states and drafts:
+            states.drop_drafts()
         step = self._plan(in_flight, prompts_only=self._prompts_turn)
         if self._prompts_turn and not step.chunks:
             step = self._plan(in_flight, prompts_only=False)
         self._prompts_turn = step.owes_prompts_a_turn
         if drafts:
-            step.add_drafts(self.most_samples, self.pool)
+            step.add_drafts(self.most_samples, states.pool.available if states else self.most_samples, self.pool)
+        if states:
+            states.route(step.chunks)
         return step.chunks
 
     def take_swaps(self) -> list[Swap]:
@@ -87,6 +101,8 @@ class Scheduler(Generic[SequenceT]):
         sequence.reuses_cache = True
         if chunk.end >= (sequence.published + 1) * self.config.block_size:
             self._publish(sequence, chunk.end)
+        if self.states:
+            self.states.confirm(sequence, chunk.end)
 
     def accept(self, sequence: SequenceT) -> None:
         """Note that the sequence's latest token is the one that was drafted, and that the logits after it were finite.
@@ -95,6 +111,8 @@ class Scheduler(Generic[SequenceT]):
         """
         sequence.computed += 1
         self._publish(sequence, sequence.computed)
+        if self.states:
+            self.states.accept(sequence)
 
     def remove(self, sequence: SequenceT, *, failed: bool = False) -> None:
         """End a sequence, wherever it is. Steps run in order, so one still in flight cannot harm the next holder."""
@@ -102,7 +120,7 @@ class Scheduler(Generic[SequenceT]):
         self._waiting.pop(sequence, None)
         self._release(sequence)
         if failed:
-            self.pool.forget(sequence.prefixes)
+            self._forget(sequence.prefixes)
 
     def restart(self) -> None:
         """Distrust all that was not confirmed: drop the steps in flight, and have every sequence recomputed."""
@@ -112,7 +130,7 @@ class Scheduler(Generic[SequenceT]):
         for sequence in self._waiting:
             self._release(sequence)
             sequence.computed = sequence.awaited = 0
-        self.pool.forget()  # the workers may have been started anew, with empty caches
+        self._forget(None)  # the workers may have been started anew, with empty caches
 
     def _must_wait(self) -> bool:
         """Say whether the step in flight must be read first. A few sequences that need it sit out one step instead."""
@@ -176,27 +194,34 @@ class Scheduler(Generic[SequenceT]):
     def _preempt(self, sequence: SequenceT) -> None:
         self.preemptions += 1
         written = sequence.blocks[: ceil_div(sequence.computed, self.config.block_size)].tolist()
+        states = self.states
+        state_slot = states.current_slot(sequence) if states else 0
         self._release(sequence)
-        if host_blocks := self.host_pool.take(len(written)):
+        if (not states or states.host_pool.available) and (host_blocks := self.host_pool.take(len(written))):
             sequence.host_blocks = host_blocks
             self._swaps.append(Swap(True, written, host_blocks))
+            if states:
+                self._swaps.append(states.swap_out(sequence, state_slot))
         else:
             sequence.computed = 0
         self._requeue(sequence)
 
     def _admit(self, sequence: SequenceT) -> bool:
         """Give a sequence blocks for all its tokens so far, so that a long prompt is not started only to be evicted."""
-        shared = [] if sequence.host_blocks else self._cached_prefix(sequence)
-        if shared is None:
+        cached = [] if sequence.host_blocks else self._cached_prefix(sequence)
+        if cached is None or (shared := self._up_to_saved_state(sequence, cached)) is None:
             return False
         blocks = self.pool.take(self._missing_blocks(sequence) - len(shared), shared)
         if blocks is None:
             return False
         if host_blocks := sequence.host_blocks:
             self._swaps.append(Swap(False, blocks[: len(host_blocks)], host_blocks))
-            self._release(sequence)
+            self.host_pool.release(host_blocks)
+            sequence.host_blocks = []
         else:
             sequence.computed = len(shared) * self.config.block_size
+        if self.states:
+            self._swaps += self.states.admit(sequence, len(cached))
         sequence.blocks = array("i", blocks)
         sequence.published = len(shared)
         if sequence.cached_tokens is None:
@@ -222,7 +247,25 @@ class Scheduler(Generic[SequenceT]):
                     return None
         return shared
 
+    def _up_to_saved_state(self, sequence: SequenceT, cached: list[int]) -> list[int] | None:
+        """Cut cached blocks back to where a recurrent model can resume. Return None if the sequence must wait."""
+        states = self.states
+        if not states:
+            return cached
+        prefixes = sequence.prefixes[: len(cached)]
+        count = states.saved_blocks(prefixes)
+        if states.is_saving(prefixes, count) or not states.has_room(prefixes[:count]):
+            return None
+        return cached[:count]
+
+    def _forget(self, prefixes: list[bytes] | None) -> None:
+        self.pool.forget(prefixes)
+        if self.states:
+            self.states.pool.forget(prefixes)
+
     def _release(self, sequence: SequenceT) -> None:
+        if self.states:
+            self.states.release(sequence)
         self._unpublished.discard(sequence)
         self.pool.release(sequence.blocks)
         self.host_pool.release(sequence.host_blocks)

@@ -105,7 +105,13 @@ SequenceT = TypeVar("SequenceT", bound=TokenSequence)
 class Chunk(Generic[SequenceT]):
     """The tokens of one sequence that a step computes."""
 
-    __slots__ = ("carried_sample", "draft", "end", "sample", "sequence", "start")
+    __slots__ = ("carried_sample", "draft", "end", "sample", "sequence", "start", "state_source", "state_targets")
+
+    # Set only for a recurrent model.
+    state_source: int
+    """The slot that holds the state after `start` tokens."""
+    state_targets: dict[int, int]
+    """By the sequence's length, the slots that receive the states on the way."""
 
     def __init__(self, sequence: SequenceT, start: int, end: int, sample: int | None) -> None:
         self.sequence = sequence
@@ -125,3 +131,5 @@ class Swap(NamedTuple):
     to_host: bool
     blocks: list[int]
     host_blocks: list[int]
+    of_state: bool = False
+    """Whether the numbers are those of recurrent states' slots instead."""

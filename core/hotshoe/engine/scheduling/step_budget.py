@@ -93,14 +93,14 @@ class StepBudget(Generic[SequenceT]):
             sequence.awaited += 1
             self._samples += 1
 
-    def add_drafts(self, most_samples: int, pool: BlockPool) -> None:
+    def add_drafts(self, most_samples: int, most_drafted: int, pool: BlockPool) -> None:
         """Give what a step of decodes leaves over to drafts. Nobody is preempted, or waits, for the sake of a guess."""
         if self._prompts:
             return
         limits = self._limits
         block_size = self._block_size
         added = 0
-        room = min(self._left, most_samples - self._samples)
+        room = min(self._left, most_samples - self._samples, most_drafted)
         for index, chunk in enumerate(self.chunks):
             sequence = chunk.sequence
             chunk.sample = sequence.last_sample = index + added

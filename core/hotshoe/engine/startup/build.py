@@ -111,6 +111,8 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
             blocks=plan.blocks,
             block_size=plan.block_size,
             host_blocks=report.host_blocks,
+            state_slots=plan.state_slots,
+            host_state_slots=report.host_state_slots,
             prefix_caching=args.enable_prefix_caching,
             limits=report.limits,
         )

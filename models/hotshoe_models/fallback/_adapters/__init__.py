@@ -8,10 +8,14 @@ from hotshoe_models.fallback._adapters.matrices import EmbeddingAdapter, LinearA
 from hotshoe_models.fallback._adapters.mlp import ActivationAdapter, MLPAdapter
 from hotshoe_models.fallback._adapters.norms import NormAdapter
 from hotshoe_models.fallback._adapters.other_weights import OtherWeightsAdapter
+from hotshoe_models.fallback._adapters.recurrent import GatedDeltaNetAdapter, Mamba2Adapter, ShortConvAdapter
 from hotshoe_models.fallback._adapters.rotary import RotaryAdapter
 from hotshoe_models.fallback._adapters.router import RouterAdapter
 
 ADAPTERS: tuple[type[Adapter], ...] = (
+    GatedDeltaNetAdapter,
+    Mamba2Adapter,
+    ShortConvAdapter,
     QueryTemperatureAdapter,
     RotaryAdapter,
     AttentionAdapter,

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from hotshoe.conformance import simulate
-from tests.support import families
+from tests.support import families, hybrids
 from tests.support.reference import greedy, random_prompts, reference_logits
 from tests.support.watching import syncs_in_forward_passes
 
@@ -14,6 +14,14 @@ simulator = simulate()
 @pytest.mark.parametrize("name", [*families.DECODERS, *families.FALLBACKS])
 def test_a_decoder(tmp_path, name):
     llm = families.load(families.save(tmp_path, name), device="sim")
+    syncs = syncs_in_forward_passes(llm, simulator)
+    families.assert_generates_like_transformers(llm, tmp_path)
+    assert set(syncs) == {0}
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "falcon-h1"])
+def test_a_hybrid(tmp_path, name):
+    llm = families.load(hybrids.save(tmp_path, name), device="sim")
     syncs = syncs_in_forward_passes(llm, simulator)
     families.assert_generates_like_transformers(llm, tmp_path)
     assert set(syncs) == {0}
