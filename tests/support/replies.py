@@ -81,6 +81,7 @@ WRITTEN = [
     ),
     ("deepseek_v32", _DSML.replace("BLOCK", "function_calls")),
     ("deepseek_v4", _DSML.replace("BLOCK", "tool_calls")),
+    ("deepseek_v41", _DSML.replace("BLOCK", "calls").replace("DSML｜", "DSML｜ ")),
     ("glm45", _GLM),
     ("glm47", _GLM.replace(">\n<", "><").replace("weather\n", "weather").replace("time\n", "time")),
     ("gemma4", _gemma("<|tool_call>", "<tool_call|>", '<|"|>') + "<|tool_response>"),

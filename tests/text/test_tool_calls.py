@@ -104,7 +104,7 @@ def test_each_tool_keeps_its_own_definitions():
 
 def reply(pieces, calls="hermes", thinks="qwen3", prompt="", splits=True):
     """Return the reasoning, the content and the calls."""
-    markers = reasoning_format("openai_gptoss" if calls == "openai" else thinks, "", ())
+    markers = reasoning_format("openai_gptoss" if calls == "openai" else thinks, "", None)
     answer = CallReader(FORMATS[calls], SCHEMAS)
     if calls == "openai":
         reader = HarmonyReader(markers.phase_after(prompt), answer, splits=splits)
@@ -169,7 +169,7 @@ def test_reasoning_is_told_from_the_answer(options, text, reasoning, content):
 
 def test_reasoning_tokens_are_counted_with_their_markers():
     def counts(phase, tokens):
-        counter = ReasoningCounter(reasoning_format("qwen3", "", ()), phase)
+        counter = ReasoningCounter(reasoning_format("qwen3", "", None), phase)
         return [counter.count([token]) for token in tokens]
 
     assert counts(Phase.START, ["<", "think>", "a", "</", "think>", "b"]) == [0, 2, 1, 1, 1, 0]
@@ -187,6 +187,11 @@ def test_a_value_may_hold_the_marker_that_ends_a_call():
 )
 def test_python_that_is_no_list_of_calls_is_content(text):
     assert reply([text], "pythonic") == ("", text, [])
+
+
+def test_a_list_may_be_in_pythons_spelling():
+    text = "<function=weather><parameter=more>{'a': ['b']}</parameter></function>"
+    assert reply([text], "qwen3_xml")[2] == [("weather", {"more": {"a": ["b"]}})]
 
 
 def test_a_call_of_a_tool_that_is_not_allowed_is_content():

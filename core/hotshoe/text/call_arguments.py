@@ -73,6 +73,9 @@ def _typed(text: str, types: set[str]) -> Any:
         return _PYTHON_CONSTANTS[text.strip()]
     with suppress(ValueError):
         return json.loads(text, strict=False)
+    if types & {"array", "object"}:  # some templates teach Python's spelling
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(text.strip())
     return text
 
 

@@ -5,7 +5,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from string import Template
 from typing import Any
@@ -138,7 +138,7 @@ PYTHONIC = CallFormat(
     signs=("[func_name1(",),
 )
 # V3 and R1 put the word "function" first and fence the JSON. V3.1 does neither.
-DEEPSEEK = CallFormat(
+DEEPSEEK_V31 = CallFormat(
     opening="<｜tool▁call▁begin｜>",
     head=rf"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?{_NAME}(?:<｜tool▁sep｜>|\s*```json)\s*(?=\{{)",
     closings=("```<｜tool▁call▁end｜>", "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),
@@ -148,22 +148,30 @@ DEEPSEEK = CallFormat(
     starts=("<｜tool▁calls▁begin｜>",),
     signs=("<｜tool▁call▁begin｜>",),
 )
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V31,
+    spelling=DEEPSEEK_V31.spelling.replace(
+        "$name<｜tool▁sep｜>$arguments", "function<｜tool▁sep｜>$name\n```json\n$arguments\n```"
+    ),
+    signs=(*DEEPSEEK_V31.signs, "```json"),
+)
 
 
-def _dsml(block: str) -> CallFormat:
-    parameter = r'<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<string>true|false)">'
+def _dsml(block: str, space: str = "") -> CallFormat:
+    calls, invoke, parameter = (f"｜DSML｜{space}{tag}" for tag in (block, "invoke", "parameter"))
+    element = rf'<{parameter} name="(?P<key>[^"]+)" string="(?P<string>true|false)">(?P<value>.*?)</{parameter}>'
     return CallFormat(
-        opening="<｜DSML｜invoke",
-        head=rf'<｜DSML｜invoke name="{_NAME}">',
-        parse=partial(element_calls, rf"{parameter}(?P<value>.*?)</｜DSML｜parameter>"),
-        end="</｜DSML｜invoke>",
-        body_end="</｜DSML｜parameter>",
-        closings=(f"</｜DSML｜{block}>",),
-        separators=(f"<｜DSML｜{block}>",),
-        spelling=f'<｜DSML｜{block}>\n<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n</｜DSML｜{block}>',
-        argument_spelling='<｜DSML｜parameter name="$key" string="false">$json</｜DSML｜parameter>\n',
+        opening=f"<{invoke}",
+        head=rf'<{invoke} name="{_NAME}">',
+        parse=partial(element_calls, element),
+        end=f"</{invoke}>",
+        body_end=f"</{parameter}>",
+        closings=(f"</{calls}>",),
+        separators=(f"<{calls}>",),
+        spelling=f'<{calls}>\n<{invoke} name="$name">\n$arguments</{invoke}>\n</{calls}>',
+        argument_spelling=f'<{parameter} name="$key" string="false">$json</{parameter}>\n',
         starts=("<｜DSML｜", "\n\n<｜DSML｜"),
-        signs=("｜DSML｜", block),
+        signs=("｜DSML｜", f"{space}{block}>"),
     )
 
 
@@ -186,6 +194,7 @@ def _gemma(opening: str, end: str, quote: str, turn_end: str) -> CallFormat:
 
 DSML_V32 = _dsml("function_calls")
 DSML_V4 = _dsml("tool_calls")
+DSML_V41 = _dsml("calls", space=" ")
 GEMMA4 = _gemma("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>")
 FUNCTION_GEMMA = _gemma("<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>")
 # `HarmonyReader` finds the messages, and passes on those that have a recipient in this one spelling.
@@ -218,10 +227,11 @@ FORMATS = {
     "pythonic": PYTHONIC,
     "llama4_pythonic": PYTHONIC,
     "openai": HARMONY,
-    "deepseek_v3": DEEPSEEK,
-    "deepseek_v31": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v31": DEEPSEEK_V31,
     "deepseek_v32": DSML_V32,
     "deepseek_v4": DSML_V4,
+    "deepseek_v41": DSML_V41,
     "glm45": GLM,
     "glm47": GLM,
     "gemma4": GEMMA4,
@@ -231,18 +241,8 @@ FORMATS = {
 
 # Where one family's signs are among another's, the one with more comes first.
 _BY_SIGNS = (
-    QWEN_XML,
-    GLM,
-    HERMES,
-    MISTRAL,
-    HARMONY,
-    DSML_V32,
-    DSML_V4,
-    DEEPSEEK,
-    GEMMA4,
-    FUNCTION_GEMMA,
-    PYTHONIC,
-    LLAMA_JSON,
+    *(QWEN_XML, GLM, HERMES, MISTRAL, HARMONY, GEMMA4, FUNCTION_GEMMA),
+    *(DSML_V32, DSML_V4, DSML_V41, DEEPSEEK_V3, DEEPSEEK_V31, PYTHONIC, LLAMA_JSON),
 )
 
 

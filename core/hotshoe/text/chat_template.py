@@ -18,6 +18,7 @@ _logger = logging.getLogger("hotshoe")
 
 _REMEMBERED_TEMPLATES = 16
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_INSTRUCTING_ROLES = ("system", "developer")
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 _PROBE = "probe7"
@@ -81,19 +82,25 @@ class ChatTemplate:
         prompt = self._try([_USER], tools=[_TOOL])
         return not self._can_be_tried or not prompt or _PROBE in prompt
 
+    @cached_property
+    def shows_past_calls(self) -> bool:
+        prompt = self._try_call("{}" if self._needs_text_arguments else {})
+        return _PROBE in prompt and "result" in prompt
+
     def _with_instructions_placed(self, messages: list[Message]) -> list[Message]:
         """Give system and developer messages a role and a place in which the template shows them."""
         if not re.search(r"""["']developer["']""", self.text):
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        places = [place for place, message in enumerate(messages) if message["role"] == "system"]
-        if not places or not all(isinstance(message["content"], str) for message in messages):
+        instructing = [message for message in messages if message["role"] in _INSTRUCTING_ROLES]
+        if not instructing or not all(isinstance(message["content"], str) for message in instructing):
             return messages
-        if self._shows_first_system and (places == [0] or self._shows_later_system):
+        later_roles = {message["role"] for message in messages[1:]}.intersection(_INSTRUCTING_ROLES)
+        if self._shows_first_system and later_roles <= self._later_roles_shown:
             return messages
-        instructions = "\n\n".join(messages[place]["content"] for place in places)
-        others = [message for message in messages if message["role"] != "system"]
+        instructions = "\n\n".join(message["content"] for message in instructing)
+        others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
         if self._shows_first_system:
-            return [{"role": "system", "content": instructions}, *others]
+            return [{**instructing[0], "content": instructions}, *others]
         if others and others[0]["role"] == "user":
             return [{**others[0], "content": f"{instructions}\n\n{others[0]['content']}"}, *others[1:]]
         return [{"role": "user", "content": instructions}, *others]
@@ -137,11 +144,16 @@ class ChatTemplate:
         return not self._can_be_tried or _PROBE in self._try([_SYSTEM, _USER])
 
     @cached_property
-    def _shows_later_system(self) -> bool:
+    def _later_roles_shown(self) -> set[str]:
+        """The roles whose instructions are shown even where they are not the first message."""
         first = {"role": "system", "content": "rules"}
-        conversations = ([first, _SYSTEM, _USER], [first, _USER, _ASSISTANT, _SYSTEM, _USER])
-        shown = [self._try(conversation) for conversation in conversations]
-        return not self._can_be_tried or all(_PROBE in text and "rules" in text for text in shown)
+        shown = set()
+        for role in _INSTRUCTING_ROLES:
+            later = {"role": role, "content": _PROBE}
+            prompts = [self._try([first, later, _USER]), self._try([first, _USER, _ASSISTANT, later, _USER])]
+            if not self._can_be_tried or all(_PROBE in prompt and "rules" in prompt for prompt in prompts):
+                shown.add(role)
+        return shown
 
     @cached_property
     def _needs_text_arguments(self) -> bool:
@@ -170,7 +182,7 @@ class ChatTemplate:
     def _try_call(self, arguments: object, call_id: str = "a1b2c3d4e", **fields: str) -> str:
         call = {"id": call_id, "type": "function", "function": {"name": _PROBE, "arguments": arguments}}
         calling = {"role": "assistant", "content": "", "tool_calls": [call], **fields}
-        result = {"role": "tool", "tool_call_id": call_id, "name": _PROBE, "content": "result"}
+        result = {"role": "tool", "tool_call_id": call_id, "name": "tool", "content": "result"}
         return self._try([_USER, calling, result], tools=[_TOOL])
 
     def _try(self, messages: list[Any], **options: object) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 # Digits, because they survive whatever a template does to a text, such as `tojson` and `upper`.
 BREAK = str(10**23 + secrets.randbelow(10**23))
-_PLAIN_ROLE = re.compile(r"[\w -]*")
+_PUNCTUATION = re.compile(r"[^\w -]")
 _SHARED_PREFIX = 3
 
 
@@ -35,9 +35,7 @@ class ControlTokens:
 
     def role_as_text(self, role: str) -> str:
         """Some templates build a token around the role, so a role can also spell the end of one and start another."""
-        if _PLAIN_ROLE.fullmatch(role):
-            return role
-        return f"{BREAK}{self.as_text(role)}{BREAK}"
+        return _PUNCTUATION.sub(rf"{BREAK}\g<0>{BREAK}", self.as_text(role))
 
 
 def _any_of(ordered: list[str], depth: int) -> str:

@@ -2,11 +2,13 @@
 
 import enum
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hotshoe._types import vllm_compat
+from hotshoe.text import declared_formats
 from hotshoe.text.reply import Event, Reasoning, ReplyReader, Text, find_marker
+from hotshoe.text.tokenizer import Tokenizer
 
 
 class Phase(enum.Enum):
@@ -59,7 +61,7 @@ _FAMILIES = {
 }
 
 
-def reasoning_format(parser: str | None, template: str, added_tokens: Collection[str]) -> ReasoningFormat | None:
+def reasoning_format(parser: str | None, template: str, tokenizer: Tokenizer) -> ReasoningFormat | None:
     """Return the format that vLLM's parser of this name reads, or else the one that the checkpoint shows."""
     if parser in vllm_compat.REASONING_PARSERS:
         return _FAMILIES[vllm_compat.REASONING_PARSERS[parser]]
@@ -67,10 +69,13 @@ def reasoning_format(parser: str | None, template: str, added_tokens: Collection
         if candidate.answer_opening:  # other families end their turns with the same token
             shown = candidate.answer_opening in template
         else:
-            shown = candidate.closing in template or candidate.closing in added_tokens
+            shown = any(
+                each in template or each in tokenizer.added_texts for each in (candidate.opening, candidate.closing)
+            )
         if shown:
             return candidate
-    return None
+    declared = declared_formats.reasoning_markers(tokenizer)
+    return ReasoningFormat(*declared) if declared else None
 
 
 class ReasoningReader(ReplyReader):

@@ -133,7 +133,7 @@ class GenerationInputProcessor:
         if reasoning_parser is None:
             return ReplyRules()
         template = self.templates.get(with_tools=False).text
-        markers = reasoning_format(reasoning_parser, template, self._tokenizer.added_texts)
+        markers = reasoning_format(reasoning_parser, template, self._tokenizer)
         if markers is None:
             raise ConfigurationError("the checkpoint shows no known style of reasoning; name one as reasoning_parser")
         return ReplyRules(markers, kept_token_ids=self._tokenizer.special_ids_in(markers.markers))

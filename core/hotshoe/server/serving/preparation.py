@@ -112,9 +112,8 @@ class Preparation:
         if call_format is None or not conversation.tools or conversation.tool_choice == "none":
             return conversation
         own_template = self._checked_template_options(conversation)["chat_template"]
-        if self._factory.runtime.generation().templates.get(own_template, with_tools=True).shows_tools:
-            return conversation
-        return with_tools_described(conversation, call_format)
+        template = self._factory.runtime.generation().templates.get(own_template, with_tools=True)
+        return with_tools_described(conversation, call_format, template)
 
     def _generation_request(self, call: GenerationCall, source: object, params: SamplingParams) -> GenerationRequest:
         try:

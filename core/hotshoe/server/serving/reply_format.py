@@ -8,7 +8,7 @@ from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe.engine.generation.reply_rules import ReplyRules
 from hotshoe.server.serving.calls import Conversation, GenerationCall, NamedTool, Object
 from hotshoe.server.settings import ModelSettings
-from hotshoe.text import call_formats, reasoning, schemas
+from hotshoe.text import call_formats, declared_formats, reasoning, schemas
 from hotshoe.text.call_arguments import Tools
 from hotshoe.text.call_formats import CallFormat
 from hotshoe.text.chat import read_template
@@ -58,10 +58,10 @@ class ReplyFormat:
         if settings.tool_call_parser and settings.enable_auto_tool_choice is not False:
             self.calls = call_formats.FORMATS[settings.tool_call_parser]
         elif settings.enable_auto_tool_choice is not False:
-            self.calls = call_formats.format_of_template(template)
+            self.calls = call_formats.format_of_template(template) or declared_formats.call_format(tokenizer)
         if settings.enable_auto_tool_choice and not self.calls:
             raise ConfigurationError("the chat template shows no known style of tool call; set --tool-call-parser")
-        self._reasoning = reasoning.reasoning_format(settings.engine.reasoning_parser, template, tokenizer.added_texts)
+        self._reasoning = reasoning.reasoning_format(settings.engine.reasoning_parser, template, tokenizer)
         if self.calls is call_formats.HARMONY:  # its calls and its reasoning are messages of one kind
             self._reasoning = reasoning.HARMONY
         self._call_token_ids = tokenizer.special_ids_in(self.calls.markers if self.calls else ())

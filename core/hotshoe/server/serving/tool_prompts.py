@@ -5,14 +5,28 @@ from dataclasses import replace
 
 from hotshoe.server.serving.calls import Conversation, NamedTool, Object
 from hotshoe.text.call_formats import CallFormat
-from hotshoe.text.chat_template import parsed_arguments
+from hotshoe.text.chat_template import ChatTemplate, parsed_arguments
 
 
-def with_tools_described(conversation: Conversation, call_format: CallFormat) -> Conversation:
-    """Return the conversation with its tools in the system message, and past calls and their results as text."""
+def with_tools_described(conversation: Conversation, call_format: CallFormat, template: ChatTemplate) -> Conversation:
+    """Return the conversation with whatever the template would not show of its tools written into its messages."""
+    if template.shows_tools:
+        return conversation
+    messages = list(conversation.messages)
+    if not template.shows_past_calls:
+        messages = _with_calls_as_text(messages, call_format)
+    description = _description(conversation, call_format)
+    if messages and messages[0].get("role") in ("system", "developer"):
+        messages[0] = {**messages[0], "content": [*_parts(messages[0]), "", description]}
+    else:
+        messages.insert(0, {"role": "system", "content": description})
+    return replace(conversation, messages=messages, tools=[])
+
+
+def _with_calls_as_text(originals: list[Object], call_format: CallFormat) -> list[Object]:
     messages: list[Object] = []
     follows_result = False
-    for message in conversation.messages:
+    for message in originals:
         if message.get("role") == "tool":
             result = ["<tool_response>", *_parts(message), "</tool_response>"]
             if follows_result:  # many templates want the roles to alternate
@@ -24,13 +38,7 @@ def with_tools_described(conversation: Conversation, call_format: CallFormat) ->
         else:
             messages.append(message)
         follows_result = message.get("role") == "tool"
-
-    description = _description(conversation, call_format)
-    if messages and messages[0].get("role") in ("system", "developer"):
-        messages[0] = {**messages[0], "content": [*_parts(messages[0]), "", description]}
-    else:
-        messages.insert(0, {"role": "system", "content": description})
-    return replace(conversation, messages=messages, tools=[])
+    return messages
 
 
 def _description(conversation: Conversation, call_format: CallFormat) -> str:
