@@ -93,6 +93,12 @@ class DroppedPermutation(PortableOps):
         return super().four_bit(replace(weight, permutation=None))
 
 
+@planted("weights/packed/*", "with offsets")
+class DroppedOffsets(PortableOps):
+    def packed(self, weight):
+        return super().packed(replace(weight, offsets=None, group_offsets=None))
+
+
 @planted("weights/int8/float32", "integer products")
 class ActivationsRoundedTooFar(PortableOps):
     def eight_bit(self, weight):

@@ -32,7 +32,7 @@ from hotshoe.checkpoint.parts import (
     same_share,
     size_on_device,
 )
-from hotshoe.checkpoint.quantised import Weight, kind_of, to_matrix
+from hotshoe.checkpoint.quantised import KINDS_OF_EVERY_DEVICE, Weight, kind_of, to_matrix
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import CheckpointNames, Embedding, OutputHead, RoutedExperts, WeightedLayer, WeightSpec
 from hotshoe.plugin import Matrix, WeightFormat, WeightKind
@@ -168,7 +168,7 @@ class WeightLoader:
 
     def _require_kinds(self, kinds: Collection[WeightKind]) -> None:
         for kind in kinds:
-            if kind != "dense" and kind not in self._device_kinds:
+            if kind not in KINDS_OF_EVERY_DEVICE and kind not in self._device_kinds:
                 taken = ", ".join(self._device_kinds)
                 raise ModelLoadError(f"a weight of {self._origin} is {kind}, and the device takes {taken}")
 

@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 
 from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
+from hotshoe.checkpoint.packed import join_packed
 from hotshoe.layers import ModelContext
-from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, WeightKind
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight, WeightKind
+from hotshoe.portable import PortableMatrix
 
 Quantised = EightBitWeight | FourBitWeight
-Weight = Tensor | Quantised
+Weight = Tensor | Quantised | PackedWeight
+
+KINDS_OF_EVERY_DEVICE: tuple[WeightKind, ...] = ("dense", "packed")
 
 
 def kind_of(weight: Weight) -> WeightKind:
+    if isinstance(weight, PackedWeight):
+        return "packed"
     if isinstance(weight, EightBitWeight):
         return "int8" if weight.values.dtype == torch.int8 else "fp8"
     return "4bit" if isinstance(weight, FourBitWeight) else "dense"
@@ -102,6 +108,8 @@ def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut:
         return context.ops.dense(weight)
     if isinstance(weight, EightBitWeight):
         return context.ops.eight_bit(weight)
+    if isinstance(weight, PackedWeight):
+        return context.ops.packed(weight) or PortableMatrix(weight, context.device, context.precision.activations)
     if inputs_are_cut and weight.permutation is not None:
         matrix = context.ops.four_bit(replace(weight, permutation=None))
         return _ScatteredInputs(matrix, weight.permutation.to(context.device, copy=True), context)
@@ -144,7 +152,10 @@ def join(parts: Sequence[Weight]) -> Weight | None:
     dense = [part for part in parts if isinstance(part, Tensor)]
     if dense:
         return torch.cat(dense) if len(dense) == len(parts) else None
-    quantised = [part for part in parts if not isinstance(part, Tensor)]
+    packed = [part for part in parts if isinstance(part, PackedWeight)]
+    if packed:
+        return join_packed(packed) if len(packed) == len(parts) else None
+    quantised = [part for part in parts if isinstance(part, Quantised)]
     layout = joined([layout_of(part) for part in quantised])
     if layout is None or len({part.integer_products for part in quantised}) > 1:
         return None

@@ -8,6 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from hotshoe.checkpoint.quantised import KINDS_OF_EVERY_DEVICE
 from hotshoe.conformance._compare import on_host, require, require_close
 from hotshoe.conformance._op_checks import _Inputs, _matrix, _product_tolerance, _weights
 from hotshoe.conformance._subject import Check, Subject
@@ -34,7 +35,7 @@ def expert_checks(subject: Subject) -> Iterator[Check]:
         yield Check(f"ops/route/{dtype}", partial(_check_route, subject, dtype))
         yield Check(f"ops/head_linear/{dtype}", partial(_check_head_linear, subject, dtype))
         for kind in get_args(WeightKind):
-            if kind == "dense" or kind in subject.capabilities.weights:
+            if kind in (*KINDS_OF_EVERY_DEVICE, *subject.capabilities.weights):
                 yield Check(f"ops/routed_experts/{kind}/{dtype}", partial(_check_mixture, subject, dtype, kind))
 
 

@@ -1,13 +1,15 @@
 """Every op and every kind of weight, against the portable op on the host."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
-from hotshoe.checkpoint.quantised import kind_of
+from hotshoe.checkpoint.quantised import KINDS_OF_EVERY_DEVICE, kind_of
 from hotshoe.conformance._compare import (
     FP8_TOLERANCE,
     INTEGER_TOLERANCE,
@@ -16,11 +18,22 @@ from hotshoe.conformance._compare import (
     require_close,
     value_tolerance,
 )
+from hotshoe.conformance._packed_weights import PACKED_LAYOUTS, random_packed
 from hotshoe.conformance._subject import Check, Subject
-from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertWeights, FourBitWeight, Matrix, Ops, WeightKind
+from hotshoe.plugin import (
+    ActivationKind,
+    EightBitWeight,
+    ExpertWeights,
+    FourBitWeight,
+    Matrix,
+    Ops,
+    PackedWeight,
+    WeightKind,
+)
+from hotshoe.portable import PortableMatrix
 
 _SHAPES = ((1, 64), (5, 72), (37, 250))
-_MATRIX_OPS = {"dense": "dense", "int8": "eight_bit", "fp8": "eight_bit", "4bit": "four_bit"}
+_MATRIX_OPS = {"dense": "dense", "int8": "eight_bit", "fp8": "eight_bit", "4bit": "four_bit", "packed": "packed"}
 _EPS = 0.05  # large enough to be missed if it is dropped
 
 
@@ -30,7 +43,7 @@ def op_checks(subject: Subject) -> Iterator[Check]:
             yield Check(f"ops/{op}/{dtype}", partial(_check_op, subject, dtype, op))
         for kind in get_args(WeightKind):
             name = f"weights/{kind}/{dtype}"
-            if kind == "dense" or kind in subject.capabilities.weights:
+            if kind in (*KINDS_OF_EVERY_DEVICE, *subject.capabilities.weights):
                 yield Check(name, partial(_check_weights, subject, dtype, kind))
                 yield Check(f"ops/experts/{kind}/{dtype}", partial(_check_experts, subject, dtype, kind))
             else:
@@ -112,6 +125,11 @@ def _weights(kind: WeightKind, shape: tuple[int, int], stored: torch.dtype | Non
     if kind == "dense":
         for dtype in (stored,) if stored else (torch.float32, torch.float16, torch.bfloat16):
             yield str(dtype), (torch.randn(shape) / inputs**0.5).to(dtype)
+    elif kind == "packed":
+        for name, described in PACKED_LAYOUTS.items():
+            packed = random_packed(described, shape, math.gcd(inputs, 256))
+            yield name, packed
+            yield f"{name}, with integer products", replace(packed, integer_products=True)
     elif kind == "4bit":
         codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
         for group, layout in ((inputs // 4, "zeros"), (8, "a table"), (inputs, "zeros and a permutation")):
@@ -152,7 +170,14 @@ def _rounded_scales(outputs: int, groups: int) -> Tensor:
     return ((torch.rand(outputs, groups) + 0.2) * signs / 1000).bfloat16().float()
 
 
-def _matrix(ops: Ops, weight: Any) -> Matrix:
+def _matrix(ops: Ops, weight: Any, make: _Inputs | None = None) -> Matrix:
+    """Hand a weight to an op table. `make` is needed unless that is the reference."""
+    if isinstance(weight, PackedWeight):
+        matrix = ops.packed(weight)
+        if matrix is not None:
+            return matrix
+        assert make is not None
+        return PortableMatrix(weight, make.device, make.dtype)
     if isinstance(weight, Tensor):
         return ops.dense(weight)
     return ops.eight_bit(weight) if isinstance(weight, EightBitWeight) else ops.four_bit(weight)
@@ -169,9 +194,10 @@ def _check_weights(subject: Subject, dtype: str, kind: WeightKind) -> None:
     precision, make = subject.platform.precision(dtype), _Inputs(subject, dtype)
     ops, reference = subject.platform.ops(precision), subject.reference.ops(subject.reference.precision(dtype))
     exact = value_tolerance(*subject.loosest_types(dtype, cached=False))
-    for outputs, inputs in ((48, 128), (150, 168)):
+    shapes = [(50, 512)] if kind == "packed" else [(48, 128), (150, 168)]
+    for outputs, inputs in shapes:
         for layout, weight in _weights(kind, (outputs, inputs), precision.weights):
-            theirs, ours = _matrix(reference, weight), _matrix(ops, weight)
+            theirs, ours = _matrix(reference, weight), _matrix(ops, weight, make)
             what = f"Ops.{_MATRIX_OPS[kind]}({layout}, {[outputs, inputs]})"
             tolerance = _product_tolerance(subject, dtype, weight)
             for x, bias in ((make.rows(1, inputs), None), (make.rows(37, inputs), make.vector(outputs))):
@@ -193,8 +219,8 @@ def _check_experts(subject: Subject, dtype: str, kind: WeightKind) -> None:
         ours, theirs = (
             table.experts(
                 ExpertWeights(
-                    gate_up=tuple(_matrix(table, each[layout][1]) for each in ups),
-                    down=tuple(_matrix(table, each[layout][1]) for each in downs),
+                    gate_up=tuple(_matrix(table, each[layout][1], make) for each in ups),
+                    down=tuple(_matrix(table, each[layout][1], make) for each in downs),
                     activation=cast(ActivationKind, activation),
                     chosen=chosen,
                     renormalize=renormalize,

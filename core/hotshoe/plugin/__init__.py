@@ -35,7 +35,7 @@ from hotshoe.plugin._steps import (
     TokenLogprobs,
 )
 from hotshoe.plugin._transfer import Transfer
-from hotshoe.plugin._weights import EightBitWeight, FourBitWeight, WeightFormat, WeightKind
+from hotshoe.plugin._weights import EightBitWeight, FourBitWeight, PackedWeight, WeightFormat, WeightKind
 
 __all__ = [
     "API_VERSION",
@@ -67,6 +67,7 @@ __all__ = [
     "ModelRunner",
     "ModelSpec",
     "Ops",
+    "PackedWeight",
     "Penalties",
     "Platform",
     "PlatformConfig",

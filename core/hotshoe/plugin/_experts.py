@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hotshoe.plugin._ops import ActivationKind, Ops
-    from hotshoe.plugin._weights import EightBitWeight, FourBitWeight
+    from hotshoe.plugin._weights import EightBitWeight, FourBitWeight, PackedWeight
 
 Mixture = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
@@ -88,9 +88,9 @@ class StackedExperts:
     block of scales spans two experts, and the inputs are in order.
     """
 
-    up: Tensor | EightBitWeight | FourBitWeight
+    up: Tensor | EightBitWeight | FourBitWeight | PackedWeight
     """[count * up_size, size]."""
-    down: Tensor | EightBitWeight | FourBitWeight
+    down: Tensor | EightBitWeight | FourBitWeight | PackedWeight
     """[count * size, inner_size]."""
     up_bias: Tensor | None = None
     """[count, up_size], typed as activations."""

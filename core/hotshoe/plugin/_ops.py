@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hotshoe.plugin._experts import ExpertsSpec, Mixture, RoutingSpec, StackedExperts
-    from hotshoe.plugin._weights import EightBitWeight, FourBitWeight
+    from hotshoe.plugin._weights import EightBitWeight, FourBitWeight, PackedWeight
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 
@@ -63,6 +63,10 @@ class Ops(RecurrentOps, ABC):
     @abstractmethod
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         """Take over a 4-bit weight from the host, keeping it compressed."""
+
+    def packed(self, weight: PackedWeight) -> Matrix | None:
+        """Take over a packed weight from the host, keeping it compressed. With None the core uses `PortableMatrix`."""
+        return None
 
     @abstractmethod
     def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:

@@ -43,6 +43,7 @@ class Capabilities:
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
     """The values of `dtype` that it takes, the best first."""
     weights: tuple[WeightKind, ...] = ("dense", "int8", "fp8", "4bit")
+    """Every device also takes "packed", which needs no more than bytes and 16-bit floats."""
     block_sizes: tuple[int, ...] = (16, 1, 2, 4, 8, 32, 64, 128)
     """Tokens per cache block, the default first."""
     step_tokens: int = 2048

@@ -1,4 +1,4 @@
-"""Quantised weights. A format decodes a checkpoint into one of two canonical kinds, and a device implements those
+"""Quantised weights. A format decodes a checkpoint into one of a few canonical kinds, and a device implements those
 kinds, so the work is formats plus devices and never formats times devices.
 """
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
-WeightKind = Literal["dense", "int8", "fp8", "4bit"]
+WeightKind = Literal["dense", "int8", "fp8", "4bit", "packed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,41 @@ class FourBitWeight:
     """int32 [inputs]; None leaves the inputs in order."""
     integer_products: bool = False
     """As for `EightBitWeight`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedWeight:
+    """`weight[n, k] = level * (scales[n, b] * group_scales[n, g]) + offsets[n, b] * group_offsets[n, g]`, in float32.
+
+    Input k lies in block `b = k // block_size` and in group `g = k // group_size`. The level is `table[code]`, or with
+    no table `code - zero`. Group scales and group offsets that are None count as 1, and offsets that are None as 0.
+    """
+
+    codes: Tensor
+    """uint8 [outputs, inputs * bits / 8], in runs of 32 inputs.
+
+    A run holds the codes' low bits, then any others: planes that are 2, 2 + 1, 4, 4 + 1, 4 + 2 or 8 bits wide. A plane
+    of width w has 4w bytes, and input i of the run is in byte `i % 4w`, from bit `i // 4w * w` up.
+    """
+    bits: int
+    """2, 3, 4, 5, 6 or 8."""
+    scales: Tensor
+    """float16 or bfloat16 [outputs, inputs / block_size]."""
+    block_size: int
+    """A multiple of 32 that divides the number of inputs."""
+    group_size: int
+    """16 or 32 if there are `group_scales`, and otherwise `block_size`."""
+    zero: int = 0
+    table: Tensor | None = None
+    """int8 [2 ** bits]."""
+    group_scales: Tensor | None = None
+    """int8 [outputs, inputs / group_size]."""
+    offsets: Tensor | None = None
+    """Like `scales`."""
+    group_offsets: Tensor | None = None
+    """Like `group_scales`. Set if both those and `offsets` are."""
+    integer_products: bool = False
+    """A device may round activations to 8 bits, in blocks, and multiply integers."""
 
 
 class WeightFormat(ABC):

@@ -1,5 +1,6 @@
 """The reference for each kind of weight. Quantised ones stay compressed, and are widened a band at a time."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, TypeVar, cast
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight
 
 WeightT = TypeVar("WeightT")
+_Quantised = EightBitWeight | FourBitWeight | PackedWeight
 
 _WIDENED_AT_ONCE = 1 << 21
 
@@ -17,7 +19,7 @@ _WIDENED_AT_ONCE = 1 << 21
 class PortableMatrix(Matrix):
     """Holds any kind of weight on the device. A subclass that has a faster `linear` keeps `rows` for free."""
 
-    def __init__(self, weight: Tensor | EightBitWeight | FourBitWeight, device: torch.device, activations: torch.dtype):
+    def __init__(self, weight: Tensor | _Quantised, device: torch.device, activations: torch.dtype):
         self.weight = _copy(weight, device)
         self.activations = activations
 
@@ -39,13 +41,13 @@ class PortableMatrix(Matrix):
         return _widened(self.weight, ids).to(self.activations)
 
 
-def _outputs(weight: Tensor | EightBitWeight | FourBitWeight) -> int:
+def _outputs(weight: Tensor | _Quantised) -> int:
     if isinstance(weight, Tensor):
         return len(weight)
     return len(weight.values if isinstance(weight, EightBitWeight) else weight.codes)
 
 
-def _widened(weight: Tensor | EightBitWeight | FourBitWeight, rows: slice | Tensor) -> Tensor:
+def _widened(weight: Tensor | _Quantised, rows: slice | Tensor) -> Tensor:
     """Return some of a weight's rows in floating point, and touch no other."""
 
     def take(tensor: Tensor) -> Tensor:
@@ -53,6 +55,8 @@ def _widened(weight: Tensor | EightBitWeight | FourBitWeight, rows: slice | Tens
 
     if isinstance(weight, Tensor):
         return take(weight)
+    if isinstance(weight, PackedWeight):
+        return _unpacked(weight, take)
     if isinstance(weight, FourBitWeight):
         zeros = None if weight.zeros is None else take(weight.zeros)
         return dequantize(replace(weight, codes=take(weight.codes), scales=take(weight.scales), zeros=zeros))
@@ -66,8 +70,10 @@ def _widened(weight: Tensor | EightBitWeight | FourBitWeight, rows: slice | Tens
     return dequantize(replace(weight, values=values, scales=scales, block=(1, width)))
 
 
-def dequantize(weight: EightBitWeight | FourBitWeight) -> Tensor:
+def dequantize(weight: _Quantised) -> Tensor:
     """Return the float32 matrix that a quantised weight stands for."""
+    if isinstance(weight, PackedWeight):
+        return _unpacked(weight, lambda tensor: tensor)
     if isinstance(weight, EightBitWeight):
         (outputs, inputs), (height, width) = weight.values.shape, weight.block
         down, across = weight.scales.shape
@@ -86,11 +92,36 @@ def dequantize(weight: EightBitWeight | FourBitWeight) -> Tensor:
     return torch.empty_like(matrix).index_copy_(1, weight.permutation.long(), matrix)
 
 
+def _unpacked(weight: PackedWeight, take: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the rows that `take` picks, in float32."""
+
+    def plane(packed: Tensor, width: int) -> Tensor:
+        return torch.cat([packed >> shift & 2**width - 1 for shift in range(0, 8, width)], dim=-1)
+
+    def per_group(of_blocks: Tensor, of_groups: Tensor | None) -> Tensor:
+        values = take(of_blocks).float()[..., None]
+        if of_groups is not None:
+            values = values * take(of_groups).unflatten(1, (values.shape[1], -1)).float()
+        return values.flatten(1)[..., None]
+
+    runs = take(weight.codes).unflatten(1, (-1, 4 * weight.bits))
+    low = max(width for width in (2, 4, 8) if width <= weight.bits)
+    codes = plane(runs[..., : 4 * low], low)
+    if weight.bits > low:
+        codes = codes | plane(runs[..., 4 * low :], weight.bits - low) << low
+    levels = codes.float() - weight.zero if weight.table is None else weight.table.float()[codes.int()]
+    grouped: Tensor = levels.flatten(1).unflatten(1, (-1, weight.group_size))
+    matrix = grouped * per_group(weight.scales, weight.group_scales)
+    if weight.offsets is not None:
+        matrix = matrix + per_group(weight.offsets, weight.group_offsets)
+    return matrix.flatten(1)
+
+
 def _copy(weight: WeightT, device: torch.device) -> WeightT:
     """Always a copy, which lets go of the checkpoint file that the weight may be mapped from."""
     copied: Any = weight
     if isinstance(copied, Tensor):
         copied = copied.contiguous().to(device, copy=True)
-    elif isinstance(copied, EightBitWeight | FourBitWeight):
+    elif isinstance(copied, _Quantised):
         copied = replace(copied, **{field.name: _copy(getattr(copied, field.name), device) for field in fields(copied)})
     return cast(WeightT, copied)

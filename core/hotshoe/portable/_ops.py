@@ -15,6 +15,7 @@ from hotshoe.plugin import (
     FourBitWeight,
     Matrix,
     Ops,
+    PackedWeight,
     Precision,
     StackedExperts,
 )
@@ -46,6 +47,9 @@ class PortableOps(Ops):
         return PortableMatrix(weight, self.device, self.precision.activations)
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
+        return PortableMatrix(weight, self.device, self.precision.activations)
+
+    def packed(self, weight: PackedWeight) -> Matrix:
         return PortableMatrix(weight, self.device, self.precision.activations)
 
     def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

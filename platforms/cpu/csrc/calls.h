@@ -46,6 +46,9 @@ enum class Storage : int64_t {
   // integer_linear.cpp
   kIntegers8,
   kIntegers4,
+  // packed.h, with float32 and with integer products
+  kPacked,
+  kPackedIntegers,
 };
 enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid, kReluSquared };
 
@@ -69,7 +72,7 @@ struct PackedMatrix {
   // Only for quantised weights.
   const float* scales;
   int64_t group_size;
-  const void* levels;          // zeros, or a table of 16
+  const void* levels;          // zeros, a table of 16, or a PackedFormat
   const int32_t* permutation;  // optional: the activation that each input of the panels multiplies
 };
 

@@ -6,6 +6,7 @@
 
 #include "context.h"
 #include "integer_linear.h"
+#include "packed.h"
 #include "panels.h"
 #include "tiles.h"
 #include "widening.h"
@@ -214,6 +215,7 @@ void linear(Context& context, const LinearArgs& args) {
   const PackedMatrix& matrix = args.matrix;
   if (args.rows == 0) return;
   if (multiplies_integers(matrix.storage)) return integer_linear(context, args);
+  if (matrix.storage == Storage::kPackedIntegers) return packed_linear(context, args);
   Product product(context, args);
   product.regroup_activations();
   if (needs_widening(matrix.storage)) {

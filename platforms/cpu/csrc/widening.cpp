@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "context.h"
+#include "packed.h"
 #include "simd.h"
 
 namespace hotshoe {
@@ -57,6 +58,7 @@ void widen_as(const PackedMatrix& matrix, int64_t panel, int64_t first, int64_t 
 }  // namespace
 
 void widen_panel(const PackedMatrix& matrix, int64_t panel, int64_t first, int64_t count, float* out) {
+  if (is_packed(matrix.storage)) return widen_packed_panel(matrix, panel, first, count, out);
   switch (matrix.storage) {
     case Storage::kInt8: return widen_as<Storage::kInt8>(matrix, panel, first, count, out);
     case Storage::kFloat8: return widen_as<Storage::kFloat8>(matrix, panel, first, count, out);

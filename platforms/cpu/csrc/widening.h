@@ -10,7 +10,10 @@
 
 namespace hotshoe {
 
-inline bool needs_widening(Storage storage) { return storage >= Storage::kInt8 && storage <= Storage::kTabled4; }
+inline bool is_packed(Storage storage) { return storage == Storage::kPacked || storage == Storage::kPackedIntegers; }
+inline bool needs_widening(Storage storage) {
+  return (storage >= Storage::kInt8 && storage <= Storage::kTabled4) || is_packed(storage);
+}
 
 // Writes `count` inputs of a panel, from `first` on, as a float32 panel.
 void widen_panel(const PackedMatrix&, int64_t panel, int64_t first, int64_t count, float* out);

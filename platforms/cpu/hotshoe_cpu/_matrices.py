@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight
 from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._packed import packed_format, packed_panels
 
-_INT8, _FLOAT8, _ZEROED_4, _TABLED_4, _INTEGERS_8, _INTEGERS_4 = range(3, 9)
+_INT8, _FLOAT8, _ZEROED_4, _TABLED_4, _INTEGERS_8, _INTEGERS_4, _PACKED, _PACKED_INTEGERS = range(3, 11)
 _INTEGER_GROUP = 32
 
 
@@ -104,6 +105,15 @@ class Packer:
         scales = self._per_group(weight.scales)
         permutation = None if weight.permutation is None else self._keep(weight.permutation)
         return Panels(panels, storage, outputs, inputs, scales, weight.group_size, levels, permutation)
+
+    def packed(self, weight: PackedWeight) -> Panels | None:
+        described = packed_format(weight)
+        if described is None:
+            return None
+        panels = packed_panels(weight, self._kernels.panel_columns, self._allocate)
+        outputs, blocks = weight.scales.shape
+        storage = _PACKED_INTEGERS if weight.integer_products else _PACKED
+        return Panels(panels, storage, outputs, blocks * weight.block_size, levels=self._keep(described))
 
     def _halves(self, per_output: Tensor) -> Tensor:
         """Regard [outputs, n] as [panels, 2, lanes, n], with zeros for the last panel's missing columns."""

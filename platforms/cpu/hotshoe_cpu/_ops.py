@@ -13,6 +13,7 @@ from hotshoe.plugin import (
     ExpertWeights,
     FourBitWeight,
     Matrix,
+    PackedWeight,
     Precision,
     RoutingSpec,
     StackedExperts,
@@ -41,6 +42,10 @@ class CpuOps(CpuRecurrentOps):
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         return PackedMatrix(self._kernels, self._packer.four_bit(weight))
+
+    def packed(self, weight: PackedWeight) -> Matrix:
+        panels = self._packer.packed(weight)
+        return super().packed(weight) if panels is None else PackedMatrix(self._kernels, panels)
 
     def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
         matrices = [each.packed for each in (*weights.gate_up, *weights.down) if isinstance(each, PackedMatrix)]
@@ -82,6 +87,8 @@ class CpuOps(CpuRecurrentOps):
     def _matrix(self, weight: Any) -> Matrix:
         if isinstance(weight, Tensor):
             return self.dense(weight)
+        if isinstance(weight, PackedWeight):
+            return self.packed(weight)
         return self.eight_bit(weight) if isinstance(weight, EightBitWeight) else self.four_bit(weight)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

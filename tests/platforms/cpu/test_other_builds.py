@@ -33,7 +33,7 @@ def build(folder, compiler, *options, **variables):
 def run_kernel_tests(folder, *options, **variables):
     tests = [
         f"tests/platforms/cpu/test_{name}.py"
-        for name in ("op_kernels", "attention_kernel", "quantised_kernels", "expert_kernels")
+        for name in ("op_kernels", "attention_kernel", "quantised_kernels", "expert_kernels", "packed_kernels")
     ]
     command = (sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", f"--kernels-folder={folder}")
     assert " passed" in run(*command, *options, *tests, **variables)
