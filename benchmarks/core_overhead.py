@@ -113,7 +113,7 @@ def main() -> None:
         print(f"  {length:>6} tokens {peak_mebibytes() - before:8.1f} MiB")
 
     text = llm.get_tokenizer().encode((Path(__file__).parents[1] / "docs" / "python-api.md").read_text())
-    llm._factory.runtime.engine._executor = _IdleModel(text)  # type: ignore[assignment]
+    llm._factory.runtime.engine._executor = _IdleModel(text)  # type: ignore[attr-defined]
     cases: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
         "top-p": {"top_p": 0.9},

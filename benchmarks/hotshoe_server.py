@@ -25,7 +25,7 @@ class HotshoeServer:
     def __init__(self, model: Path, threads: int, *flags: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._url, start = f"http://127.0.0.1:{port}", time.perf_counter()
+        self.url, start = f"http://127.0.0.1:{port}", time.perf_counter()
         device = ("--device", "cpu", "--additional-config", json.dumps({"threads": threads}))
         command = (sys.executable, "-m", "hotshoe", "serve", model, "--host", "127.0.0.1", "--port", str(port))
         self.process = subprocess.Popen([*command, *device, "--disable-log-stats", *flags], stdout=sys.stderr)
@@ -72,14 +72,14 @@ class HotshoeServer:
     def _post(self, route: str, body: object) -> bytes:
         headers = {"Content-Type": "application/json"}
         with _OPENER.open(
-            urllib.request.Request(f"{self._url}/v1/{route}", json.dumps(body).encode(), headers)
+            urllib.request.Request(f"{self.url}/v1/{route}", json.dumps(body).encode(), headers)
         ) as reply:
             content: bytes = reply.read()
             return content
 
     def _is_ready(self) -> bool:
         try:
-            _OPENER.open(f"{self._url}/ready").close()
+            _OPENER.open(f"{self.url}/ready").close()
         except OSError:
             return False
         return True

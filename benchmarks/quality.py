@@ -12,6 +12,7 @@ from benchmarks import models
 from benchmarks.peers.install import Peers
 from hotshoe import EngineArgs, SamplingParams
 from hotshoe._api.request_factory import RequestFactory
+from hotshoe.engine.loop import Engine
 
 _PASSAGES, _TOKENS = 12, 256
 
@@ -42,6 +43,7 @@ def own_logprobs(model: Path, quantization: str, passages: list[list[int]]) -> T
     """Read whole distributions from the steps' results, since the API would make an object of every logprob."""
     factory = RequestFactory.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
     engine, rows = factory.runtime.engine, []
+    assert isinstance(engine, Engine)
     for passage in passages:
         (request,) = factory.generate(
             [{"prompt_token_ids": passage}], SamplingParams(max_tokens=0, prompt_logprobs=-1), None

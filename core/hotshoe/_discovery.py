@@ -127,7 +127,13 @@ class Plugins:
         return f"no plugin provides it{did_you_mean(name, [*names, *PACKAGES])}; installed: {', '.join(names)}{broken}"
 
     def open(
-        self, requested: str | None, options: Mapping[str, Any], *, ranks: int = 1, host_ranks: int = 1
+        self,
+        requested: str | None,
+        options: Mapping[str, Any],
+        *,
+        ranks: int = 1,
+        host_ranks: int = 1,
+        host_share: int | None = None,
     ) -> tuple[str, Platform]:
         """Choose a device and construct its platform."""
         choice = self.choose(requested)
@@ -138,7 +144,9 @@ class Plugins:
                 known = ", ".join(platform_class.option_names) or "none"
                 raise ConfigurationError(f"the device {name!r} has no option {unknown[0]!r}; its options: {known}")
             platform = platform_class(
-                PlatformConfig(index=choice.index, options=options, ranks=ranks, host_ranks=host_ranks)
+                PlatformConfig(
+                    index=choice.index, options=options, ranks=ranks, host_ranks=host_ranks, host_share=host_share
+                )
             )
         except HotshoeError:
             raise

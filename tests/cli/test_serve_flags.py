@@ -32,7 +32,7 @@ def test_vllms_spellings(serve):
     ("line", "message"),
     [
         ("M -pp 2", "pipeline_parallel_size=2 is not supported"),
-        ("M -dp 2", "--data-parallel-size 2 is not supported"),
+        ("M -dp 0", "data_parallel_size must be"),
         ("M --enable-lora", "--enable-lora is not supported"),
         ("M --kv-cache-dtype=fp8", "--kv-cache-dtype fp8 is not supported"),
         ("M --allowed-local-media-path /", "--allowed-local-media-path / is not supported"),

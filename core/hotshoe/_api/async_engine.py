@@ -17,7 +17,7 @@ from hotshoe._types.errors import EngineDeadError
 from hotshoe._types.outputs import RequestOutput
 from hotshoe.engine.background import BackgroundEngine
 from hotshoe.engine.generation.request import GenerationRequest
-from hotshoe.engine.load import EngineLoad, load_of
+from hotshoe.engine.load import EngineLoad, loads_of
 
 _SECONDS_PER_STREAM = 0.002
 _SHORTEST_INTERVAL = 0.02
@@ -76,8 +76,8 @@ class AsyncEngine:
         self.background.add((member.request, partial(self._listen, member)) for member in members)
         return job
 
-    def load(self) -> EngineLoad:
-        return load_of(self._engine.handler)
+    def loads(self) -> list[EngineLoad]:
+        return loads_of(self._engine)
 
     def close_workers(self) -> None:
         """End the worker processes, if there are any, even while a step waits for them."""

@@ -62,6 +62,7 @@ class EngineArgs:
         None, JsonObject(), "Guess tokens ahead and check them in one step.", flag="generation"
     )
     tensor_parallel_size: int = option(1, Integer(1, 1024), "Split the model over this many devices.", aliases=("-tp",))
+    data_parallel_size: int = option(1, Integer(1, 1024), "Run this many replicas of the model.", aliases=("-dp",))
     distributed_executor_backend: str | None = option(None, Choice("uni", "mp", "ray"), "Where the workers run.")
     step_timeout: float | None = option(
         300, Real(0, 1e6, above_low=True), "Seconds after which a step counts as stalled."

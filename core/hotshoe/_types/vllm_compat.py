@@ -16,7 +16,6 @@ ENGINE: Unsupported = {
     "compilation_config": (),
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
     "disable_fastapi_docs": (True,),
     "disable_frontend_multiprocessing": (True,),
     "enable_expert_parallel": (False,),
@@ -209,7 +208,7 @@ REASONING_PARSERS = {
     "mistral": "mistral",
     "openai_gptoss": "harmony",
 }
-SHORT_FLAGS = {"cc": "compilation_config", "dp": "data_parallel_size"}
+SHORT_FLAGS = {"cc": "compilation_config"}
 
 # Environment variables that have no effect, each with what to use instead.
 VARIABLES = {

@@ -69,7 +69,7 @@ class InProcess:
                 timing = Timing()
                 new, timing.prompt_tokens = self._request(unsent.popleft(), new_tokens)
                 running[new] = timing
-                engine.handler.add(new)
+                engine.add(new)
             for request in engine.step():
                 timing = running[request]
                 if isinstance(request, GenerationRequest):

@@ -45,9 +45,12 @@ def plan(
     args = options.engine_args(model, engine)
     plugins = Plugins()
     ranks = args.tensor_parallel_size
+    replicas = args.data_parallel_size
+    # Ray spreads replicas over hosts, each of which is taken to be like this one.
+    host_ranks = ranks if args.distributed_executor_backend == "ray" else ranks * replicas
     device = platform = None
     if device_memory is None or args.device:
-        device, platform = plugins.open(args.device, args.additional_config or {}, ranks=ranks, host_ranks=ranks)
+        device, platform = plugins.open(args.device, args.additional_config or {}, ranks=ranks, host_ranks=host_ranks)
     elif args.additional_config:
         raise ConfigurationError("--additional-config holds a platform's own options, so it needs --device")
     # Only now, because these import torch, and the platform may have had to set its environment first.
@@ -70,6 +73,7 @@ def plan(
         "device": device,
         "device_memory": memory.total,
         "tensor_parallel_size": ranks,
+        "data_parallel_size": replicas,
         "estimate": estimator.is_estimate,
         "fits": problem is None,
         "problem": problem,
@@ -135,6 +139,8 @@ def _describe(report: dict[str, Any], found: MemoryPlan | None) -> Iterator[str]
             f"Requests at once: {report['requests_at_full_context']} at the full context, "
             f"up to {report['requests']} shorter ones."
         )
+        if (replicas := report["data_parallel_size"]) > 1:
+            yield f"That is for each of {replicas} replicas, which together run up to {replicas * report['requests']}."
         if found.shrunk:
             yield f"To fit, the engine would shrink {' and '.join(found.shrunk)}."
     if enough := report["tensor_parallel_size_for_wanted_context"]:

@@ -9,11 +9,17 @@ from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.outputs import RequestOutput
 from hotshoe._types.params import PoolingParams, SamplingParams
 from hotshoe.conformance._compare import require, require_close
-from hotshoe.engine.loop import Request
+from hotshoe.engine.loop import Engine, Request
+
+
+def single_engine(factory: RequestFactory) -> Engine:
+    engine = factory.runtime.engine
+    assert isinstance(engine, Engine), "a device is checked without replicas"
+    return engine
 
 
 def finish(factory: RequestFactory, requests: Sequence[Request]) -> None:
-    engine = factory.runtime.engine
+    engine = single_engine(factory)
     for _ in engine.run(requests):
         pass
     for request in requests:

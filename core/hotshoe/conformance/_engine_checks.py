@@ -10,7 +10,7 @@ from PIL import Image
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.params import SamplingParams
-from hotshoe.conformance._agreement import generate, require_same_logprobs, require_same_vectors
+from hotshoe.conformance._agreement import generate, require_same_logprobs, require_same_vectors, single_engine
 from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
 from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
 from hotshoe.engine.generation.task import GenerationHandler
@@ -107,7 +107,7 @@ class Scenarios:
         for swap_space in (0, 0.01):
             engine = self._engine(num_gpu_blocks_override=blocks, swap_space=swap_space, max_num_batched_tokens=256)
             self._compare(generate(engine, _prompts(*[self._unit - 2] * 3), _params(max_tokens=10)))
-            flow = engine.runtime.engine.handler
+            flow = single_engine(engine).handler
             require(isinstance(flow, GenerationHandler) and flow.scheduler.preemptions > 0, "nothing was preempted")
 
     def sampling(self) -> None:
@@ -138,7 +138,7 @@ class Scenarios:
         engine = self._engine(speculative_config={"prompt_lookup_min": 1})
         prompt = {"prompt_token_ids": [3, *[9] * (self._unit - 4)]}
         self._compare(generate(engine, [prompt], _params(max_tokens=10, logit_bias={9: 100})), greedy=False)
-        flow = engine.runtime.engine.handler
+        flow = single_engine(engine).handler
         require(isinstance(flow, GenerationHandler) and flow.accepted > 0, "no drafted token was accepted")
 
     def images(self) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 
 from hotshoe._types.errors import EngineDeadError, EngineError, one_line
 from hotshoe._util.forking import FORKED_FROM
-from hotshoe.engine.loop import Engine, Request
+from hotshoe.engine.loop import BaseEngine, Request
 
 _logger = logging.getLogger("hotshoe")
 _IDLE_CHECK_SECONDS = 1
@@ -27,15 +27,16 @@ class BackgroundEngine:
     `after_step` is called on that thread too, once a step's listeners have been.
     """
 
-    def __init__(self, engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, engine: BaseEngine, after_step: Callable[[], None] = lambda: None) -> None:
         self.ended: str | None = None
         """Why it takes no more requests."""
         self.step_started = 0.0
         """When the latest step began, by `time.monotonic`."""
         self._owner = os.getpid()
+        self._wake = engine.wake
         self._stepping = False
         self._last_seen_compiling = 0.0
-        self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[BaseEngine], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
         self._ending = threading.Lock()
         # Only the thread holds these two, since either leads to the model, whose memory must go when the thread ends.
@@ -52,10 +53,10 @@ class BackgroundEngine:
             if self.ended:
                 raise EngineDeadError(self.ended)
             self._listeners.update(listeners)
-        self._commands.put(partial(self._add, listeners))
+        self._post(partial(self._add, listeners))
 
     def abort(self, request: Request) -> None:
-        self._commands.put(partial(self._abort, request))
+        self._post(partial(self._abort, request))
 
     def stalled_for(self) -> float:
         """Say how many seconds the current step has taken, not counting up to when it was last seen compiling."""
@@ -71,18 +72,22 @@ class BackgroundEngine:
             self.ended = self.ended or reason
             listeners = self._listeners
             self._listeners = {}
-        self._commands.put(None)
+        self._post(None)
         for listener in listeners.copy().values():
             listener(EngineDeadError(self.ended))
 
     def stop(self, timeout: float | None = None) -> bool:
         """End the thread after its current step, and say whether it has ended. Running requests get an error."""
-        self._commands.put(None)
+        self._post(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _serve(self, engine: Engine, after_step: Callable[[], None]) -> None:
+    def _post(self, command: Callable[[BaseEngine], None] | None) -> None:
+        self._commands.put(command)
+        self._wake()
+
+    def _serve(self, engine: BaseEngine, after_step: Callable[[], None]) -> None:
         reason = "the engine is closed"
         try:
             while self._run_commands(engine):
@@ -101,7 +106,7 @@ class BackgroundEngine:
         self.end(reason)
         engine.close()
 
-    def _run_commands(self, engine: Engine) -> bool:
+    def _run_commands(self, engine: BaseEngine) -> bool:
         """Carry out the waiting commands, sleeping for one if there is no work. Returns whether to go on."""
         while not (engine.busy and self._commands.empty()):
             try:
@@ -116,13 +121,13 @@ class BackgroundEngine:
             del command  # or an idle engine would keep its last requests alive
         return True
 
-    def _add(self, requests: Iterable[Request], engine: Engine) -> None:
+    def _add(self, requests: Iterable[Request], engine: BaseEngine) -> None:
         for request in requests:
-            engine.handler.add(request)
+            engine.add(request)
 
-    def _abort(self, request: Request, engine: Engine) -> None:
+    def _abort(self, request: Request, engine: BaseEngine) -> None:
         if request in self._listeners:
-            engine.handler.abort(request)
+            engine.abort(request)
             self._notify(request)
 
     def _notify(self, request: Request) -> None:

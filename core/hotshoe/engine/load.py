@@ -1,9 +1,10 @@
 """A snapshot of how busy an engine is, which any thread may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hotshoe.engine.generation.task import GenerationHandler
-from hotshoe.engine.loop import TaskHandler
+from hotshoe.engine.loop import BaseEngine, Engine, TaskHandler
+from hotshoe.engine.parallel.replicated_engine import ReplicatedEngine
 from hotshoe.engine.pooling.task import PoolingHandler
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
 
@@ -20,6 +21,24 @@ class EngineLoad:
     accepted_tokens: int = 0
     scheduling: SchedulerConfig | None = None
     """None unless the engine generates."""
+    up: bool = True
+    restarts: int = 0
+    finished_requests: int = 0
+    """These three are of a replica."""
+
+
+def loads_of(engine: BaseEngine) -> list[EngineLoad]:
+    """Return a snapshot of each replica."""
+    if isinstance(engine, Engine):
+        return [load_of(engine.handler)]
+    assert isinstance(engine, ReplicatedEngine)
+    loads = []
+    for route in engine.routes:
+        latest = route.replica.engine
+        load = load_of(latest.handler)
+        up = not latest.failure()
+        loads.append(replace(load, up=up, restarts=route.replica.restarts, finished_requests=route.finished_requests))
+    return loads
 
 
 def load_of(handler: TaskHandler) -> EngineLoad:

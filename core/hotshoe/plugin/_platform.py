@@ -32,7 +32,9 @@ class PlatformConfig:
     ranks: int = 1
     """How many devices share the model. Each has a process of its own, and `index` counts up from the user's."""
     host_ranks: int = 1
-    """How many of those are on this host, and so share its cores and memory."""
+    """How many ranks are on this host, and so share its cores and memory. Those of other replicas count too."""
+    host_share: int | None = None
+    """Which of the `host_ranks` shares is this worker's, if it is a replica's and may bind its process to that."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,28 @@ def usable_cores(sharers: int = 1) -> int:
     return max(1, min(limits))
 
 
+def share_of_cpus(index: int, sharers: int) -> set[int]:
+    """Return one of `sharers` even shares of the allowed CPUs. A share keeps to whole cores and few NUMA nodes."""
+    cores = _cores()
+    if len(cores) < sharers:
+        cores = [[cpu] for core in cores for cpu in core]
+    first = index * len(cores) // sharers
+    end = max(first + 1, (index + 1) * len(cores) // sharers)
+    return {cpu for core in cores[first:end] for cpu in core}
+
+
+def bind_to_share(index: int, sharers: int, threads: int) -> None:
+    """Keep this process to its share of the CPUs. Linux then takes the memory that it touches from their node."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    cpus = share_of_cpus(index, sharers)
+    if threads > len(cpus):  # the user asked for more, and they would spin against each other
+        return
+    for thread in psutil.Process().threads():
+        with suppress(OSError):  # it has ended, or a sandbox forbids this
+            os.sched_setaffinity(thread.id, cpus)
+
+
 def usable_memory(sharers: int = 1) -> DeviceMemory:
     host = psutil.virtual_memory()
     total = host.total
@@ -53,9 +76,19 @@ def usable_memory(sharers: int = 1) -> DeviceMemory:
 def _physical_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    cpus = ROOT / "sys/devices/system/cpu"
-    allowed = os.sched_getaffinity(0)
-    return len({tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in allowed})
+    return len(_cores())
+
+
+def _cores() -> list[list[int]]:
+    """Return the allowed CPUs of each physical core, with the cores of a NUMA node together."""
+    cores: dict[tuple[str, ...], list[int]] = {}
+    nodes = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = ROOT / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = tuple(_words(folder / "topology/thread_siblings_list")) or (str(cpu),)
+        cores.setdefault(siblings, []).append(cpu)
+        nodes[cpu] = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
+    return sorted(cores.values(), key=lambda core: nodes[core[0]])
 
 
 def _unreclaimable(group: Path) -> int:

@@ -36,11 +36,13 @@ class CpuPlatform(PortablePlatform):
 
     def __init__(self, config: PlatformConfig) -> None:
         super().__init__(config)
-        if config.index and config.ranks == 1:
+        if config.index and config.ranks == config.host_ranks == 1:
             raise DeviceError(f"there is no device cpu:{config.index}; all the host's cores are the device 'cpu'")
         threads = config.options.get("threads", _host.usable_cores(config.host_ranks))
         if type(threads) is not int or not 1 <= threads <= _MOST_THREADS:
             raise ConfigurationError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+        if config.host_share is not None:
+            _host.bind_to_share(config.host_share, config.host_ranks, threads)
         choices = [*instruction_sets(), _PORTABLE]
         chosen = config.options.get("kernels", choices[0])
         if chosen not in choices:

@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 from hotshoe import LLM, AsyncLLM, DeviceError, EngineError
+from hotshoe.engine.load import loads_of
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import SECONDS_TO_NOTICE, is_gone, listening_addresses, wait_until
 from tests.support.reference import greedy, random_prompts
@@ -105,6 +106,20 @@ def two_nodes(model, folder):
     asyncio.run(lose_the_second_rank(psutil.Process.kill, compare=True))
     os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
     asyncio.run(lose_the_second_rank(cut_the_link, compare=False))
+
+
+def replicas(model, folder):
+    options = {**ON_RAY, "tensor_parallel_size": 1, "data_parallel_size": 2}
+    with LLM(model, **options) as llm:
+        engine = llm._factory.runtime.engine
+        (actor,) = engine.routes[1].engine._executor._workers.processes._placed
+        assert listening_addresses(psutil.process_iter()) == {"127.0.0.1"}
+        os.kill(actor.pid, signal.SIGKILL)
+        assert_close(llm.generate(PROMPTS, PARAMS), model)
+        wait_until(lambda: loads_of(engine)[1].restarts, 200)
+        assert_close(llm.generate(PROMPTS, PARAMS), model)
+        assert loads_of(engine)[1].finished_requests == 1
+    wait_until(lambda: all(is_gone(each) for each in psutil.process_iter() if each.pid != os.getpid()), 120)
 
 
 def private_cluster(model, folder):

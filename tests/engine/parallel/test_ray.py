@@ -38,7 +38,7 @@ def run_isolated(scenario, model):
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
-@pytest.mark.parametrize("scenario", ["two_nodes", "private_cluster"])
+@pytest.mark.parametrize("scenario", ["two_nodes", "private_cluster", "replicas"])
 def test_ranks_on_ray(tiny_llama, scenario):
     if not can_isolate():
         pytest.skip("this user cannot make network namespaces")

@@ -54,6 +54,17 @@ def test_cores_stay_within_the_affinity_mask_and_omp_num_threads(system, monkeyp
     assert _host.usable_cores() == 1
 
 
+def test_replicas_get_whole_cores_of_one_numa_node(system):
+    # Two sockets whose CPUs are numbered in turns, and CPUs i and i + 32 on one core.
+    for cpu in range(64):
+        folder = f"/sys/devices/system/cpu/cpu{cpu}"
+        system({f"{folder}/topology/thread_siblings_list": cpu % 32, f"{folder}/node{cpu % 2}/cpulist": ""})
+    assert [_host.share_of_cpus(index, 2) for index in range(2)] == [set(range(0, 64, 2)), set(range(1, 64, 2))]
+    assert _host.share_of_cpus(3, 4) == {*range(17, 32, 2), *range(49, 64, 2)}
+    assert [_host.share_of_cpus(index, 64) for index in range(3)] == [{0}, {32}, {2}]
+    assert _host.share_of_cpus(99, 100) == {63}
+
+
 ONE_GIB_HALF_USED = [
     {"memory.max": GIB, "memory.current": 3 * GIB // 4, "memory.stat": f"anon 1\ninactive_file {GIB // 4}"},
     {"memory/memory.limit_in_bytes": GIB, "memory/memory.usage_in_bytes": GIB // 2},

@@ -9,7 +9,7 @@ from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter, least_odds
 from hotshoe.engine.generation.request import GenerationRequest, GenerationSequence
 from hotshoe.engine.generation.step_builder import StepBuilder, scored_positions
-from hotshoe.engine.loop import Work
+from hotshoe.engine.loop import Cost, Work
 from hotshoe.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from hotshoe.engine.scheduling.sequence import Chunk
 from hotshoe.plugin import GenerationResult, TokenLogprobs
@@ -20,6 +20,8 @@ _logger = logging.getLogger("hotshoe")
 _NOT_FINITE = "the model's logits are NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 # Drafts that would have to be surer than this are not even looked for.
 _HOPELESS_ODDS = 0.85
+# A generous max_tokens says little about how long a reply will be.
+_USUAL_REPLY_TOKENS = 256
 
 
 class GenerationHandler:
@@ -44,10 +46,29 @@ class GenerationHandler:
         for sequence in request.samples:
             if self.scheduler.config.limits.penalties_on_device:
                 sequence.runs_ahead = not sequence.filter
-            self.scheduler.add(sequence)
+            if not sequence.finish_reason:  # it may have run on another replica
+                self.scheduler.add(sequence)
 
-    def abort(self, request: GenerationRequest) -> None:
-        self._end(request, "abort")
+    def abort(self, request: GenerationRequest, failure: EngineError | None = None) -> None:
+        self._end(request, "error" if failure else "abort", failure)
+
+    def cost(self, request: GenerationRequest) -> Cost:
+        config = self.scheduler.config
+        first = request.samples[0]
+        cached = 0
+        if config.prefix_caching and first.reuses_cache:
+            first.hash_full_blocks(config.block_size)
+            cached = len(self.scheduler.pool.match(first.prefixes)) * config.block_size
+        reply = min(first.max_length - first.prompt_length, _USUAL_REPLY_TOKENS)
+        return Cost(prefill=len(first.tokens) - cached, decode=request.unfinished * max(1, reply))
+
+    def has_started(self, request: GenerationRequest) -> bool:
+        return any(sequence.cached_tokens is not None for sequence in request.samples)
+
+    def withdraw(self, request: GenerationRequest) -> None:
+        for sequence in request.samples:
+            self.scheduler.remove(sequence)
+            sequence.computed = sequence.awaited = 0
 
     def next_work(self, *, in_flight: bool) -> Work | None:
         chunks = self.scheduler.schedule(in_flight=in_flight, drafts=self._speculation is not None)

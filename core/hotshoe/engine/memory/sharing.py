@@ -40,7 +40,7 @@ def share_memory(models: Sequence[EngineArgs]) -> list[Outcome]:
 
 
 def _runs_in_workers(args: EngineArgs) -> bool:
-    return args.tensor_parallel_size > 1 or args.distributed_executor_backend == "mp"
+    return args.tensor_parallel_size * args.data_parallel_size > 1 or args.distributed_executor_backend == "mp"
 
 
 class _Group(NamedTuple):
@@ -67,7 +67,7 @@ def _neighbours(models: Sequence[EngineArgs], plugins: Plugins) -> list[_Group]:
         except (Exception, SystemExit):  # loading it will say why
             continue
         first = choice.index or 0
-        indices = set(range(first, first + args.tensor_parallel_size))
+        indices = set(range(first, first + args.tensor_parallel_size * args.data_parallel_size))
         members = {place: args}
         overlapping = [
             group for group in groups if group.platform_class is platform_class and group.device_indices & indices

@@ -3,13 +3,14 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hotshoe._types.engine_args import EngineArgs
-from hotshoe._types.errors import DeviceError, EngineDeadError, HotshoeError, one_line
+from hotshoe._types.errors import DeviceError, EngineDeadError, HotshoeError, InsufficientMemoryError, one_line
 from hotshoe.engine.executor import WorkerReport
 from hotshoe.engine.memory.plan import MemoryPlan, agree
 from hotshoe.engine.parallel.messages import Rendezvous
@@ -23,16 +24,23 @@ _logger = logging.getLogger("hotshoe")
 _SETTLING_SECONDS = 5
 
 
-def assemble(start_processes: Callable[[], Processes], args: EngineArgs) -> WorkerGroup:
+def assemble(
+    start_processes: Callable[[], Processes], args: EngineArgs, other_replicas: Sequence[str] = ()
+) -> WorkerGroup:
     """Start the ranks, and have them open their devices and form a process group."""
     processes = start_processes()
     workers = WorkerGroup(processes)
     try:
         hosts = [placement.host for placement in processes.placements]
         store = processes.store_file or workers.call("reserve_port", hosts)[0]
-        options = dict(args.additional_config or {})
-        level = _logger.getEffectiveLevel()
-        workers.call("open", Rendezvous(placements=processes.placements, options=options, store=store, log_level=level))
+        rendezvous = Rendezvous(
+            placements=processes.placements,
+            options=dict(args.additional_config or {}),
+            store=store,
+            log_level=_logger.getEffectiveLevel(),
+            other_replicas=tuple(other_replicas),
+        )
+        workers.call("open", rendezvous)
         workers.call("join")
     except BaseException:
         workers.close()
@@ -74,6 +82,19 @@ class RankExecutor:
     def start(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._workers.call("start", plan)
+
+    def successor(self) -> "RankExecutor":
+        """Start new workers in the place of these."""
+        return RankExecutor(self._start_workers, self._args)
+
+    def resume(self, plan: MemoryPlan) -> None:
+        """Take new workers through start-up, on the plan that those before them had."""
+        self.report()
+        # An even share of what is free would count the memory of the host's other replicas a second time.
+        with suppress(InsufficientMemoryError):
+            self.plan(plan.max_model_len)
+        self.load(plan)
+        self.start(plan)
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
         if self._disturbed:  # Ctrl-C cut the recovery short
@@ -141,10 +162,7 @@ class RankExecutor:
             self._stop_workers = weakref.finalize(self, self._workers.close)
             if self._closed:
                 raise EngineDeadError(self._closed)
-            self.report()
-            self.plan(self._plan.max_model_len)
-            self.load(self._plan)
-            self.start(self._plan)
+            self.resume(self._plan)
         except (HotshoeError, OSError) as error:
             self.close(f"the workers could not be restarted after a failed step: {one_line(error)}")
             raise EngineDeadError(self._closed) from error

@@ -19,8 +19,11 @@ class LocalProcesses:
     They talk to the engine over socket pairs and meet through a file, so only the collectives open a port.
     """
 
-    def __init__(self, devices: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.placements = tuple(Placement(device, LOOPBACK) for device in devices)
+    def __init__(self, devices: Sequence[str], environment: Mapping[str, str], first_share: int | None = None) -> None:
+        self.placements = tuple(
+            Placement(device, LOOPBACK, host_share=None if first_share is None else first_share + rank)
+            for rank, device in enumerate(devices)
+        )
         self._folder = tempfile.mkdtemp(prefix="hotshoe-")
         self.store_file: str | None = str(Path(self._folder, "store"))
         self._children: list[Child] = []
@@ -43,3 +46,19 @@ class LocalProcesses:
         for child in self._children:
             child.wait(_PATIENCE)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class LocalReplicas:
+    """Replicas on this host, which take its `devices` in order, `ranks` at a time."""
+
+    def __init__(self, devices: Sequence[str], environment: Mapping[str, str], ranks: int) -> None:
+        self._devices = devices
+        self._environment = environment
+        self._ranks = ranks
+
+    def start(self, replica: int) -> LocalProcesses:
+        first = replica * self._ranks
+        return LocalProcesses(self._devices[first : first + self._ranks], self._environment, first)
+
+    def end(self) -> None:
+        """They share nothing."""

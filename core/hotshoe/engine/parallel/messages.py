@@ -38,6 +38,10 @@ class Placement(NamedTuple):
     device: str
     host: str
     """The address at which the other ranks reach it."""
+    node: str = ""
+    """The same for all ranks on one host, of whichever replica."""
+    host_share: int | None = None
+    """As in `PlatformConfig`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +53,5 @@ class Rendezvous:
     store: str | int
     """The path of a file that all of them see, or a port on the first one's host."""
     log_level: int
+    other_replicas: tuple[str, ...] = ()
+    """The node of each of their ranks."""

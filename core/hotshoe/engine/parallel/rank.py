@@ -56,10 +56,15 @@ class Rank:
         logging.getLogger("hotshoe").setLevel(rendezvous.log_level)
         placements = rendezvous.placements
         self._plugins = Plugins()
-        self._device, host = placements[self.index]
-        neighbours = sum(placement.host == host for placement in placements)
+        own = placements[self.index]
+        self._device = own.device
+        nodes = [*(placement.node for placement in placements), *rendezvous.other_replicas]
         _, self._platform = self._plugins.open(
-            self._device, rendezvous.options, ranks=len(placements), host_ranks=neighbours
+            own.device,
+            rendezvous.options,
+            ranks=len(placements),
+            host_ranks=nodes.count(own.node),
+            host_share=own.host_share,
         )
         self._rendezvous = rendezvous
 

@@ -11,6 +11,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
@@ -18,7 +19,7 @@ from pathlib import Path
 from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, one_line
 from hotshoe.engine.parallel.child import Child, hang_up
 from hotshoe.engine.parallel.messages import LOOPBACK, Placement
-from hotshoe.engine.parallel.ray_driver import ClusterStartError, Order, Placed, drive
+from hotshoe.engine.parallel.ray_driver import ClusterStartError, Filled, Order, Placed, drive
 from hotshoe.engine.parallel.worker_main import keep_alive
 
 _PATIENCE = 30
@@ -31,36 +32,58 @@ def require_ray() -> None:
         raise ConfigurationError("distributed_executor_backend='ray' needs Ray: pip install 'hotshoe[ray]'")
 
 
-def start_on_ray(device: str, resource: str, count: int) -> "RayProcesses":
+def start_on_ray(device: str, resource: str, count: int, all_ranks: int | None = None) -> "RayProcesses":
     """Start the ranks on Ray, trying again if a cluster of our own does not come up.
 
     Each try has a driver of its own, since only a driver's end clears away a cluster that half started.
     """
     for _ in range(_RETRIES):
         try:
-            return RayProcesses(device, resource, count)
+            return RayProcesses(device, resource, count, all_ranks or count)
         except ClusterStartError as error:
             logging.getLogger("hotshoe").warning("trying again, after %s", error)
-    return RayProcesses(device, resource, count)
+    return RayProcesses(device, resource, count, all_ranks or count)
+
+
+class RayReplicas:
+    """Replicas on one Ray cluster, each a job of its own. A driver with no actors holds the cluster for them."""
+
+    def __init__(self, device: str, resource: str, ranks: int, replicas: int) -> None:
+        self._holder = start_on_ray(device, resource, 0, ranks * replicas)
+        self._start = partial(RayProcesses, device, resource, ranks, ranks * replicas, self._holder)
+
+    def start(self, replica: int) -> "RayProcesses":
+        return self._start()
+
+    def end(self) -> None:
+        self._holder.end()
 
 
 class RayProcesses:
-    """The ranks of one engine, as actors on a Ray cluster."""
+    """The ranks of one engine, as actors on a Ray cluster: on that of `beside`, if it is given."""
 
-    def __init__(self, device: str, resource: str, count: int) -> None:
-        address = _running_cluster()
+    def __init__(
+        self, device: str, resource: str, count: int, all_ranks: int, beside: "RayProcesses | None" = None
+    ) -> None:
         key = secrets.token_bytes(32)
-        environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
-        for_actors = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
         self._folder = tempfile.mkdtemp(prefix="hs", dir="/tmp")  # short, for it may hold Unix sockets
-        if address is None:
-            environment |= _private_cluster_environment(Path(self._folder))
-            for_actors["HOME"] = str(Path.home())
-        self._driver = Child(drive, environment)
+        self._environment: dict[str, str] = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
+        self._for_actors: dict[str, str] = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
+        address = beside._filled.address if beside else _running_cluster()
+        amount = beside._filled.amount if beside else None
+        if beside:
+            self._environment = beside._environment
+            self._for_actors = beside._for_actors
+        elif address is None:
+            self._environment |= _private_cluster_environment(Path(self._folder))
+            self._for_actors["HOME"] = str(Path.home())
+        self._driver = Child(drive, self._environment)
         self.connections: Sequence[Connection] = []
         try:
-            self._driver.connection.send(Order(address, self._folder, resource, count, key, for_actors))
-            self._placed = self._wait_for_actors(address)
+            order = Order(address, self._folder, resource, count, key, self._for_actors, all_ranks, amount)
+            self._driver.connection.send(order)
+            self._filled: Filled = self._wait_for_actors(address)
+            self._placed = self._filled.actors
             for actor in self._placed:
                 self.connections = [*self.connections, _connect(actor, key)]
         except BaseException:
@@ -68,7 +91,7 @@ class RayProcesses:
             raise
         one_host = len({actor.host for actor in self._placed}) == 1
         self.placements = tuple(
-            Placement(f"{device}:0", LOOPBACK if one_host else actor.host) for actor in self._placed
+            Placement(f"{device}:0", LOOPBACK if one_host else actor.host, node=actor.host) for actor in self._placed
         )
         all_here = all(actor.listening_at[0] == LOOPBACK for actor in self._placed)
         self.store_file = str(Path(self._folder, "store")) if all_here else None
@@ -83,9 +106,9 @@ class RayProcesses:
             self._driver.process.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _wait_for_actors(self, address: str | None) -> list[Placed]:
+    def _wait_for_actors(self, address: str | None) -> Filled:
         try:
-            placed: list[Placed] | HotshoeError = self._driver.connection.recv()
+            placed: Filled | HotshoeError = self._driver.connection.recv()
         except (EOFError, OSError):
             raise DeviceError(f"the driver for {address or 'a local Ray cluster'} {self._driver.fate()}") from None
         if isinstance(placed, HotshoeError):

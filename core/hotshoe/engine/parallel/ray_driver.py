@@ -35,6 +35,10 @@ class Order:
     key: bytes
     """What the engine proves itself with, before an actor unpickles anything."""
     environment: Mapping[str, str]
+    all_ranks: int
+    """Of every replica. They divide the cluster's cores."""
+    amount: int | None = None
+    """Of the resource for each actor, if an earlier driver has decided that."""
 
 
 class ClusterStartError(DeviceError):
@@ -47,6 +51,14 @@ class Placed(NamedTuple):
     host: str
     pid: int
     listening_at: tuple[str, int]
+
+
+class Filled(NamedTuple):
+    """The driver's answer to an order."""
+
+    address: str
+    amount: int
+    actors: list[Placed]
 
 
 class RankActor:
@@ -96,9 +108,10 @@ def drive(descriptor: int) -> None:
             _connect(ray, order)
             # A service manager may signal every process at once, and the engine needs its workers while it drains.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            actors, placed = _place(ray, order)
+            amount = order.amount or _amount_per_rank(ray, order)
+            actors, placed = _place(ray, order, amount) if order.count else ([], [])
             _serving = [actor.serve.remote(index) for index, actor in enumerate(actors)]
-            connection.send(placed)
+            connection.send(Filled(ray.get_runtime_context().gcs_address, amount, placed))
         except DeviceError as error:
             connection.send(error)
         except Exception as error:
@@ -121,7 +134,7 @@ def _connect(ray: Any, order: Order) -> None:
             "local",
             logging_level=logging.WARNING,
             include_dashboard=False,
-            num_cpus=max(order.count, os.cpu_count() or 1),
+            num_cpus=max(order.all_ranks, os.cpu_count() or 1),
             object_store_memory=_OBJECT_STORE_BYTES,
             _node_ip_address=LOOPBACK,
             _temp_dir=order.folder,
@@ -143,20 +156,24 @@ def _require_listener(address: str) -> None:
             raise DeviceError(f"no Ray cluster answers at {address} ({one_line(error)}); {advice}") from error
 
 
-def _place(ray: Any, order: Order) -> tuple[list[Any], list[Placed]]:
+def _amount_per_rank(ray: Any, order: Order) -> int:
+    total = int(ray.cluster_resources().get(order.resource, 0))
+    if order.address is None and total < order.all_ranks:  # no more will come to a cluster of our own
+        raise DeviceError(f"{order.all_ranks} ranks need one {order.resource} each, and Ray finds {total} on this host")
+    return _cores_per_rank(ray, order.all_ranks) if order.resource == "CPU" else 1
+
+
+def _place(ray: Any, order: Order, amount: int) -> tuple[list[Any], list[Placed]]:
     """Return the actors in the order of their ranks: the driver's host first, and each host's together."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     resource = order.resource
     count = order.count
-    amount = _cores_per_rank(ray, count) if resource == "CPU" else 1
     group = ray.util.placement_group([{resource: amount}] * count, strategy="PACK")
     if not group.wait(1):
         free = int(ray.available_resources().get(resource, 0))
         total = int(ray.cluster_resources().get(resource, 0))
         lack = f"{count} ranks need {count * amount} {resource}, and the Ray cluster has {free} free of {total}"
-        if order.address is None and total < count:
-            raise DeviceError(lack)
         if free < count * amount:
             logging.getLogger("hotshoe").warning("%s; waiting up to %d s for more", lack, _PLACEMENT_SECONDS)
         if not group.wait(_PLACEMENT_SECONDS):

@@ -36,6 +36,18 @@ class Processes(Protocol):
         ...
 
 
+class ReplicaHosts(Protocol):
+    """Where a model's replicas run."""
+
+    def start(self, replica: int) -> Processes:
+        """Start one replica's ranks, at first and after each of its deaths."""
+        ...
+
+    def end(self) -> None:
+        """Give up whatever the replicas shared, once they have ended."""
+        ...
+
+
 class SilenceError(Exception):
     """Some ranks did not reply in time."""
 

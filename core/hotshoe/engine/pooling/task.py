@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotshoe._types.errors import EngineError
-from hotshoe.engine.loop import Work
+from hotshoe.engine.loop import Cost, Work
 from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
 
 Vector = NDArray[np.float32]
@@ -65,9 +65,19 @@ class PoolingHandler:
     def add(self, request: PoolingRequest) -> None:
         self._waiting[request] = None
 
-    def abort(self, request: PoolingRequest) -> None:
+    def abort(self, request: PoolingRequest, failure: EngineError | None = None) -> None:
         if not request.finished:
-            self._end(request, "abort")
+            self._end(request, "error" if failure else "abort", failure)
+
+    def cost(self, request: PoolingRequest) -> Cost:
+        return Cost(prefill=len(request.token_ids))
+
+    def has_started(self, request: PoolingRequest) -> bool:
+        return request in self._submitted
+
+    def withdraw(self, request: PoolingRequest) -> None:
+        self._waiting.pop(request, None)
+        self._submitted.pop(request, None)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -118,8 +128,7 @@ class PoolingHandler:
         self._submitted = {}
 
     def _end(self, request: PoolingRequest, reason: str, failure: EngineError | None = None) -> None:
-        self._waiting.pop(request, None)
-        self._submitted.pop(request, None)
+        self.withdraw(request)
         request.finish_reason = reason
         request.failure = failure
 

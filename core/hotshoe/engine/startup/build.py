@@ -12,8 +12,9 @@ from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe.engine.executor import Executor
 from hotshoe.engine.generation.inputs import GenerationInputProcessor
 from hotshoe.engine.generation.task import GenerationHandler
-from hotshoe.engine.loop import Engine, TaskHandler
+from hotshoe.engine.loop import BaseEngine, Engine, TaskHandler
 from hotshoe.engine.memory.plan import MemoryPlan
+from hotshoe.engine.parallel.replica_group import ReplicaGroup
 from hotshoe.engine.pooling.inputs import PoolingInputProcessor
 from hotshoe.engine.pooling.task import PoolingHandler
 from hotshoe.engine.prompts import LengthLimits
@@ -34,7 +35,7 @@ class Runtime:
     task: Task
     tokenizer: Tokenizer
     input_processor: GenerationInputProcessor | PoolingInputProcessor
-    engine: Engine
+    engine: BaseEngine
     plan: MemoryPlan
 
     def generation(self) -> GenerationInputProcessor:
@@ -60,8 +61,9 @@ class Runtime:
 
 def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -> Runtime:
     """Run the model in this process."""
-    if args.tensor_parallel_size > 1:
-        raise ConfigurationError("this runs on one device, so leave out tensor_parallel_size")
+    for name in ("tensor_parallel_size", "data_parallel_size"):
+        if getattr(args, name) > 1:
+            raise ConfigurationError(f"this runs on one device, so leave out {name}")
     with explaining_failure(args, device):
         require_dtype(args, device, platform)
         checkpoint = ModelFiles(args, plugins)
@@ -69,7 +71,7 @@ def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -
         return start_on(checkpoint.worker(device, platform), device, checkpoint, tokenizer)
 
 
-def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer: Tokenizer) -> Runtime:
+def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFiles, tokenizer: Tokenizer) -> Runtime:
     """Plan, load and warm up an executor's model, and put an engine in front of it."""
     args = checkpoint.args
     config = checkpoint.config
@@ -119,7 +121,11 @@ def start_on(executor: Executor, device: str, checkpoint: ModelFiles, tokenizer:
         handler = GenerationHandler(scheduling, vocab_size, SpeculativeConfig.parse(args.speculative_config))
 
     executor.start(plan)
-    engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
+    engine: BaseEngine
+    if isinstance(executor, ReplicaGroup):
+        engine = executor.engine(handler)
+    else:
+        engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
     return Runtime(args.model, device, config.task, tokenizer, input_processor, engine, plan)
 
 

@@ -17,7 +17,9 @@ from hotshoe._util.forking import end_openmp_threads_before_forks
 if TYPE_CHECKING:
     from hotshoe._types.engine_args import EngineArgs
     from hotshoe.checkpoint.source import ModelSource
-    from hotshoe.engine.parallel.worker_group import Processes
+    from hotshoe.engine.executor import Executor
+    from hotshoe.engine.parallel.replica_group import ReplicaGroup
+    from hotshoe.engine.parallel.worker_group import Processes, ReplicaHosts
     from hotshoe.engine.startup.build import Runtime
     from hotshoe.plugin import Platform
 
@@ -34,15 +36,23 @@ _bindings: dict[type[Platform], _Binding] = {}
 
 
 def launch(args: EngineArgs) -> Runtime:
-    plugins, backend, count = Plugins(), args.distributed_executor_backend, args.tensor_parallel_size
+    plugins = Plugins()
+    backend = args.distributed_executor_backend
+    ranks = args.tensor_parallel_size
+    replicas = args.data_parallel_size
+    count = ranks * replicas
     if backend == "uni" and count > 1:
-        raise ConfigurationError(f"distributed_executor_backend='uni' is one process, so it cannot have {count} ranks")
+        several = f"{ranks} ranks" if ranks > 1 else f"{replicas} replicas"
+        raise ConfigurationError(f"distributed_executor_backend='uni' is one process, so it cannot have {several}")
     if backend == "ray":
-        from hotshoe.engine.parallel.ray_cluster import require_ray, start_on_ray
+        from hotshoe.engine.parallel.ray_cluster import RayReplicas, require_ray, start_on_ray
 
         require_ray()
         name, platform_class = _choose_for_cluster(args, plugins)
-        return _start_workers(args, name, plugins, partial(start_on_ray, name, platform_class.ray_resource, count))
+        resource = platform_class.ray_resource
+        if replicas > 1:
+            return _start_replicas(args, name, plugins, partial(RayReplicas, name, resource, ranks, replicas))
+        return _start_workers(args, name, plugins, partial(start_on_ray, name, resource, ranks))
 
     # A platform is not constructed here unless it runs here, for that may claim a device that a worker needs.
     choice = plugins.choose(args.device)
@@ -52,11 +62,13 @@ def launch(args: EngineArgs) -> Runtime:
     if backend == "uni" or not (backend or count > 1 or bound_elsewhere):
         return _start_here(args, plugins, choice)
 
-    from hotshoe.engine.parallel.local import LocalProcesses
+    from hotshoe.engine.parallel.local import LocalProcesses, LocalReplicas
 
     first = choice.index or 0
     devices = [f"{name}:{first + rank}" for rank in range(count)] if count > 1 or choice.index is not None else [name]
     environment = {key: value for key, value in os.environ.items() if not (binding and key in binding.variables)}
+    if replicas > 1:
+        return _start_replicas(args, name, plugins, partial(LocalReplicas, devices, environment, ranks))
     return _start_workers(args, name, plugins, partial(LocalProcesses, devices, environment))
 
 
@@ -75,8 +87,21 @@ def _start_here(args: EngineArgs, plugins: Plugins, choice: Choice) -> Runtime:
 
 
 def _start_workers(args: EngineArgs, device: str, plugins: Plugins, processes: Callable[[], Processes]) -> Runtime:
-    from hotshoe.engine.memory.estimate import require_even_split
     from hotshoe.engine.parallel.executor import RankExecutor, assemble
+
+    return _start_remote(args, device, plugins, partial(RankExecutor, partial(assemble, processes, args)))
+
+
+def _start_replicas(args: EngineArgs, device: str, plugins: Plugins, hosts: Callable[[], ReplicaHosts]) -> Runtime:
+    from hotshoe.engine.parallel.replica_group import ReplicaGroup
+
+    return _start_remote(args, device, plugins, lambda pinned: ReplicaGroup(hosts(), pinned))
+
+
+def _start_remote(
+    args: EngineArgs, device: str, plugins: Plugins, new_executor: Callable[[EngineArgs], Executor | ReplicaGroup]
+) -> Runtime:
+    from hotshoe.engine.memory.estimate import require_even_split
     from hotshoe.engine.startup.build import explaining_failure, start_on
     from hotshoe.engine.startup.model_files import ModelFiles
 
@@ -84,7 +109,7 @@ def _start_workers(args: EngineArgs, device: str, plugins: Plugins, processes: C
         checkpoint = ModelFiles(args, plugins)
         require_even_split(checkpoint)
         tokenizer = checkpoint.tokenizer()
-        executor = RankExecutor(partial(assemble, processes, args), _pinned(args, checkpoint.source))
+        executor = new_executor(_pinned(args, checkpoint.source))
         try:
             return start_on(executor, device, checkpoint, tokenizer)
         except BaseException:

@@ -26,8 +26,8 @@ class _Snapshot(Collector):
         self._families: dict[str, Metric] = {}
         for model in models.all:
             self._labels = {"model_name": model.name, "engine": "0"}
-            self._add_state(model)
             self._add_history(model)
+            self._add_state(model)
 
     def collect(self) -> Iterator[Metric]:
         return iter(self._families.values())
@@ -35,7 +35,16 @@ class _Snapshot(Collector):
     def _add_state(self, model: ServedModel) -> None:
         up = model.service is not None and not model.failure
         self._gauge("hotshoe:model_up", "1 while the model is warm and has not failed.", up)
-        load = model.service.engine.load() if model.service else EngineLoad()
+        loads = model.service.engine.loads() if model.service else [EngineLoad()]
+        for index, load in enumerate(loads):
+            self._labels = {**self._labels, "engine": str(index)}
+            self._add_load(load, up=up and load.up)
+            if len(loads) > 1:
+                self._gauge("hotshoe:replica_up", "1 while the replica takes requests.", up and load.up)
+                self._counter("hotshoe:replica_restarts", "Times that it was started again.", load.restarts)
+                self._counter("hotshoe:replica_requests", "Requests that it finished.", load.finished_requests)
+
+    def _add_load(self, load: EngineLoad, *, up: bool) -> None:
         if load.scheduling:
             self._counter("spec_decode_num_draft_tokens", "Tokens that were guessed ahead.", load.drafted_tokens)
             self._counter("spec_decode_num_accepted_tokens", "Guesses that were right.", load.accepted_tokens)
@@ -74,7 +83,7 @@ class _Snapshot(Collector):
         self._family(name, description, "gauge").add_sample(name, self._labels | labels, value)
 
     def _counter(self, name: str, description: str, value: float, **labels: str) -> None:
-        family = self._family(f"vllm:{name}", description, "counter")
+        family = self._family(name if ":" in name else f"vllm:{name}", description, "counter")
         family.add_sample(f"{family.name}_total", self._labels | labels, value)
 
     def _histogram(self, name: str, histogram: Histogram) -> None:

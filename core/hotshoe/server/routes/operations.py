@@ -113,7 +113,7 @@ def add_operations(api: FastAPI, models: Models, traffic: Traffic) -> None:
 def _load_of(model: ServedModel) -> dict[str, Any]:
     service = model.service
     state = "ready" if service else "loading"
-    load = service.engine.load() if service else EngineLoad()
+    loads = service.engine.loads() if service else [EngineLoad()]
     return {
         "id": model.name,
         "state": "failed" if model.failure else state,
@@ -122,9 +122,9 @@ def _load_of(model: ServedModel) -> dict[str, Any]:
         "device": service and service.device,
         "max_model_len": service and service.max_model_len,
         "takes_images": service is not None and service.takes_images,
-        "running": load.running,
-        "waiting": load.waiting,
-        "kv_cache_usage": load.cache_usage,
+        "running": sum(load.running for load in loads),
+        "waiting": sum(load.waiting for load in loads),
+        "kv_cache_usage": sum(load.cache_usage for load in loads) / len(loads),
         "prompt_tokens": model.statistics.prompt_tokens,
         "generation_tokens": model.statistics.generation_tokens,
     }
