@@ -30,6 +30,7 @@ _ARCHITECTURES = {
     "llama:Llama": {**_decoder("Llama"), "LLaMAForCausalLM": _GENERATES},  # as the first conversions spelt it
     "mistral:Mistral": _decoder("Mistral"),
     "mixtral:Mixtral": _decoder("Mixtral"),
+    "mpnet:MPNet": _encoder("MPNet"),
     "olmo2:Olmo2": _decoder("Olmo2"),
     "opt:OPT": _decoder("OPT"),
     "qwen2:Qwen2": _decoder("Qwen2"),

@@ -1,5 +1,6 @@
 """BERT: a bidirectional post-norm encoder, for embeddings, classification and reranking."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -30,7 +31,8 @@ class BertEmbeddings(nn.Module):
             raise ModelLoadError(f"position_embedding_type {positions!r} is not supported; only 'absolute' is")
         size = config.hidden_size
         self.word_embeddings = Embedding(context, config.vocab_size, size, split=True)
-        self.token_type_embeddings = Embedding(context, config.type_vocab_size, size)
+        types = getattr(config, "type_vocab_size", None)
+        self.token_type_embeddings = Embedding(context, types, size) if types else None
         self.position_embeddings = PositionEmbedding(
             context, config.max_position_embeddings - first_row, size, first=first_row
         )
@@ -38,23 +40,29 @@ class BertEmbeddings(nn.Module):
         self.add = context.ops.add
 
     def forward(self, batch: Batch) -> Tensor:
-        words = self.add(self.word_embeddings(batch.token_ids), self.token_type_embeddings(batch.token_types))
+        words = self.word_embeddings(batch.token_ids)
+        if self.token_type_embeddings is not None:
+            words = self.add(words, self.token_type_embeddings(batch.token_types))
         return self.norm.after_adding(words, self.position_embeddings(batch.positions))[0]
 
 
 class BertLayer(nn.Module):
     """One post-norm block: bidirectional attention, then an MLP."""
 
-    def __init__(self, config: Any, context: ModelContext) -> None:
+    def __init__(self, config: Any, context: ModelContext, position_bias: Callable[[], Tensor] | None) -> None:
         super().__init__()
         size = config.hidden_size
         heads = config.num_attention_heads
         head_size = size // heads
         spec = AttentionSpec(
-            heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5, causal=config.is_decoder
+            heads=heads,
+            kv_heads=heads,
+            head_size=head_size,
+            scale=head_size**-0.5,
+            causal=getattr(config, "is_decoder", False),
         )
         self.qkv_proj = QKVLinear(context, size, spec, bias=True)
-        self.attention = Attention(context, spec)
+        self.attention = Attention(context, spec, position_bias=position_bias)
         self.o_proj = Linear(context, size, size, bias=True, split="inputs")
         self.attention_norm = LayerNorm(context, size, config.layer_norm_eps)
         self.mlp = MLP(context, size, config.intermediate_size, config.hidden_act, bias=True)
@@ -100,7 +108,8 @@ class Bert(Model):
         super().__init__(config, context)
         self.max_positions -= self.first_position_row(config)
         self.embeddings = BertEmbeddings(config, context, self.first_position_row(config))
-        self.layers = nn.ModuleList(BertLayer(config, context) for _ in range(config.num_hidden_layers))
+        position_bias = self.add_position_bias(config, context)
+        self.layers = nn.ModuleList(BertLayer(config, context, position_bias) for _ in range(config.num_hidden_layers))
         self.classifies_tokens = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
         if context.task == "classify" and self.classifies_tokens:
             self.token_classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
@@ -111,6 +120,9 @@ class Bert(Model):
 
     def first_position_row(self, config: Any) -> int:
         return 0
+
+    def add_position_bias(self, config: Any, context: ModelContext) -> Callable[[], Tensor] | None:
+        return None
 
     def forward(self, batch: Batch) -> Tensor:
         hidden: Tensor = self.embeddings(batch)

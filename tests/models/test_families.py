@@ -7,6 +7,7 @@ import transformers
 from hotshoe import LLM, ModelLoadError
 from hotshoe_models import hotshoe_models
 from tests.support import checkpoints, families
+from tests.support.reference import random_prompts
 
 ALL = {**families.DECODERS, **families.ENCODERS}
 
@@ -59,6 +60,16 @@ def test_a_decoder_is_bidirectional_where_its_config_says_so(tmp_path, name):
 @pytest.mark.parametrize("fields", [{"enable_bias": False}, {"_remove_final_layer_norm": True}])
 def test_opt_with_parts_left_out(tmp_path, fields):
     families.assert_generates_like_transformers(families.load(families.save(tmp_path, "opt", **fields)), tmp_path)
+
+
+def test_mpnet_has_a_bias_for_every_distance_on_a_released_plugin_too(tmp_path, released_device):
+    families.save(tmp_path, "mpnet", transformers.AutoModel)
+    (prompt,) = random_prompts(200)
+    with torch.no_grad():
+        hidden = transformers.AutoModel.from_pretrained(tmp_path)(torch.tensor([prompt["prompt_token_ids"]]))[0][0]
+    for device in ("cpu", released_device):
+        (result,) = LLM(tmp_path, device=device, dtype="float32", pooler_config=families.RAW_MEAN).embed(prompt)
+        assert result.outputs.embedding == pytest.approx(hidden.mean(0).tolist(), abs=2e-5)
 
 
 def test_roberta_has_two_positions_fewer_than_its_table_has_rows(tmp_path):

@@ -42,6 +42,12 @@ def test_embeddings(name, longest):
     assert (len(cut), cut[-1]) == (longest, llm.get_tokenizer().sep_token_id)
 
 
+def test_mpnet():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    texts = [*TEXTS[:3], STORY]
+    np.testing.assert_allclose(embeddings(LLM(name), texts), SentenceTransformer(name).encode(texts), atol=1e-3, rtol=0)
+
+
 def test_roberta():
     name = "FacebookAI/roberta-base"
     llm = LLM(name, pooler_config={"pooling_type": "MEAN", "use_activation": False})

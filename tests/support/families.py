@@ -38,6 +38,7 @@ FALLBACKS = {
 }
 ENCODERS = {
     "bert": ("bert", _PLAIN),
+    "mpnet": ("mpnet", dict(_PLAIN, pad_token_id=1)),
     "roberta": ("roberta", dict(_PLAIN, type_vocab_size=1, pad_token_id=1)),
     "xlm-roberta": ("xlm-roberta", dict(_PLAIN, type_vocab_size=1, pad_token_id=1)),
 }

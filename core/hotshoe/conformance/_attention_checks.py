@@ -53,12 +53,17 @@ def attention_checks(subject: Subject) -> Iterator[Check]:
         yield Check(name, run) if pools else Check(name, None, "the platform does not pool")
 
 
-def sink_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Yield the checks of `AttentionBackend.with_sinks`."""
+def method_checks(method: str, subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the checks of an optional method, such as `AttentionBackend.with_sinks`."""
     for dtype in subject.capabilities.dtypes:
         for name in ("grouped-query", "window", "soft-cap"):
             check = _ragged if task == "generate" else _cacheless
-            yield f"{name}/{dtype}", partial(check, subject, dtype, _CAUSAL_SPECS[name], sinks=True)
+            yield f"{name}/{dtype}", partial(check, subject, dtype, _CAUSAL_SPECS[name], method=method)
+        if task != "generate" and method == "with_position_bias":
+            yield (
+                f"bidirectional/{dtype}",
+                partial(_cacheless, subject, dtype, _BIDIRECTIONAL_SPECS["bidirectional"], method=method),
+            )
 
 
 def spec_checks(
@@ -79,10 +84,10 @@ def _allocated(subject: Subject, blocks: int, host_blocks: int = 0) -> Rig:
 
 
 def _ragged(
-    subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None, *, sinks: bool = False
+    subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None, *, method: str | None = None
 ) -> None:
     """Prompts, later chunks and decodes of unlike lengths over scattered blocks, with a prefix that two share."""
-    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size, sinks=sinks)
+    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size, method=method)
     size = rig.block_size
     lengths = (2 * size + 6, 4, size + 2)
     width = -(-max(lengths) // size)
@@ -124,8 +129,8 @@ def _stale_slots(subject: Subject) -> None:
         )
 
 
-def _cacheless(subject: Subject, dtype: str, spec: AttentionSpec, *, sinks: bool = False) -> None:
-    rig = Rig(subject, dtype, spec, paged=False, sinks=sinks)
+def _cacheless(subject: Subject, dtype: str, spec: AttentionSpec, *, method: str | None = None) -> None:
+    rig = Rig(subject, dtype, spec, paged=False, method=method)
     rig.cacheless("a ragged batch", [rig.stream(length) for length in (19, 1, 70)])
     rig.cacheless("beside a sequence of NaN", [rig.stream(5, broken=True), rig.stream(9), rig.stream(3, broken=True)])
 

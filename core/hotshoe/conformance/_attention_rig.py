@@ -14,6 +14,7 @@ from hotshoe.plugin import AttentionBackend, AttentionSpec, CacheSpec, Generatio
 from hotshoe.portable import blank_generation_step, blank_pooling_step
 
 LAYERS = 2
+_BIAS_REACH = 9
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Rig:
         *,
         paged: bool,
         block_size: int | None = None,
-        sinks: bool = False,
+        method: str | None = None,
     ):
         self._subject = subject
         self._spec = spec
@@ -55,12 +56,7 @@ class Rig:
         self._tolerance = value_tolerance(*subject.loosest_types(dtype, cached=paged))
         self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         self.block_size = block_size or subject.capabilities.block_sizes[0]
-        self._sinks: Tensor | None = None
-        self._method = "paged" if paged else "cacheless"
-        if sinks:
-            # From a sink that takes almost nothing to one that takes most of the weight.
-            self._sinks = torch.linspace(-2, 6, spec.heads).to(self._precision.activations)
-            self._method = "with_sinks"
+        self._method = method or ("paged" if paged else "cacheless")
         if paged:
             device, layers = subject.platform.device, (spec,) * LAYERS
             self.cache = subject.platform.cache_engine(
@@ -75,8 +71,9 @@ class Rig:
         reference = self._subject.reference.attention(self._precision)
         metadata = reference.prepare(blank_pooling_step([length]))
         split = (self._separate(layer.float()) for layer in qkv)
+        whole = [Span(Stream(qkv, None, []), 0, length)]
         expected = torch.stack(
-            [self._attend(reference, query, key, value, None, metadata) for query, key, value in split]
+            [self._attend(reference, query, key, value, None, metadata, whole) for query, key, value in split]
         )
         return Stream(qkv, expected, list(blocks))
 
@@ -92,25 +89,50 @@ class Rig:
             metadata = self._backend.prepare(self._generation_step(members))
             for layer in range(LAYERS):
                 query, key, value = self._packed(members, layer)
-                mixed = self._attend(self._backend, query, key, value, self.cache.layers[layer], metadata)
+                mixed = self._attend(self._backend, query, key, value, self.cache.layers[layer], metadata, members)
                 self._verify(f"{what}: AttentionBackend.{self._method}", members, layer, mixed)
 
     def cacheless(self, what: str, streams: Sequence[Stream]) -> None:
         for members in self._group([Span(stream, 0, len(stream)) for stream in streams]):
             metadata = self._backend.prepare(blank_pooling_step([span.end for span in members]))
             query, key, value = self._packed(members, 0)
-            mixed = self._attend(self._backend, query, key, value, None, metadata)
+            mixed = self._attend(self._backend, query, key, value, None, metadata, members)
             self._verify(f"{what}: AttentionBackend.{self._method}", members, 0, mixed)
 
     def _attend(
-        self, backend: AttentionBackend[Any], query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any
+        self,
+        backend: AttentionBackend[Any],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: Any,
+        members: Sequence[Span],
     ) -> Tensor:
-        if self._sinks is not None:
-            sinks = self._sinks.to(query.device, query.dtype)
-            return backend.with_sinks(query, key, value, cache, metadata, self._spec, sinks)
+        def like_query(weights: Tensor) -> Tensor:
+            return weights.to(self._precision.activations).to(query.device, query.dtype)
+
+        arguments = (query, key, value, cache, metadata, self._spec)
+        heads = self._spec.heads
+        if self._method == "with_sinks":
+            # From a sink that takes almost nothing to one that takes most of the weight.
+            return backend.with_sinks(*arguments, like_query(torch.linspace(-2, 6, heads)))
+        if self._method == "with_position_bias":
+            bias = 2 * torch.arange(heads * (2 * _BIAS_REACH + 1)).sin()
+            return backend.with_position_bias(*arguments, like_query(bias.view(heads, -1)))
+        if self._method == "with_lookahead":
+            return backend.with_lookahead(*arguments, torch.cat(list(map(self._lookahead, members))).to(query.device))
         if cache is None:
             return backend.cacheless(query, key, value, metadata, self._spec)
         return backend.paged(query, key, value, cache, metadata, self._spec)
+
+    def _lookahead(self, span: Span) -> Tensor:
+        """Pretend that there are two images, where no check ends a chunk. The second crosses into another block."""
+        counts = torch.zeros(len(span.stream), dtype=torch.int32)
+        for start, end in ((4, self.block_size - 1), (self.block_size + 4, 2 * self.block_size + 2)):
+            image = counts[start:end]
+            image += torch.arange(len(image), dtype=torch.int32).flip(0)
+        return counts[span.start : span.end]
 
     def _group(self, prompts: list[Span]) -> list[list[Span]]:
         size = self._limits.prompts_per_step or max(1, len(prompts))

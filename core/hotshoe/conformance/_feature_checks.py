@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hotshoe.conformance import _feature_model
-from hotshoe.conformance._attention_checks import sink_checks, spec_checks
+from hotshoe.conformance._attention_checks import method_checks, spec_checks
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._engine_checks import Scenarios
 from hotshoe.conformance._subject import Check, Subject
@@ -18,7 +18,9 @@ PartChecks = Callable[[Subject, Task], Iterator[tuple[str, Callable[[], None]]]]
 
 # For each feature, a model that needs it, and the checks of the parts that provide it.
 FEATURES: dict[Feature, tuple[type[Model], PartChecks]] = {
-    "attention_sinks": (_feature_model.WithSinks, sink_checks),
+    "attention_sinks": (_feature_model.WithSinks, partial(method_checks, "with_sinks")),
+    "position_bias": (_feature_model.WithPositionBias, partial(method_checks, "with_position_bias")),
+    "lookahead": (_feature_model.WithLookahead, partial(method_checks, "with_lookahead")),
     "chunked_attention": (_feature_model.WithChunks, partial(spec_checks, [{"chunk": 7}, {"chunk": 32}])),
     "narrow_values": (_feature_model.WithNarrowValues, partial(spec_checks, [{"value_size": 40}])),
     "latent_attention": (

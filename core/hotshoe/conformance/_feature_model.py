@@ -16,6 +16,7 @@ from hotshoe.layers import (
     Model,
     ModelContext,
     OutputHead,
+    PositionBias,
     QKVLinear,
     RecurrentState,
     RMSNorm,
@@ -74,6 +75,26 @@ class WithSinks(_Decoder):
     """A decoder whose attention has sinks."""
 
     sinks = True
+
+
+class WithPositionBias(_Decoder):
+    """A decoder whose scores have a learned term for distance."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context)
+        self.bias = PositionBias(context, _SPEC.heads, 7, rows=range(7))
+        self.blocks[0].attention = Attention(context, _SPEC, position_bias=self.bias.forward)
+
+
+class WithLookahead(_Decoder):
+    """A decoder that could see ahead. With no image, nothing keeps tokens in one step, so none does."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context)
+        self.counts = SideBuffer(context, lambda step: np.zeros_like(step.positions))
+        for layer in self.modules():
+            if isinstance(layer, Attention):
+                layer.look_ahead(self.counts.forward)
 
 
 class WithChunks(_Decoder):

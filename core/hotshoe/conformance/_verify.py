@@ -7,7 +7,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, cast
 
 import torch
@@ -339,38 +339,51 @@ class _WatchedAttention(AttentionBackend[Any]):
         self, query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any, spec: AttentionSpec
     ) -> Tensor:
         mixed = self._ours.paged(query, key, value, cache, metadata, spec)
-        self._compare("paged attention", mixed, (query, key, value), spec, self._precision.cache)
+        self._compare("paged", mixed, (query, key, value), spec, cached=True)
         return mixed
 
     def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Any, spec: AttentionSpec) -> Tensor:
         mixed = self._ours.cacheless(query, key, value, metadata, spec)
-        self._compare("cacheless attention", mixed, (query, key, value), spec, self._precision.activations)
+        self._compare("cacheless", mixed, (query, key, value), spec, cached=False)
         return mixed
 
-    def with_sinks(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: Any, metadata: Any, spec: AttentionSpec, sinks: Tensor
+    def _optional(
+        self,
+        method: str,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: Any,
+        spec: AttentionSpec,
+        extra: Tensor,
     ) -> Tensor:
-        mixed = self._ours.with_sinks(query, key, value, cache, metadata, spec, sinks)
-        stored = self._precision.activations if cache is None else self._precision.cache
-        self._compare("attention with sinks", mixed, (query, key, value), spec, stored, sinks)
+        mixed: Tensor = getattr(self._ours, method)(query, key, value, cache, metadata, spec, extra)
+        self._compare(method, mixed, (query, key, value), spec, cached=cache is not None, extra=extra)
         return mixed
+
+    with_sinks = partialmethod(_optional, "with_sinks")
+    with_position_bias = partialmethod(_optional, "with_position_bias")
+    with_lookahead = partialmethod(_optional, "with_lookahead")
 
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         return self._ours.workspace_bytes(spec, size)
 
     def _compare(
         self,
-        op: str,
+        method: str,
         mixed: Tensor,
         qkv: tuple[Tensor, ...],
         spec: AttentionSpec,
-        stored: torch.dtype,
-        sinks: Tensor | None = None,
+        *,
+        cached: bool,
+        extra: Tensor | None = None,
     ) -> None:
         watcher = self._watcher
         if not watcher.enabled or watcher.divergence:
             return
-        history = self._history[self._layer]
+        stored = self._precision.cache if cached else self._precision.activations
+        history = self._history[self._layer] if cached else []
         history.append([on_host(each)[: watcher.rows].clone() for each in qkv])
         self._layer += 1
         query, key, value = (torch.cat(parts) for parts in zip(*history, strict=True))
@@ -378,9 +391,14 @@ class _WatchedAttention(AttentionBackend[Any]):
         largest = torch.finfo(stored).max
         key, value = (each.clamp(-largest, largest).to(stored).float() for each in (key, value))
         metadata = self._theirs.prepare(blank_pooling_step([self._context]))
-        if sinks is None:
+        if extra is None:
+            op = f"{method} attention"
             expected = self._theirs.cacheless(query, key, value, metadata, spec)
         else:
-            expected = self._theirs.with_sinks(query, key, value, None, metadata, spec, on_host(sinks))
+            op = f"attention {method.replace('_', ' ')}"
+            extra = on_host(extra)
+            if method == "with_lookahead":  # the results of earlier steps' tokens are not looked at
+                extra = nn.functional.pad(extra[: watcher.rows], (self._context - watcher.rows, 0))
+            expected = getattr(self._theirs, method)(query, key, value, None, metadata, spec, extra)
         watcher.compare(op, mixed, expected[-watcher.rows :], value_tolerance(self._precision.activations, stored))
         watcher.count += 1

@@ -53,6 +53,8 @@ class Rule:
 RULES: dict[Feature, Rule] = {
     "attention_sinks": Rule(parts=("attention",)),
     "chunked_attention": Rule(parts=("attention",)),
+    "position_bias": Rule(parts=("attention",)),
+    "lookahead": Rule(parts=("attention",)),
     "narrow_values": Rule(parts=("attention", "cache")),
     "latent_attention": Rule(parts=("attention", "cache")),
 }

@@ -1,6 +1,6 @@
 """What models are made of. Layers call the platform's ops, and allocate nothing until the loader fills them."""
 
-from hotshoe.layers._attention import Attention
+from hotshoe.layers._attention import Attention, PositionBias
 from hotshoe.layers._experts import ExpertNames, Experts, RoutedExperts, Router
 from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor, ProcessedImage, WholeImageEncoder
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
@@ -31,6 +31,7 @@ __all__ = [
     "Model",
     "ModelContext",
     "OutputHead",
+    "PositionBias",
     "PositionEmbedding",
     "ProcessedImage",
     "QKVLinear",

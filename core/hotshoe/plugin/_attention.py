@@ -85,6 +85,40 @@ class AttentionBackend(_Part, ABC, Generic[MetadataT]):
         """
         raise NotImplementedError(f"{type(self).__name__} does not implement with_sinks")
 
+    def with_position_bias(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: MetadataT,
+        spec: AttentionSpec,
+        bias: Tensor,
+    ) -> Tensor:
+        """Attend as `paged` does, or as `cacheless` if `cache` is None, with a term for distance in each score.
+
+        `bias` is [heads, 2 * reach + 1]. A scaled score gets `bias[head, reach + key position - query position]`,
+        before any cap; keys beyond the reach take the nearest column. Called only with the feature "position_bias".
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not implement with_position_bias")
+
+    def with_lookahead(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: MetadataT,
+        spec: AttentionSpec,
+        lookahead: Tensor,
+    ) -> Tensor:
+        """Attend as `paged` does, or as `cacheless` if `cache` is None, with some tokens seeing ahead.
+
+        `lookahead`, [tokens] of int32, is how many following tokens each also sees, whatever the window. Those are in
+        the same step and sequence. Called only with the feature "lookahead".
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not implement with_lookahead")
+
     @abstractmethod
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         """Bound the temporary memory of one call, for the memory plan."""

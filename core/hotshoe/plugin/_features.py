@@ -2,13 +2,17 @@
 
 from typing import Any, Literal
 
-Feature = Literal["attention_sinks", "chunked_attention", "narrow_values", "latent_attention"]
+Feature = Literal[
+    "attention_sinks", "chunked_attention", "narrow_values", "latent_attention", "position_bias", "lookahead"
+]
 """The features that this release knows. Later ones add more.
 
 - "attention_sinks": `AttentionBackend.with_sinks`.
 - "chunked_attention": `AttentionSpec.chunk`.
 - "narrow_values": `AttentionSpec.value_size`, in the attention backend and the cache.
 - "latent_attention": `AttentionSpec.latent`, with any `value_size`, in both too.
+- "position_bias": `AttentionBackend.with_position_bias`.
+- "lookahead": `AttentionBackend.with_lookahead`.
 """
 
 

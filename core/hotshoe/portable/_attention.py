@@ -31,6 +31,12 @@ class _Metadata(NamedTuple):
     block_tables: Tensor | None
 
 
+class _Extras(NamedTuple):
+    sinks: Tensor | None = None
+    position_bias: Tensor | None = None
+    lookahead: Tensor | None = None
+
+
 class PortableAttention(AttentionBackend[_Metadata]):
     """Attention in plain torch, over the layout of `PortableCache`."""
 
@@ -39,6 +45,8 @@ class PortableAttention(AttentionBackend[_Metadata]):
         "chunked_attention",
         "narrow_values",
         "latent_attention",
+        "position_bias",
+        "lookahead",
     )
 
     def __init__(self, transfer: Transfer) -> None:
@@ -69,10 +77,10 @@ class PortableAttention(AttentionBackend[_Metadata]):
     def paged(
         self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: _Metadata, spec: AttentionSpec
     ) -> Tensor:
-        return _paged(query, key, value, cache, metadata, spec, None)
+        return _paged(query, key, value, cache, metadata, spec, _Extras())
 
     def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec) -> Tensor:
-        return _cacheless(query, key, value, metadata, spec, None)
+        return _cacheless(query, key, value, metadata, spec, _Extras())
 
     def with_sinks(
         self,
@@ -84,14 +92,50 @@ class PortableAttention(AttentionBackend[_Metadata]):
         spec: AttentionSpec,
         sinks: Tensor,
     ) -> Tensor:
-        if cache is None:
-            return _cacheless(query, key, value, metadata, spec, sinks)
-        return _paged(query, key, value, cache, metadata, spec, sinks)
+        return _with_extras(query, key, value, cache, metadata, spec, _Extras(sinks=sinks))
+
+    def with_position_bias(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: _Metadata,
+        spec: AttentionSpec,
+        bias: Tensor,
+    ) -> Tensor:
+        return _with_extras(query, key, value, cache, metadata, spec, _Extras(position_bias=bias))
+
+    def with_lookahead(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: _Metadata,
+        spec: AttentionSpec,
+        lookahead: Tensor,
+    ) -> Tensor:
+        return _with_extras(query, key, value, cache, metadata, spec, _Extras(lookahead=lookahead))
 
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         scores = min(max(_TILE_SCORES, size.context), size.tokens * size.context) * spec.heads
         keys = min(max(_TILE_KEYS, size.context), size.sequences * size.context) * spec.kv_heads * spec.head_size
         return 4 * (3 * scores + 6 * keys)
+
+
+def _with_extras(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor | None,
+    metadata: _Metadata,
+    spec: AttentionSpec,
+    extras: _Extras,
+) -> Tensor:
+    if cache is None:
+        return _cacheless(query, key, value, metadata, spec, extras)
+    return _paged(query, key, value, cache, metadata, spec, extras)
 
 
 def _paged(
@@ -101,7 +145,7 @@ def _paged(
     cache: Tensor,
     metadata: _Metadata,
     spec: AttentionSpec,
-    sinks: Tensor | None,
+    extras: _Extras,
 ) -> Tensor:
     assert metadata.slots is not None
     assert metadata.block_tables is not None
@@ -120,7 +164,7 @@ def _paged(
         keys = torch.minimum(tile.keys, context_lens - 1)
         blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
         entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
-        _attend(result, query, *_keys_and_values(entries, spec), tile, context_lens, spec, sinks)
+        _attend(result, query, *_keys_and_values(entries, spec), tile, context_lens, spec, extras)
     return result
 
 
@@ -142,13 +186,13 @@ def _keys_and_values(entries: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tens
 
 
 def _cacheless(
-    query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec, sinks: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, metadata: _Metadata, spec: AttentionSpec, extras: _Extras
 ) -> Tensor:
     result = query.new_empty((*query.shape[:2], spec.output_size))
     for tile in metadata.tiles:
         context_lens = metadata.context_lens[tile.sequences, None]
         rows = metadata.first_rows[tile.sequences, None] + torch.minimum(tile.keys, context_lens - 1)
-        _attend(result, query, key[rows], value[rows], tile, context_lens, spec, sinks)
+        _attend(result, query, key[rows], value[rows], tile, context_lens, spec, extras)
     return result
 
 
@@ -176,13 +220,20 @@ def _attend(
     tile: _Tile,
     context_lens: Tensor,
     spec: AttentionSpec,
-    sinks: Tensor | None,
+    extras: _Extras,
 ) -> None:
     """Fill the tile's rows of `result` from keys and values of shape [sequences, keys, kv_heads, size]."""
     visible = visible_keys(tile.positions, tile.keys, spec) & (tile.keys < context_lens)[:, None]
-    mixed = masked_attention(
-        query[tile.rows].transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), visible, spec, sinks=sinks
-    )
+    if extras.lookahead is not None:
+        ahead = tile.keys - tile.positions[..., None]
+        visible = visible | ((ahead > 0) & (ahead <= extras.lookahead[tile.rows][..., None]))
+    bias = None
+    if extras.position_bias is not None:
+        reach = extras.position_bias.shape[1] // 2
+        columns = (tile.keys - tile.positions[..., None]).clamp(-reach, reach) + reach
+        bias = extras.position_bias[:, columns].transpose(0, 1)
+    by_head = (query[tile.rows].transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    mixed = masked_attention(*by_head, visible, spec, sinks=extras.sinks, bias=bias)
     result.index_copy_(0, tile.rows.flatten(), mixed.transpose(1, 2).flatten(0, 1))
 
 
@@ -196,24 +247,31 @@ def visible_keys(query_positions: Tensor, key_positions: Tensor, spec: Attention
 
 
 def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, spec: AttentionSpec, *, sinks: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    spec: AttentionSpec,
+    *,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Attend over [sequences, heads, tokens, size] tensors where `visible`, [sequences, queries, keys], allows.
 
-    `sinks` is as in `AttentionBackend.with_sinks`.
+    `sinks` is as in `AttentionBackend.with_sinks`. `bias`, [sequences, heads, queries, keys], joins scaled scores.
     """
     # The heads that share a key become extra queries, so keys are never repeated in memory.
     group = spec.heads // spec.kv_heads
     queries = query.unflatten(1, (spec.kv_heads, group)).flatten(2, 3)
     visible = visible.repeat(1, group, 1)[:, None]
-    if spec.soft_cap is None and sinks is None:
+    if spec.soft_cap is None and sinks is None and bias is None:
         mixed = functional.scaled_dot_product_attention(queries, key, value, visible, scale=spec.scale)
     else:
-        scores = (queries @ key.mT).float()
-        if spec.soft_cap is None:
-            scores = scores * spec.scale
-        else:
-            scores = torch.tanh(scores * (spec.scale / spec.soft_cap)) * spec.soft_cap
+        scores = (queries @ key.mT).float() * spec.scale
+        if bias is not None:
+            scores = scores + bias.reshape(scores.shape)
+        if spec.soft_cap is not None:
+            scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
         scores = scores.masked_fill(~visible, -torch.inf)
         if sinks is None:
             weights = scores.softmax(-1)

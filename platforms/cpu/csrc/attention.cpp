@@ -17,6 +17,8 @@ struct Query {
   float* out;
   int64_t begin, end;  // the positions that it sees
   float sink;          // minus infinity for none
+  int64_t position;
+  const float* bias;  // its head's position bias for a distance of 0, or null
 };
 
 // A tile's scores are kept as [page][row][kPageTokens].
@@ -83,6 +85,27 @@ __attribute__((noinline)) void score(const AttentionArgs& args, const HeadPages<
     for (int row = 0; row < Height; ++row) {
       store(score_at<Height>(scores, row, first), sums[row][0] * scale);
       store(score_at<Height>(scores, row, second), sums[row][1] * scale);
+    }
+  }
+}
+
+// Adds to each score the bias for its distance. Keys beyond the reach take the nearest one.
+template <int Height>
+void add_position_bias(float* scores, const Query* queries, int64_t begin, int64_t end, int64_t reach) {
+  for (int row = 0; row < Height; ++row) {
+    const float* bias = queries[row].bias;
+    for (int64_t key = begin; key < end; key += kLanes) {
+      const int64_t first = key - queries[row].position, last = first + kLanes - 1;
+      Vec terms;
+      if (first >= -reach && last <= reach) {
+        terms = load(bias + first);
+      } else if (last <= -reach || first >= reach) {
+        terms = splat(bias[std::clamp(first, -reach, reach)]);
+      } else {
+        for (int lane = 0; lane < kLanes; ++lane) terms[lane] = bias[std::clamp(first + lane, -reach, reach)];
+      }
+      float* at = score_at<Height>(scores, row, key);
+      store(at, load(at) + terms);
     }
   }
 }
@@ -193,13 +216,16 @@ __attribute__((noinline)) void mix_latent(const HeadPages<Stored>& pages, float*
 
 template <int Height, typename Stored>
 void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, const Query* queries, float* scratch) {
-  const int64_t size = args.head_size, begin = queries[0].begin, end = queries[Height - 1].end;
+  const int64_t size = args.head_size, begin = queries[0].begin;
+  int64_t end = 0;
+  for (int row = 0; row < Height; ++row) end = std::max(end, queries[row].end);
   const int64_t page_begin = begin - begin % kPageTokens, page_end = round_up(end, kPageTokens);
   float *vectors = scratch, *scores = scratch + Height * pages.width;
   for (int row = 0; row < Height; ++row) {
     for (int64_t i = 0; i < size; ++i) vectors[i * Height + row] = queries[row].vector[i];
   }
   score<Height>(args, pages, vectors, page_begin, page_end, scores);
+  if (args.position_bias) add_position_bias<Height>(scores, queries, page_begin, page_end, args.bias_reach);
   float totals[Height];
   weigh<Height>(scores, queries, page_begin, page_end, args.soft_cap, totals);
   const auto mix_values = args.value.data ? mix<Height, Stored> : mix_latent<Height, Stored>;
@@ -224,10 +250,16 @@ void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, c
       const int64_t row = span.row + token, position = span.position + token;
       const int64_t chunk_begin = args.chunk ? position - position % args.chunk : 0;
       const int64_t chunk_end = args.chunk ? std::min(span.context, chunk_begin + args.chunk) : span.context;
-      queries[i] = {args.query[row] + head * args.head_size, args.out + (row * args.heads + head) * args.value_size,
+      int64_t end = args.causal ? position + 1 : std::min(chunk_end, position + reach);
+      if (args.lookahead) end = std::clamp(position + 1 + args.lookahead[row], end, span.context);
+      const int64_t bias_offset = head * (2 * args.bias_reach + 1) + args.bias_reach;
+      queries[i] = {args.query[row] + head * args.head_size,
+                    args.out + (row * args.heads + head) * args.value_size,
                     std::max(chunk_begin, position + 1 - reach),
-                    args.causal ? position + 1 : std::min(chunk_end, position + reach),
-                    args.sinks ? args.sinks[head] : -kInfinity};
+                    end,
+                    args.sinks ? args.sinks[head] : -kInfinity,
+                    position,
+                    args.position_bias ? args.position_bias + bias_offset : nullptr};
     }
     with_tile_rows(height, [&](auto tile) { attend_tile<decltype(tile)::value>(args, pages, queries, scratch); });
   }

@@ -54,7 +54,7 @@ enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSi
 
 struct Call {
   Kernel kernel;
-  int64_t words[23];
+  int64_t words[27];
 };
 
 struct Rows {
@@ -160,7 +160,10 @@ struct AttentionArgs {
   double scale, soft_cap;  // likewise a cap of 0
   int64_t chunk;           // and a chunk of 0
   int64_t value_size;
-  const float* sinks;  // optional
+  const float* sinks;          // optional
+  const int32_t* lookahead;    // optional
+  const float* position_bias;  // optional: [heads][2 * bias_reach + 1]
+  int64_t bias_reach;
 };
 
 struct LogSoftmaxArgs {

@@ -52,6 +52,8 @@ class CpuAttention(AttentionBackend[Tensor]):
         "chunked_attention",
         "narrow_values",
         "latent_attention",
+        "position_bias",
+        "lookahead",
     )
 
     def __init__(self, kernels: Kernels) -> None:
@@ -82,6 +84,30 @@ class CpuAttention(AttentionBackend[Tensor]):
     ) -> Tensor:
         return self._attend(query, key, value, cache, metadata, spec, sinks)
 
+    def with_position_bias(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Tensor,
+        spec: AttentionSpec,
+        bias: Tensor,
+    ) -> Tensor:
+        return self._attend(query, key, value, cache, metadata, spec, bias=bias)
+
+    def with_lookahead(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Tensor,
+        spec: AttentionSpec,
+        lookahead: Tensor,
+    ) -> Tensor:
+        return self._attend(query, key, value, cache, metadata, spec, lookahead=lookahead)
+
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         scores = self._kernels.threads * _MOST_TILE_ROWS * size.context
         own_pages = (size.tokens // PAGE_TOKENS + size.sequences) * torch.Size(_page_shape(spec)).numel()
@@ -96,6 +122,8 @@ class CpuAttention(AttentionBackend[Tensor]):
         layout: Tensor,
         spec: AttentionSpec,
         sinks: Tensor | None = None,
+        lookahead: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         described: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
         if cache is not None:
@@ -108,6 +136,7 @@ class CpuAttention(AttentionBackend[Tensor]):
         size = spec.head_size
         out = output(count, heads, spec.output_size)
         values = (None, 0) if spec.latent else rows(value, count, kv_heads, spec.output_size)
+        reach = 0 if bias is None else bias.shape[1] // 2
         self._kernels.call(
             Kernel.ATTENTION,
             out,
@@ -120,5 +149,7 @@ class CpuAttention(AttentionBackend[Tensor]):
             *(heads, kv_heads, size),
             *(spec.causal, spec.window or 0, float(spec.scale), float(spec.soft_cap or 0)),
             *(spec.chunk or 0, spec.output_size, None if sinks is None else vector(sinks, heads)),
+            None if lookahead is None else vector(lookahead, count, torch.int32),
+            *(None if bias is None else vector(bias.flatten(), heads * (2 * reach + 1)), reach),
         )
         return out

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from hotshoe.plugin import AttentionSpec
-from hotshoe.portable import PortableAttention, PortableCache, PortableTransfer
+from hotshoe.portable import PortableAttention, PortableCache, PortableTransfer, blank_pooling_step
 from hotshoe_cpu._attention import CpuAttention, CpuCache, step_layout
 from tests.support.attention import random_qkv, run_cacheless, run_paged
 
@@ -80,3 +80,20 @@ def test_a_layout_that_would_stray_is_refused(kernels, queries, context, table, 
     layout = step_layout(np.array([queries]), np.array([context]), np.array([table]))
     with pytest.raises(RuntimeError, match=message):
         CpuAttention(kernels).paged(*random_qkv(2, SPECS[1]), torch.zeros(3, 1, 1, 32, 16), layout, SPECS[1])
+
+
+@pytest.mark.parametrize("spec", [*SPECS[:4], replace(SPECS[2], causal=False)])
+@pytest.mark.parametrize("reach", [0, 3, 40, None])
+def test_position_bias_and_lookahead(kernels, spec, reach):
+    step = blank_pooling_step(LENGTHS)
+    qkv = random_qkv(sum(LENGTHS), spec)
+    if reach is None:
+        to_the_end = torch.from_numpy(np.repeat(step.query_lens, LENGTHS) - step.positions - 1)
+        method, extra = "with_lookahead", torch.minimum(torch.randint(30, to_the_end.shape), to_the_end).int()
+    else:
+        method, extra = "with_position_bias", torch.randn(spec.heads, 2 * reach + 1)
+    found, expected = (
+        getattr(backend, method)(*qkv, None, backend.prepare(step), spec, extra)
+        for backend in (CpuAttention(kernels), PORTABLE)
+    )
+    assert_close(found, expected, atol=1e-5, rtol=1e-5)
