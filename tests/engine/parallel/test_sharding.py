@@ -10,6 +10,9 @@ from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
 from tests.support import checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised
+
+
+from tests.support import checkpoints, families, layouts, mechanisms, minicpmv, quantised, tiny
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -180,3 +183,21 @@ def test_sinks_are_shared_by_head(install_plugin, tmp_path):
     folder = mechanisms.save_with_sinks(tmp_path / "sinks")
     with LLM(folder, device="cpu", dtype="float32", tensor_parallel_size=2) as llm:
         mechanisms.assert_matches_with_sinks(folder, llm.generate(random_prompts(3, 40), greedy(6)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("gemma3_text", {"num_key_value_heads": 1}),
+        ("gemma4_text", {}),
+        ("gpt_oss", {}),
+        ("llama4_text", {}),
+        ("olmoe", {}),
+        ("deepseek_v3", {}),
+        ("phi3", {}),
+    ],
+)
+def test_the_wide_tier(on_two_ranks, tmp_path, model_type, fields):
+    reference = tiny.save(tmp_path, model_type, **fields)
+    llm = on_two_ranks(tmp_path, max_logprobs=tiny.VOCABULARY, enforce_eager=model_type == "olmoe")
+    assert tiny.largest_error(llm, reference) < 1e-3
