@@ -19,7 +19,7 @@ PROMPTS = random_prompts(45, 1, 14)
 VOCABULARY = 272
 _LAYERS = 4
 _SIZES = {
-    1: "n_shared_experts first_k_dense_replace topk_group moe_layer_start_index",
+    1: "n_shared_experts first_k_dense_replace topk_group moe_layer_start_index attn_layer_offset",
     2: """num_key_value_heads num_kv_heads num_query_groups swa_num_key_value_heads linear_num_key_heads n_group
         num_expert_group n_groups num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts
         max_window_layers num_kv_shared_layers attn_layer_period num_global_key_value_heads zero_expert_num""",
@@ -40,7 +40,7 @@ _SIZES = {
         o_lora_rank global_head_dim moe_hidden_size router_hidden_size""",
     64: """hidden_size n_embd d_model embed_dim emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width
         out_hidden_size output_embedding_size input_embedding_size ple_embed_dim projection_dim vision_output_dim
-        projector_input_dim projector_output_dim""",
+        text_hidden_size adapter_in_dim codebook_dim projector_input_dim projector_output_dim""",
     96: """intermediate_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size ffn_dim d_ff
         ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dff dim_ff d_inner mlp_only_intermediate_size""",
     128: "mamba_d_ssm",
@@ -50,7 +50,7 @@ _SIZES = {
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
-_NEEDED_THOUGH_UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group")
+_NEEDED_THOUGH_UNSET = ["num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "head_dim", "num_key_value_heads"]
 _TOKEN_IDS = {"bos_token_id": checkpoints.BOS, "eos_token_id": checkpoints.EOS, "pad_token_id": 0}
 _SPECIAL = {
     "gemma4_text": {
@@ -60,6 +60,8 @@ _SPECIAL = {
         "num_kv_shared_layers": 2,
     },
     "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
     "zamba2": {"hybrid_layer_ids": [1, 3]},
 }
@@ -122,6 +124,7 @@ def _shrunk(default, text, text_fields):
     depth = next((values[name] for name in _DEPTHS if values.get(name)), None) or getattr(default, _DEPTHS[0], 0)
     by_layer = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == depth > 3}
     kept = _layers_of_each_kind(list(by_layer.values()))
+    tower_depth = depth if hasattr(default, "layer_types") else 1
     fields = {}
     for name, value in values.items():
         if isinstance(value, transformers.PretrainedConfig):
@@ -129,7 +132,7 @@ def _shrunk(default, text, text_fields):
         elif name in by_layer:
             fields[name] = [_SMALL.get(name.removesuffix("_per_layer"), value[index]) for index in kept]
         elif name in _DEPTHS and isinstance(value, int):
-            fields[name] = len(kept) if default is text else min(value, 1)
+            fields[name] = len(kept) if default is text or by_layer else min(value, tower_depth)
         elif name in _SMALL and (
             (type(value) is int and value > 0) or (value is None and name in _NEEDED_THOUGH_UNSET)
         ):
@@ -139,7 +142,7 @@ def _shrunk(default, text, text_fields):
         elif name.endswith(("token_id", "token_index")) and type(value) is int:
             fields[name] = VOCABULARY - 1 - sum(each.endswith(("token_id", "token_index")) for each in fields)
     if default is text:
-        if "kv_lora_rank" in fields:  # latent attention, whose sizes depend on each other
+        if "kv_lora_rank" in fields and values["kv_lora_rank"]:  # latent attention, whose sizes depend on each other
             fields["num_key_value_heads"] = fields["num_attention_heads"]
             fields.pop("head_dim", None)
         fields |= _small_rope(default) | text_fields

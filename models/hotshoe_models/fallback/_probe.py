@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hotshoe.plugin import ModelLoadError
-from hotshoe_models.fallback._adapters import ADAPTERS
+from hotshoe_models.fallback._adapters import ADAPTERS, trials
 from hotshoe_models.fallback._adapters.base import Adapter
 from hotshoe_models.fallback._skeleton import PROBE, Skeleton, model_class
 
@@ -77,9 +77,14 @@ def _try_out(config: Any) -> Findings:
         model.register_parameter("placeholder", torch.nn.Parameter(torch.empty(0)))
     order = torch.tensor([3, 1, 4])
     whole = Skeleton.run(skeleton.whole, tokens[order], positions[order]).logits
-    in_parts = skeleton.detach_head(output_types[0])(inputs_embeds=hidden[:, order], return_dict=True).logits
-    if not torch.allclose(whole, in_parts, atol=1e-4, rtol=1e-3):
+    left_to_itself = trials.attempt(skeleton.whole, input_ids=tokens[None], use_cache=False, return_dict=True)
+    if not output_types:
+        raise ModelLoadError("its head cannot be run apart from its decoder")
+    in_parts = skeleton.detach_head(output_types[0])(inputs_embeds=hidden, return_dict=True).logits
+    if not torch.allclose(whole, in_parts[:, order], atol=1e-4, rtol=1e-3):
         raise ModelLoadError("its tokens affect each other outside attention, as in a recurrent or convolutional layer")
+    if left_to_itself is not None and not torch.allclose(left_to_itself.logits, in_parts, atol=1e-4, rtol=1e-3):
+        raise ModelLoadError("it numbers its positions in a way of its own")
     if whole.shape[-1] != skeleton.config.vocab_size:
         raise ModelLoadError(f"it has {whole.shape[-1]} logits for a vocabulary of {skeleton.config.vocab_size}")
     return Findings(adapters, output_types[0], hidden.shape[-1])

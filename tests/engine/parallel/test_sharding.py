@@ -9,10 +9,7 @@ from hotshoe import LLM, ConfigurationError, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised
-
-
-from tests.support import checkpoints, families, layouts, mechanisms, minicpmv, quantised, tiny
+from tests.support import checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised, tiny
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -199,5 +196,5 @@ def test_sinks_are_shared_by_head(install_plugin, tmp_path):
 )
 def test_the_wide_tier(on_two_ranks, tmp_path, model_type, fields):
     reference = tiny.save(tmp_path, model_type, **fields)
-    llm = on_two_ranks(tmp_path, max_logprobs=tiny.VOCABULARY, enforce_eager=model_type == "olmoe")
+    llm = on_two_ranks(tmp_path, max_logprobs=tiny.VOCABULARY)
     assert tiny.largest_error(llm, reference) < 1e-3

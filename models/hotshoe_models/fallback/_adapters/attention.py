@@ -25,17 +25,18 @@ class AttentionAdapter(Adapter):
     _key_owner: "AttentionAdapter | None" = None
     """The earlier layer whose keys and values this one uses."""
     _lends_keys = False
+    _is_first_run = True
 
     @classmethod
     def recognises(cls, module: Any, skeleton: Skeleton) -> bool:
         return hasattr(module, "config")
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
-        def reset(*_: Any) -> None:
-            self._calls = 0
+        def end_first_run(*_: Any) -> None:
+            self._is_first_run = False
 
         vars(module)[PROBE] = self._observe
-        skeleton.body.register_forward_pre_hook(reset)
+        skeleton.body.register_forward_hook(end_first_run)
         self._projections = Projections(self.path, module, skeleton)
         self._has_sinks = _give_up_sinks(module, skeleton)
 
@@ -57,8 +58,7 @@ class AttentionAdapter(Adapter):
         _, heads, tokens, size = query.shape
         kv_heads = key.shape[1]
         value_size = value.shape[-1]
-        self._calls += 1
-        if self._calls > 1:
+        if self.spec and self._is_first_run:
             raise ModelLoadError("its layers attend more than once")
         if self._has_sinks and options.pop("s_aux", None) is not module.sinks:
             raise ModelLoadError("it applies its attention sinks in a way of its own")

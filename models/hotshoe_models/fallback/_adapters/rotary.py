@@ -15,6 +15,7 @@ from hotshoe_models.fallback._adapters.base import Adapter
 from hotshoe_models.fallback._skeleton import Skeleton
 
 _FUNCTION = "apply_rotary_pos_emb"
+_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
 class RotaryAdapter(Adapter):
@@ -27,6 +28,8 @@ class RotaryAdapter(Adapter):
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
         theirs = _bare_forward(type(module)).__globals__[_FUNCTION]
+        if isinstance(theirs, nn.Module):  # as it is if the `kernels` package is installed
+            theirs = inspect.getclosurevars(type(theirs).forward).nonlocals.get("func", theirs)
         self._signature = inspect.signature(theirs)
         self._repeats: set[int | None] = set()
         if _halves_can_differ(skeleton.body):
@@ -101,9 +104,9 @@ class _Rotate:
 
 
 def _bare_forward(kind: Any) -> Any:
-    """Return a class's `forward`, without the decorators that only warn of old arguments."""
+    """Return a class's `forward`, without the decorators that only warn of old arguments or offer kernels."""
     forward = kind.forward
-    while hasattr(forward, "__wrapped__") and forward.__code__.co_filename.endswith("deprecation.py"):
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_DECORATORS):
         forward = forward.__wrapped__
     return forward
 
