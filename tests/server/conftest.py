@@ -24,6 +24,7 @@ THINKER_REPLY = [
     "[ARGS]",
     '{"city": "Oslo"}',
 ]
+EMBEDDERS_TEMPLATE = "[CLS] {% for m in messages %}{{ m.content }} [SEP] {% endfor %}{{ 'a' if add_generation_prompt }}"
 LLAMA_REPLY = ['{"name": "weather", "param', 'eters": {"city": "Oslo"}}']
 
 
@@ -67,7 +68,7 @@ def server(tmp_path_factory, folders):
         "spaced": {"trust-request-chat-template": True, "max-num-batched-tokens": 7},
         "splitter": {"reasoning-parser": "mistral"},
         "gpt2": {"num-gpu-blocks-override": 50},
-        "embedder": {"override-pooler-config": {"pooling_type": "MEAN"}},
+        "embedder": {"override-pooler-config": {"pooling_type": "MEAN"}, "chat-template": EMBEDDERS_TEMPLATE},
         "slow": {"device": "faulty", "max-num-seqs": 4, "max-num-queued-reqs": 8, "max-num-queued-tokens": 600},
     }
     models = [

@@ -128,6 +128,16 @@ class RequestFactory:
 
         return _each(prompts, params, request)
 
+    def pool_chat(
+        self, task: str | None, conversation: object, params: object, tokenization: object, **template_options: object
+    ) -> PoolingRequest:
+        """Pool a conversation, as the chat template renders it."""
+        input_processor = self.runtime.pooling(task)
+        token_ids = input_processor.chat_token_ids(
+            conversation, *_template_and_variables(**template_options), _chat_tokenization(tokenization)
+        )
+        return self.pool(task, [{"prompt_token_ids": token_ids}], params, tokenization)[0]
+
     def score(
         self, queries: Sequence[object], documents: Sequence[object], params: object, tokenization: object
     ) -> list[tuple[PoolingRequest, ...]]:

@@ -114,6 +114,7 @@ class SamplingParams:
     bad_words: Sequence[str] | None = option(
         None, Strings(non_empty=True), "Never generate the tokens of these words.", flag=None
     )
+    thinking_token_budget: int | None = option(None, Integer(0), "End the reasoning after this many tokens.", flag=None)
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
     """The older name of `structured_outputs`, to which its value moves."""

@@ -151,7 +151,6 @@ CHAT_BODY: Unsupported = {
     "functions": (),
     "modalities": ("text",),
     "prediction": (),
-    "thinking_token_budget": (),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -189,6 +188,10 @@ COHERE_EMBED_BODY: Unsupported = {
 POOLING_BODY: Unsupported = {
     **BODY,
     "messages": (),
+    "normalize": (),
+}
+POOLED_CHAT_BODY: Unsupported = {
+    **BODY,
     "normalize": (),
 }
 PAIRS_BODY: Unsupported = {

@@ -147,3 +147,15 @@ def test_blocks_become_the_messages_that_a_template_takes():
         {"role": "user", "content": [text("go on")]},
         {"role": "assistant", "content": "Well,"},
     ]
+
+
+@slow
+@pytest.mark.parametrize(("budget", "thought"), [(0, THOUGHT[:8]), (1, THOUGHT)])
+def test_reasoning_ends_when_its_budget_is_spent(messages, budget, thought):
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    sampling = {"temperature": 0, "logit_bias": {"70": 1}}  # so that it has something to say once it is interrupted
+    reply = messages.create(model="agent", messages=HI, max_tokens=30, thinking=thinking, extra_body=sampling)
+    assert reply.content[0].thinking == thought
+    assert reply.content[1].type == "text"
+    # A model that does not reason is within any budget.
+    assert messages.create(model="llama", messages=HI, max_tokens=9, thinking=thinking).content[0].type == "text"

@@ -4,6 +4,11 @@ import numpy as np
 import pytest
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from hotshoe import EngineArgs
+from hotshoe._api.request_factory import RequestFactory
+from hotshoe.server.serving.calls import Caller, PoolingCall
+from hotshoe.server.serving.preparation import Preparation
+from hotshoe.server.settings import ModelSettings
 from tests.server.process import refusal
 from tests.server.routes.test_pooling import run
 
@@ -26,6 +31,13 @@ def test_tei_embeds_and_cuts_either_end(server, folders):
     (ending,) = server.ask("/embed", inputs=[LONG], normalize=False, truncate=True, truncation_direction="Left")
     np.testing.assert_allclose(ending, mean_vector(folders, " ".join(LONG.split()[-62:])), atol=1e-4)
     assert refusal(server.post("/embed", inputs=LONG, truncate=False))["param"] == "inputs"
+
+
+def test_a_conversation_is_embedded_as_its_template_renders_it(server, folders):
+    messages = [{"role": "system", "content": "the cat"}, {"role": "user", "content": "sat"}]
+    (embedded,) = server.ask("/v1/embeddings", messages=messages, use_activation=False)["data"]
+    np.testing.assert_allclose(embedded["embedding"], mean_vector(folders, "the cat [SEP] sat"), atol=1e-4)
+    assert refusal(server.post("/v1/embeddings", messages=messages, input="a"))["param"] == "messages"
 
 
 def test_tei_reranks(server, folders):
@@ -114,11 +126,16 @@ def test_an_unknown_route_names_the_nearest(server, path, nearest):
     assert refusal(server.post(path), 404)["message"].endswith(f"the nearest is {nearest}")
 
 
-def test_another_tokenizers_ids_get_a_warning(server):
-    server.ask("/v1/embeddings", input=server.ask("/tokenize", model="embedder", prompt="a")["tokens"])
-    assert "embedder was sent token ids" not in server.log
-    server.ask("/v1/embeddings", input=[[10, 11, 12]])
-    server.wait_for_log("embedder was sent token ids.*check_embedding_ctx_length=False")
+def test_another_tokenizers_ids_get_one_warning(tiny_bert, caplog):
+    args = EngineArgs(tiny_bert, device="cpu")
+    preparation = Preparation(RequestFactory.load(args), ModelSettings(engine=args))
+
+    def warnings_after(token_ids):
+        preparation.pooling(PoolingCall(prompts=[token_ids], field_names={"prompt": "input"}), Caller(0))
+        return caplog.text.count("check_embedding_ctx_length=False")
+
+    own = AutoTokenizer.from_pretrained(tiny_bert).encode("the cat")
+    assert [warnings_after(each) for each in (own, own[1:-1], own[1:-1])] == [0, 1, 1]
 
 
 def test_fields_that_were_not_asked_for_are_null(server):

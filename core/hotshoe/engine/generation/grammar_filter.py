@@ -14,7 +14,8 @@ from hotshoe._types.errors import InvalidRequestError
 from hotshoe._types.params import SamplingParams
 from hotshoe.engine.generation.bad_words import BadWords
 from hotshoe.engine.generation.reply_rules import AnswerMatcher, ReplyRules
-from hotshoe.text.grammar import Allowance, GrammarCompiler, GrammarError, Matcher, definition_of
+from hotshoe.engine.generation.thinking_budget import Follower, ThinkingBudget
+from hotshoe.text.grammar import Allowance, GrammarCompiler, GrammarError, definition_of
 from hotshoe.text.reasoning import Phase
 from hotshoe.text.tokenizer import Tokenizer
 
@@ -31,6 +32,7 @@ class _Rules(NamedTuple):
     allowed: tuple[int, ...]
     min_tokens: int
     bad_words: tuple[str, ...]
+    thinking_budget: int | None
 
 
 class _AnyText:
@@ -49,16 +51,13 @@ class _AnyText:
         return np.ones(self._vocab_size, np.bool_), True
 
 
-_Follower = Matcher | AnswerMatcher | _AnyText
-
-
 class GrammarFilter:
     """Follows one sequence through a grammar, and masks the tokens that may not come next.
 
     The grammar comes first: `min_tokens` and `ignore_eos` keep a text going only while it can go on.
     """
 
-    def __init__(self, matcher: _Follower, rules: _Rules, bad_words: BadWords) -> None:
+    def __init__(self, matcher: Follower, rules: _Rules, bad_words: BadWords) -> None:
         self._matcher = matcher
         self._owns_matcher = False
         self._rules = rules
@@ -118,7 +117,7 @@ class GrammarFilter:
                 self._draft.append(token_id)
         return self._draft
 
-    def _next_masks(self, matcher: _Follower, length: int, recent: tuple[int, ...]) -> list[NDArray[np.bool_]]:
+    def _next_masks(self, matcher: Follower, length: int, recent: tuple[int, ...]) -> list[NDArray[np.bool_]]:
         """Return the mask for where the matcher stands, or none if the text has to end there."""
         rules = self._rules
         mask, may_end = matcher.choices()
@@ -155,7 +154,8 @@ class GrammarFilters:
 
     def start(self, params: SamplingParams, reply: ReplyRules, prompt: Sequence[int]) -> GrammarFilter | None:
         form = params.structured_outputs
-        if form is None and not params.bad_words:
+        budget = _binding_budget(params, reply)
+        if form is None and not params.bad_words and budget is None:
             return None
         stops = tuple(params.stop_token_ids or ())
         ignores_eos = params.ignore_eos and form is not None  # without a form, an ignored EOS is a token like any other
@@ -166,6 +166,7 @@ class GrammarFilters:
             allowed=tuple(params.allowed_token_ids or ()),
             min_tokens=params.min_tokens,
             bad_words=tuple(params.bad_words or ()),
+            thinking_budget=budget,
         )
         try:
             definition = None if form is None else definition_of(form)
@@ -183,9 +184,28 @@ class GrammarFilters:
             bad_words = BadWords(rules.bad_words, self._tokenizer, self._vocab_size)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"bad_words cannot be used: {error}", "bad_words") from None
+        follower = self._follower(definition, reply, phase)
+        if reply.reasoning and rules.thinking_budget is not None:
+            follower = ThinkingBudget(follower, rules.thinking_budget, reply.reasoning, phase, self._tokenizer)
+        return GrammarFilter(follower, rules, bad_words)
+
+    def _follower(self, definition: str | None, reply: ReplyRules, phase: Phase) -> Follower:
         if definition is None:
-            return GrammarFilter(_AnyText(self._vocab_size), rules, bad_words)
+            return _AnyText(self._vocab_size)
         grammar = self._compiler.compile(definition)
         if phase is Phase.ANSWER and not reply.call_starts:
-            return GrammarFilter(grammar, rules, bad_words)
-        return GrammarFilter(AnswerMatcher(grammar, reply, phase, self._tokenizer, self._vocab_size), rules, bad_words)
+            return grammar
+        return AnswerMatcher(grammar, reply, phase, self._tokenizer, self._vocab_size)
+
+
+def _binding_budget(params: SamplingParams, reply: ReplyRules) -> int | None:
+    """Return `thinking_token_budget`, unless the reply would end before it mattered."""
+    budget = params.thinking_token_budget
+    if budget is None:
+        return None
+    if reply.reasoning is None:
+        reason = "thinking_token_budget needs a model that reasons, with reasoning_parser set"
+        raise InvalidRequestError(reason, "thinking_token_budget")
+    if params.max_tokens is not None and budget + 1 >= params.max_tokens:
+        return None
+    return budget

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._types.params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.pooling.task import PoolingRequest, PoolingTask, Vector, normalised
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
+from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.chat_template import ChatTemplates
 from hotshoe.text.tokenizer import Encoded, Tokenizer
 
 
@@ -20,6 +23,7 @@ class PoolingInputProcessor:
 
     def __init__(
         self,
+        args: EngineArgs,
         rules: PoolingRules,
         tokenizer: Tokenizer,
         limits: LengthLimits,
@@ -38,6 +42,8 @@ class PoolingInputProcessor:
             self.labels = [names.get(str(index), f"LABEL_{index}") for index in range(output_size)]
         self.prompt_names = rules.prompts.keys()
         self._rules = rules
+        self._templates = ChatTemplates(tokenizer, read_template(args.chat_template))
+        self._allows_control_tokens = args.allow_control_tokens
         self._tokenizer = tokenizer
         tokenizer.append_declared_eos()
         self._limits = limits
@@ -75,6 +81,15 @@ class PoolingInputProcessor:
             finalise=finalise,
             vector=finalise(np.full(shape, np.nan, np.float32)),
         )
+
+    def chat_token_ids(
+        self, conversation: object, template: object, options: Mapping[str, Any], tokenization: Tokenization
+    ) -> list[int]:
+        chosen = self._templates.get(read_template(template), with_tools=options.get("tools") is not None)
+        control_tokens = None if self._allows_control_tokens else chosen.control_tokens
+        messages, _ = plain_messages(conversation, None, control_tokens)
+        text = chosen.render(messages, options)
+        return self._tokenizer.encode(text, add_special_tokens=bool(tokenization.add_special_tokens)).token_ids
 
     def _encode(
         self, prompt: object, pair: str | None, prompt_name: str | None, tokenization: Tokenization

@@ -91,6 +91,7 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
     handler: TaskHandler
     if rules:
         input_processor = PoolingInputProcessor(
+            args,
             rules,
             tokenizer,
             limits,

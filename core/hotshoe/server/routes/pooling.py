@@ -13,6 +13,7 @@ from hotshoe.server.http.responses import json_reply
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import (
+    ChatEmbeddingBody,
     ClassifyBody,
     EmbeddingBody,
     Object,
@@ -20,14 +21,15 @@ from hotshoe.server.routes.schemas import (
     PoolingBody,
     RerankBody,
     ScoreBody,
+    VectorBody,
 )
-from hotshoe.server.serving.calls import PoolingCall, ScoringCall
+from hotshoe.server.serving.calls import Conversation, PoolingCall, Prompt, ScoringCall
 
 _SCORE_FIELDS = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "documents"), ("queries", "items"))
 
 
-async def embeddings(context: Context[EmbeddingBody]) -> Response:
-    """Embed one or more inputs."""
+async def embeddings(context: Context[EmbeddingBody | ChatEmbeddingBody]) -> Response:
+    """Embed one or more inputs, or a conversation in `messages`."""
     call = pooling_call(context.body, "embed")
     call.pooling["dimensions"] = context.body.dimensions
     requests = await context.model.pool(call, context.caller)
@@ -73,13 +75,21 @@ async def rerank(context: Context[RerankBody]) -> Response:
     return json_reply({**context.heading("rerank", "list"), "results": results, "usage": usage(requests)})
 
 
-def pooling_call(body: EmbeddingBody | ClassifyBody, task: str | None) -> PoolingCall:
+def pooling_call(body: EmbeddingBody | ChatEmbeddingBody | ClassifyBody, task: str | None) -> PoolingCall:
+    prompts: Conversation | list[Prompt]
+    if isinstance(body, ChatEmbeddingBody):
+        prompts = fields.conversation_of(body, body.messages)
+        prompts.add_generation_prompt = bool(body.add_generation_prompt)
+        prompt_field = "messages"
+    else:
+        prompts = fields.prompts_of(body.input)
+        prompt_field = "input"
     return PoolingCall(
-        prompts=fields.prompts_of(body.input),
+        prompts=prompts,
         task=task,
         pooling=_pooling_of(body),
         tokenization=fields.tokenization_of(body),
-        field_names={"prompt": "input", "pooling_task": "task", "max_length": "truncate_prompt_tokens"},
+        field_names={"prompt": prompt_field, "pooling_task": "task", "max_length": "truncate_prompt_tokens"},
     )
 
 
@@ -103,7 +113,9 @@ def _listed(given: str | list[Any]) -> list[Any]:
     return [given] if isinstance(given, str) else given
 
 
-def _embeddings_reply(context: Context[EmbeddingBody], requests: Sequence[PoolingRequest]) -> Response:
+def _embeddings_reply(
+    context: Context[EmbeddingBody | ChatEmbeddingBody], requests: Sequence[PoolingRequest]
+) -> Response:
     data = [
         {"index": index, "object": "embedding", "embedding": encoded(request.vector, context.body)}
         for index, request in enumerate(requests)
@@ -111,7 +123,7 @@ def _embeddings_reply(context: Context[EmbeddingBody], requests: Sequence[Poolin
     return json_reply({**context.heading("embd", "list"), "data": data, "usage": usage(requests)})
 
 
-def encoded(vector: Vector, body: EmbeddingBody) -> object:
+def encoded(vector: Vector, body: VectorBody) -> object:
     if body.encoding_format != "base64":
         return vector.tolist()
     packed_type = np.dtype(body.embed_dtype or "float32").newbyteorder(body.endianness or "little")

@@ -255,12 +255,23 @@ class ClassifyBody(PoolingBody):
     input: Prompts
 
 
-class EmbeddingBody(PoolingBody):
-    input: Prompts
+class VectorBody(PoolingBody):
+    """A body that says how its vectors are to be written."""
+
     dimensions: Whole | None = None
     encoding_format: Literal["float", "base64"] | None = None
     embed_dtype: Literal["float32", "float16"] | None = None
     endianness: Literal["native", "little", "big"] | None = None
+
+
+class EmbeddingBody(VectorBody):
+    input: Prompts
+
+
+class ChatEmbeddingBody(VectorBody, Templated):
+    lacking = vllm_compat.POOLED_CHAT_BODY
+
+    messages: Messages
 
 
 class PairsBody(PoolingBody):

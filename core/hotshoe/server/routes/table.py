@@ -35,6 +35,7 @@ ROUTES = (
     Route(("/v1/messages",), messages.MessagesBody, _GENERATES, messages.create_message),
     Route(("/v1/messages/count_tokens",), messages.MessagesBody, _GENERATES, messages.count_tokens),
     Route(("/v1/embeddings", _SAGEMAKER), schemas.EmbeddingBody, ("embed",), pooling.embeddings),
+    Route(("/v1/embeddings", _SAGEMAKER), schemas.ChatEmbeddingBody, ("embed",), pooling.embeddings),
     Route(("/classify", "/v1/classify", _SAGEMAKER), schemas.ClassifyBody, ("classify",), pooling.classify),
     Route(("/rerank", "/v1/rerank", "/v2/rerank", _SAGEMAKER), schemas.RerankBody, _POOLS, pooling.rerank),
     Route(("/embed", _SAGEMAKER), schemas.TeiEmbedBody, ("embed",), tei.embed),

@@ -70,6 +70,8 @@ class GenerationCall(Call):
     """For when nobody sets `max_tokens`. None is as much as fits."""
     constraints: Mapping[str, Object] = field(default_factory=dict)
     """The arguments of `StructuredOutputsParams`, under the name of the field that asks for them."""
+    thinking_budget: int | None = None
+    """As `thinking_token_budget`, but idle for a model that does not reason."""
     stream: bool = False
     splits_reasoning: bool = False
     """Give what the model thinks as `Reasoning` events. Otherwise it is `Text`, with its markers."""
@@ -77,9 +79,9 @@ class GenerationCall(Call):
 
 @dataclass(kw_only=True)
 class PoolingCall(Call):
-    """Embed or classify some prompts."""
+    """Embed or classify some prompts, or one conversation."""
 
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt] | Conversation
     task: str | None = None
     """The Python API's `pooling_task`. None is whatever the model does."""
     pooling: Object = field(default_factory=dict)

@@ -62,6 +62,9 @@ class Preparation:
 
     def pooling(self, call: PoolingCall, caller: Caller) -> list[PoolingRequest]:
         params = PoolingParams(**call.pooling)
+        if isinstance(call.prompts, Conversation):
+            options = self._checked_template_options(call.prompts)
+            return [self._factory.pool_chat(call.task, call.prompts.messages, params, call.tokenization, **options)]
         prompts = self._engine_prompts(call.prompts, call.field_names["prompt"])
         requests = []
         tokens = 0
@@ -104,6 +107,8 @@ class Preparation:
         }
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], call.sampling.get("min_tokens", 0))
+        if plan.rules.reasoning:
+            defaults["thinking_token_budget"] = call.thinking_budget
         fields = {**defaults, **call.sampling}
         return ReplyParams(**fields, structured_outputs=_structured_outputs(plan.constraints), reply_rules=plan.rules)
 

@@ -25,9 +25,15 @@ def call_of(body: schemas.MessagesBody) -> GenerationCall:
         source=conversation_of(body),
         sampling=sampling,
         constraints=constraints,
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         stream=bool(body.stream),
         splits_reasoning=True,
-        field_names={"prompt": "messages", "multi_modal_data": "messages", "stop": "stop_sequences"},
+        field_names={
+            "prompt": "messages",
+            "multi_modal_data": "messages",
+            "stop": "stop_sequences",
+            "thinking_token_budget": "thinking",
+        },
     )
 
 

@@ -70,17 +70,17 @@ def _conversation_of(body: ResponsesBody, items: list[Object]) -> Conversation:
         _add_item(messages, item)
 
     conversation = Conversation(messages=messages, parallel_tool_calls=body.parallel_tool_calls is not False)
-    tools = body.tools or []
     match body.tool_choice:
         case FunctionTool(name=name):
             conversation.tool_choice = NamedTool(name)
         case AllowedTools(mode=mode, tools=allowed):
             conversation.tool_choice = mode
-            names = {tool.name for tool in allowed}
-            tools = [tool for tool in tools if tool.name in names]
+            conversation.allowed_tools = [tool.name for tool in allowed]
         case choice:
             conversation.tool_choice = choice or "auto"
-    conversation.tools = [fields.function_tool(tool.name, tool.description, tool.parameters) for tool in tools]
+    conversation.tools = [
+        fields.function_tool(tool.name, tool.description, tool.parameters) for tool in body.tools or ()
+    ]
 
     variables = conversation.template_variables
     if body.reasoning and body.reasoning.effort:
