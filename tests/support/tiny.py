@@ -50,7 +50,8 @@ _SIZES = {
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
-_NEEDED_THOUGH_UNSET = ["num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "head_dim", "num_key_value_heads"]
+_NEEDED_THOUGH_UNSET = {"num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group"}
+_NEEDED_THOUGH_UNSET |= {"head_dim", "num_key_value_heads"}
 _TOKEN_IDS = {"bos_token_id": checkpoints.BOS, "eos_token_id": checkpoints.EOS, "pad_token_id": 0}
 _SPECIAL = {
     "gemma4_text": {
