@@ -1,5 +1,6 @@
 """Hotshoe through HTTP beside its peers, taking turns in one run."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -9,6 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from benchmarks import models
 from benchmarks.contestant import Contestant, Outcome
@@ -58,6 +60,22 @@ class Race(NamedTuple):
         # With half the requests, since the peers take minutes over each round.
         halved = [replace(WORKLOADS[name], requests=WORKLOADS[name].requests // 2) for name in ("single", "serve")]
         return self._generation(models.large_model(folder), "large", 16, halved)
+
+    def gguf(self, folder: Path) -> Iterator[Cell]:
+        """Both engines on one Q4_K_M file that llama.cpp quantised. It has no vocabulary."""
+        model = models.large_model(folder)
+        file = self.peers.gguf_file("large", "Q4_K_M")
+        with ExitStack() as stack:
+            peer = stack.enter_context(closing(self.peers.llama_cpp_on(model, "large", "Q4_K_M")))
+            peer.generate([([1], 1)], 1)
+            ours = stack.enter_context(closing(HotshoeServer(file, self.threads, "--tokenizer", str(model))))
+            memory = psutil.Process(ours.process.pid).memory_info().rss
+            sizes = f"{memory / 2**20:.0f} MiB with the runtime, for a file of {file.stat().st_size / 2**20:.0f} MiB"
+            print(f"Q4_K_M: ready in {ours.seconds_to_ready:.1f} s, in {sizes}", file=sys.stderr)
+            for name in ("single", "prefill", "serve"):
+                workload = replace(WORKLOADS[name], requests=WORKLOADS[name].requests // 2)
+                count = workload.counted_tokens(workload.jobs(0))
+                yield Cell(name, "Q4_K_M, 1B", self._take_turns([ours, peer], count, partial(_run, workload)), None)
 
     def embedding(self) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)

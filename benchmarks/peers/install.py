@@ -44,10 +44,17 @@ class Peers:
         ]
 
     def llama_cpp(self, model: Path, name: str, bits: int) -> Contestant:
-        gguf = self._venv / f"{name}-F16.gguf"
+        return self.llama_cpp_on(model, name, _GGUF_TYPES[bits])
+
+    def gguf_file(self, name: str, weights: str) -> Path:
+        """Where a model is as GGUF, once llama.cpp has answered from it."""
+        return self._venv / f"{name}-{weights}.gguf"
+
+    def llama_cpp_on(self, model: Path, name: str, weights: str) -> Contestant:
+        gguf = self.gguf_file(name, "F16")
         if not gguf.exists():
             self._run("benchmarks.peers.write_gguf", model, gguf)
-        return self._start(f"llama.cpp {_GGUF_TYPES[bits]}", "llama_cpp_engine", gguf, _GGUF_TYPES[bits])
+        return self._start(f"llama.cpp {weights}", "llama_cpp_engine", gguf, weights)
 
     def embedding(self, model: Path) -> list[Contestant]:
         onnx = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

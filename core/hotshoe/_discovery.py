@@ -17,6 +17,7 @@ from hotshoe._util.vendor_packages import PACKAGES, unclaimed_accelerator
 from hotshoe.plugin import (
     API_VERSION,
     Availability,
+    ContainerSpec,
     ModelSpec,
     Platform,
     PlatformConfig,
@@ -58,6 +59,7 @@ class Plugins:
     def __init__(self) -> None:
         self.models: dict[str, ModelSpec] = {}
         self.formats: dict[str, WeightFormatSpec] = {}
+        self.containers: dict[str, ContainerSpec] = {}
         self.broken: list[Device] = []
         self._platforms: list[tuple[PlatformSpec, str]] = []
         # Ours first, so that another package's model for the same architecture takes its place.
@@ -80,11 +82,13 @@ class Plugins:
         platforms = _specs(manager.hook.hotshoe_platforms(), PlatformSpec)
         models = _specs(manager.hook.hotshoe_models(), ModelSpec)
         formats = _specs(manager.hook.hotshoe_weight_formats(), WeightFormatSpec)
+        containers = _specs(manager.hook.hotshoe_containers(), ContainerSpec)
         if not any(manager.get_hookcallers(plugin) for plugin in manager.get_plugins()):
             raise ValueError(f"{entry_point.value} has no function marked with hotshoe.plugin.hookimpl")
         self._platforms += [(spec, _package(entry_point)) for spec in platforms]
         self.models.update({spec.architecture: spec for spec in models})
         self.formats.update({spec.method: spec for spec in formats})
+        self.containers.update({spec.name: spec for spec in containers})
 
     def devices(self, name: str | None = None) -> list[Device]:
         """Probe every platform, or those of one name. The most preferred come first."""

@@ -143,6 +143,35 @@ def test_offline_a_file_that_was_never_downloaded_is_not_said_to_be_absent(hub, 
         LLM(NAME)
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_offline_a_cache_that_another_tool_filled_needs_only_the_files_that_count(
+    hub, llama_copy, tiny_llama, monkeypatch, declared
+):
+    (llama_copy / "LICENSE.txt").write_text("Use it well.")
+    snapshot = huggingface_hub.snapshot_download(NAME, ignore_patterns=["LICENSE.txt", "*.bin"])
+    hub.reachable = False
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", declared)
+    assert_same_model(LLM(NAME, dtype="float32"), tiny_llama)
+    Path(snapshot, "generation_config.json").unlink()
+    with pytest.raises(ModelLoadError, match=r"missing \(generation_config\.json\)"):
+        LLM(NAME)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_offline_the_weights_from_before_a_push_are_still_found(
+    hub, tiny_llama, tmp_path, monkeypatch, caplog, declared
+):
+    before = ModelSource(NAME)
+    list_tensors(before)
+    list_tensors(ModelSource(NAME, revision="broken"))  # newer, but of another branch
+    hub.push(tmp_path / "renamed")
+    assert ModelSource(NAME).folder != before.folder
+    hub.reachable = False
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", declared)
+    assert_same_model(LLM(NAME, dtype="float32"), tiny_llama)
+    assert f"using those of commit {before.folder.name}" in caplog.text
+
+
 def test_a_gated_model_says_what_to_do(hub, tiny_llama):
     hub.token = "made-up"
     with pytest.raises(ModelLoadError, match=r"is gated: accept its terms .* HF_TOKEN"):

@@ -21,6 +21,11 @@ class Hub:
         self.reachable = True
         self.downloaded = []
 
+    def push(self, folder):
+        """Make a new commit of `main`."""
+        self._commits["main"] = hashlib.sha1(str(folder).encode()).hexdigest()
+        self._folders[self._commits["main"]] = folder
+
     def client(self):
         return self._http.Client(transport=self._http.MockTransport(self._answer), event_hooks=self._hooks)
 
@@ -34,7 +39,8 @@ class Hub:
         commit = self._commits.get(revision or "main", revision)
         if commit not in self._folders:
             return self._refuse(404, "RevisionNotFound")
-        files = {path.name: path.read_bytes() for path in self._folders[commit].iterdir()}
+        folder = self._folders[commit]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if route == "tree":
             entries = [{"type": "file", "path": n, "size": len(d), "oid": _digest(d)} for n, d in files.items()]
             return self._http.Response(200, json=entries)

@@ -74,12 +74,13 @@ class EngineArgs:
     download_dir: str | None = option(None, TextOrPath(), "Where to keep downloads.")
     load_format: str = option(
         "auto",
-        Choice("auto", "hf", "safetensors", "bitsandbytes", "dummy"),
+        Choice("auto", "hf", "safetensors", "bitsandbytes", "gguf", "dummy"),
         "Which weights to read; dummy gives random ones.",
     )
     hf_token: str | bool | None = option(
         None, TextOrSwitch(), "A token for the hub. Default: HF_TOKEN, or the one that is logged in."
     )
+    hf_config_path: str | None = option(None, TextOrPath(), "Take config.json from another model or folder.")
     hf_overrides: Mapping[str, Any] | None = option(None, JsonObject(), "Fields that replace those of config.json.")
     trust_remote_code: bool = option(False, Switch(), "Allow a checkpoint's own tokenizer code to run.")
     chat_template: str | None = option(

@@ -1,5 +1,6 @@
 """Experts in checkpoints. A stack in a file is read as one tensor for each expert, and devices get stacks."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from hotshoe.checkpoint.parts import Wanted
 from hotshoe.checkpoint.quantised import Weight, join
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import RoutedExperts, WeightedLayer, WeightSpec
-from hotshoe.plugin import StackedExperts
+from hotshoe.plugin import PackedWeight, StackedExperts
 
 # What follows a stack's name, and what the same tensor is called in one expert's module.
 _SUFFIXES = {
@@ -74,6 +75,9 @@ def _slices(
     tensor: StoredTensor, stack: _Stack, suffix: str, layer: RoutedExperts, origin: str
 ) -> Iterator[tuple[str, StoredTensor]]:
     count = layer.spec.count
+    if tensor.read_rows and len(stack.modules) == 1 and tensor.shape[:1] == (count,) and len(tensor.shape) > 1:
+        yield from _slices_of_rows(tensor, f"{stack.modules[0]}.{suffix}")
+        return
     parts = len(stack.modules)
     shape = tensor.shape[1:]
     where = f"the tensor {tensor.name} of {origin} has shape {list(tensor.shape)}"
@@ -97,6 +101,18 @@ def _slices(
                 f"{index}.{module}.{suffix}",
                 StoredTensor(tensor.name, (height, *shape[1:]), tensor.dtype, size, read),
             )
+
+
+def _slices_of_rows(stack: StoredTensor, name: str) -> Iterator[tuple[str, StoredTensor]]:
+    """Slice a container's stack, which is never transposed, so that reading one expert touches no other."""
+    height = math.prod(stack.shape[1:-1])
+
+    def read_rows(first: int, rows: range) -> Tensor | PackedWeight:
+        assert stack.read_rows is not None
+        return stack.read_rows(range(first + rows.start, first + rows.stop))
+
+    for index in range(stack.shape[0]):
+        yield f"{index}.{name}", StoredTensor.by_rows(stack.name, stack.shape[1:], partial(read_rows, index * height))
 
 
 def _read_slice(stack: StoredTensor, index: int, rows: slice, *, transposed: bool) -> Tensor:

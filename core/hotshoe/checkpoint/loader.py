@@ -262,7 +262,7 @@ def _viewed(tensor: StoredTensor, view: Callable[[Tensor], Tensor]) -> StoredTen
     shape = view(torch.empty(tensor.shape, device="meta")).shape
     size = tensor.size * math.prod(shape) // math.prod(tensor.shape)
     read = (lambda: view(tensor.read())) if tensor.is_downloaded else tensor.read
-    return replace(tensor, shape=tuple(shape), size=size, read=read)
+    return replace(tensor, shape=tuple(shape), size=size, read=read, read_rows=None)
 
 
 def _is_tied_head(layer: WeightedLayer, spec: WeightSpec) -> bool:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from hotshoe._types.errors import ModelLoadError, one_line
+from hotshoe._types.errors import ConfigurationError, ModelLoadError, one_line
 from hotshoe.checkpoint.formats._base import ACTIVATION_SCALES, BuiltInFormat, StoredModule
 from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
+from hotshoe.checkpoint.packed import bytes_per_row, cut_columns
 from hotshoe.checkpoint.quantised import Weight, check_decoded, cut, is_finite
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import WeightedLayer, WeightSpec
-from hotshoe.plugin import WeightFormat
+from hotshoe.plugin import PackedWeight, WeightFormat
 
 if TYPE_CHECKING:
     from hotshoe.checkpoint.quantizer import Quantizer
@@ -73,6 +74,13 @@ def dense_parts(
     if tensor.shape != wanted.stored_shape:
         implied = list(wanted.stored_shape)
         raise ModelLoadError(f"{where} has shape {list(tensor.shape)}, but its config implies {implied}")
+    if spec.is_matrix and not wanted.transposed and tensor.read_rows:
+        empty = tensor.read_rows(range(0))
+        if isinstance(empty, PackedWeight):
+            if quantizer:
+                raise ConfigurationError(f"{origin} is quantised already, so leave out quantization")
+            yield from (_packed_part(tensor.read_rows, empty, Window(*share)) for share in wanted.shares)
+            return
     precision = layer.context.precision
     dtype = (precision.weights or tensor.dtype) if spec.is_matrix else precision.activations
 
@@ -94,6 +102,15 @@ def dense_parts(
             yield Part(size, partial(read_and_round, share, tensor.dtype, quantizer))
         else:
             yield Part(math.prod(shape) * dtype.itemsize, partial(read, share, dtype))
+
+
+def _packed_part(read_rows: Callable[[range], Weight], empty: PackedWeight, window: Window) -> Part:
+    def read() -> Weight:
+        rows = read_rows(window.rows)
+        assert isinstance(rows, PackedWeight)
+        return cut_columns(rows, window.columns)
+
+    return Part(len(window.rows) * bytes_per_row(cut_columns(empty, window.columns)), read)
 
 
 def same_share(one: StoredTensor, other: StoredTensor, wanted: Wanted) -> bool:

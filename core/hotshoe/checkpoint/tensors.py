@@ -17,7 +17,10 @@ from torch import Tensor
 
 from hotshoe._types.errors import ModelLoadError, one_line
 from hotshoe._util.lfs import refuse_lfs_pointer
+from hotshoe.checkpoint.packed import bytes_per_row
 from hotshoe.checkpoint.source import ModelSource
+from hotshoe.plugin import PackedWeight
+from hotshoe.portable import dequantize
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TYPES = {
@@ -47,6 +50,23 @@ class StoredTensor:
     size: int
     read: Callable[[], Tensor]
     """Map the tensor from its file. Only the pages that are then touched get read."""
+    read_rows: Callable[[range], Tensor | PackedWeight] | None = None
+    """For a container's tensor, as `ContainedTensor.read`. If that gives packed weights, `read` widens them."""
+
+    @classmethod
+    def by_rows(
+        cls, name: str, shape: tuple[int, ...], read_rows: Callable[[range], Tensor | PackedWeight]
+    ) -> "StoredTensor":
+        rows = math.prod(shape[:-1])
+
+        def read() -> Tensor:
+            whole = read_rows(range(rows))
+            return (whole if isinstance(whole, Tensor) else dequantize(whole)).reshape(shape)
+
+        empty = read_rows(range(0))
+        if isinstance(empty, Tensor):
+            return cls(name, shape, empty.dtype, math.prod(shape) * empty.itemsize, read, read_rows)
+        return cls(name, shape, torch.float32, rows * bytes_per_row(empty), read, read_rows)
 
     @property
     def is_downloaded(self) -> bool:
@@ -55,6 +75,8 @@ class StoredTensor:
 
 def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: bool = False) -> dict[str, StoredTensor]:
     """List the tensors of the weight file in `folder`, or of all its shards, downloading them if need be."""
+    if (contained := source.own_tensors(download=True)) is not None:
+        return contained
     names = _WEIGHT_FILES[:1] if safetensors_only else _WEIGHT_FILES
     for name in names:
         whole = str(PurePosixPath(folder, name))
@@ -73,6 +95,8 @@ def list_tensors(source: ModelSource, folder: str = "", *, safetensors_only: boo
 
 def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTensor] | None:
     """Like `list_tensors`, but download no weights. Return None if the listing cannot be had without them."""
+    if (contained := source.own_tensors(download=False)) is not None:
+        return contained
 
     def listed(file: str) -> list[StoredTensor] | None:
         if source.has(file):

@@ -28,6 +28,7 @@ from hotshoe.conformance._compare import (
     require_close,
     value_tolerance,
 )
+from hotshoe.conformance._op_checks import _matrix
 from hotshoe.conformance._platforms import ReferencePlatform
 from hotshoe.engine.startup.build import explaining_failure, start
 from hotshoe.engine.startup.model_files import ModelFiles
@@ -40,6 +41,7 @@ from hotshoe.plugin import (
     GenerationStep,
     Matrix,
     Ops,
+    PackedWeight,
     Platform,
     PoolingSetup,
     Precision,
@@ -244,6 +246,10 @@ class _WatchedOps:
                 "route", lambda *_: outcome(logits, *routing), expected, self._watcher.tolerance, logits, bias
             )
         return routing
+
+    def packed(self, weight: PackedWeight) -> Matrix | None:
+        own = self._ours.packed(weight)
+        return own and _WatchedMatrix(self._watcher, lambda _: own, partial(_matrix, self._theirs), weight)
 
     def head_linear(self, weight: Tensor) -> Callable[..., Tensor]:
         reference = self._theirs.head_linear(on_host(weight))

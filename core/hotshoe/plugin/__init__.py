@@ -3,9 +3,18 @@
 from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.plugin._attention import AttentionBackend, AttentionSpec
 from hotshoe.plugin._cache import CacheEngine, CacheSpec
+from hotshoe.plugin._containers import ContainedTensor, Container
 from hotshoe.plugin._experts import ExpertsSpec, RoutingSpec, StackedExperts
 from hotshoe.plugin._features import Feature
-from hotshoe.plugin._hooks import API_VERSION, Availability, ModelSpec, PlatformSpec, WeightFormatSpec, hookimpl
+from hotshoe.plugin._hooks import (
+    API_VERSION,
+    Availability,
+    ContainerSpec,
+    ModelSpec,
+    PlatformSpec,
+    WeightFormatSpec,
+    hookimpl,
+)
 from hotshoe.plugin._ops import ActivationKind, ExpertWeights, Matrix, Ops
 from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
 from hotshoe.plugin._runner import (
@@ -51,6 +60,9 @@ __all__ = [
     "Capabilities",
     "CarriedTokens",
     "ConfigurationError",
+    "ContainedTensor",
+    "Container",
+    "ContainerSpec",
     "DeviceError",
     "DeviceMemory",
     "EightBitWeight",

@@ -68,6 +68,19 @@ class WeightFormatSpec:
     """`module:Class` of the `WeightFormat`, imported only when a checkpoint needs it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ContainerSpec:
+    """Announces a reader for models that are one file, or one split into parts named as `-00001-of-00003`."""
+
+    name: str
+    suffix: str
+    """How the files' names end, with the dot and in lower case."""
+    container: str
+    """`module:Class` of the `Container`, imported only when a checkpoint needs it."""
+    magic: bytes = b""
+    """How the files begin, by which one with another name is known."""
+
+
 class Hooks:
     @_hookspec
     def hotshoe_platforms(self) -> Sequence[PlatformSpec]:
@@ -82,4 +95,9 @@ class Hooks:
     @_hookspec
     def hotshoe_weight_formats(self) -> Sequence[WeightFormatSpec]:
         """Return the quantised formats that this plugin reads."""
+        raise NotImplementedError
+
+    @_hookspec
+    def hotshoe_containers(self) -> Sequence[ContainerSpec]:
+        """Return the file formats for whole checkpoints that this plugin reads."""
         raise NotImplementedError

@@ -121,10 +121,13 @@ def _pinned(args: EngineArgs, source: ModelSource) -> EngineArgs:
     """Every worker must read the same files, whatever its working folder and whenever it starts."""
     plain = {name: dict(value) for name, value in vars(args).items() if isinstance(value, Mapping)}
     args = replace(args, **plain)  # type: ignore[arg-type]  # not every mapping can be pickled
-    if Path(args.model).expanduser().is_dir():
-        return replace(args, model=str(source.folder.absolute()))
+    if args.hf_config_path and Path(args.hf_config_path).expanduser().exists():
+        args = replace(args, hf_config_path=str(Path(args.hf_config_path).expanduser().absolute()))
+    model, commit = source.pinned
+    if commit is None:
+        return replace(args, model=model)
     downloads = args.download_dir and str(Path(args.download_dir).expanduser().absolute())
-    return replace(args, revision=source.folder.name, download_dir=downloads)
+    return replace(args, model=model, revision=commit, download_dir=downloads)
 
 
 def _choose_for_cluster(args: EngineArgs, plugins: Plugins) -> tuple[str, type[Platform]]:

@@ -1,11 +1,13 @@
 """What the engine, each of its workers and `hotshoe plan` all read and check before any weight is touched."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
-from hotshoe._types.errors import ConfigurationError, DeviceError
+from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe.checkpoint.config import ModelConfig
+from hotshoe.checkpoint.containers import open_source
 from hotshoe.checkpoint.pooling_rules import read_pooling_rules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor
@@ -13,6 +15,8 @@ from hotshoe.engine.worker import Worker
 from hotshoe.layers import Ranks
 from hotshoe.plugin import Platform
 from hotshoe.text.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def require_dtype(args: EngineArgs, device: str, platform: Platform) -> None:
@@ -25,8 +29,17 @@ class ModelFiles:
     """A model's small files, read under the user's options."""
 
     def __init__(self, args: EngineArgs, plugins: Plugins) -> None:
+        self._containers = list(plugins.containers.values())
         self.args = args
         self.source = source = self._source(args.model, args.revision)
+        if args.load_format == "gguf" and source.container_name != "gguf":
+            raise ConfigurationError(f"{args.model} is not a GGUF file, so leave out load_format='gguf'")
+        if source.container_name and args.quantization == source.container_name:  # as vLLM would have it said
+            self.args = args = replace(args, quantization=None)
+        if args.hf_config_path:
+            source.other_config = self._source(args.hf_config_path, None, "config.json").read_json("config.json")
+            if source.other_config is None:
+                raise ModelLoadError(f"{args.hf_config_path}, which hf_config_path names, has no config.json")
         self.config = config = ModelConfig(source, args, plugins)
         if config.task == "generate" and args.pooler_config:
             raise ConfigurationError("pooler_config has no effect on a model that generates; add runner='pooling'")
@@ -35,11 +48,11 @@ class ModelFiles:
     def tokenizer(self) -> Tokenizer:
         args, source = self.args, self.source
         if args.tokenizer or args.tokenizer_revision:
-            source = self._source(args.tokenizer or args.model, args.tokenizer_revision)
+            source = self._source(args.tokenizer or args.model, args.tokenizer_revision, *_TOKENIZER_FILES)
         return Tokenizer(
-            source.folder,
+            source.tokenizer_folder,
             source.name,
-            None if args.tokenizer else self.config.transformers,
+            None if args.tokenizer or source.container_name else self.config.transformers,
             trust_remote_code=args.trust_remote_code,
             lower_case=bool(self.rules and self.rules.lower_case),
         )
@@ -71,5 +84,7 @@ class ModelFiles:
         stated = self.rules.max_seq_length or (tokenizer or self.tokenizer()).transformers.model_max_length
         return min(positions, int(stated))
 
-    def _source(self, name: str, revision: str | None) -> ModelSource:
-        return ModelSource(name, revision=revision, download_dir=self.args.download_dir, token=self.args.hf_token)
+    def _source(self, name: str, revision: str | None, *enough: str) -> ModelSource:
+        args = self.args
+        hub = {"revision": revision, "download_dir": args.download_dir, "token": args.hf_token}
+        return open_source(name, self._containers, exact=args.dtype == "float32", enough=enough, **hub)
