@@ -24,7 +24,8 @@ class Projections:
     """
 
     def __init__(self, path: str, module: nn.Module, skeleton: Skeleton) -> None:
-        plan = getattr(skeleton.config, "base_model_tp_plan", None) or _USUAL_PLAN
+        stated = getattr(skeleton.config, "base_model_tp_plan", None) or {}
+        plan = [*stated.items(), *_USUAL_PLAN.items()]
         own_path = path.removeprefix(f"{skeleton.body_path}.")
         self._module = module
         self._styles: dict[str, str] = {}
@@ -34,7 +35,7 @@ class Projections:
         self._with_bias = {name for name, child in module.named_children() if "bias" in unloaded(child)}
         for name, child in module.named_children():
             if type(child) is nn.Linear:
-                styles = [style for pattern, style in plan.items() if fnmatchcase(f"{own_path}.{name}", pattern)]
+                styles = [style for pattern, style in plan if fnmatchcase(f"{own_path}.{name}", pattern)]
                 self._styles[name] = styles[0] if styles else ""
                 child.register_forward_hook(self._noting(name))
         module.register_forward_pre_hook(self._note_arguments, with_kwargs=True)

@@ -46,7 +46,7 @@ class RouterAdapter(Adapter):
 def _find_routing(module: Any) -> _Routing | None:
     weights = {name: trials.noise(*each.shape, seed=len(name)) / 2 for name, each in unloaded(module).items()}
     size = weights["weight"].shape[1]
-    x = trials.noise(_TOKENS, size) * 2 / size**0.5
+    x = trials.noise(_TOKENS, size) * torch.linspace(1, 6, _TOKENS)[:, None] / size**0.5
     found = trials.call_with(module, weights, x)
     if not isinstance(found, tuple) or not all(isinstance(each, Tensor) for each in found):
         return None
