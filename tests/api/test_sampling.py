@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from hotshoe import LLM, InvalidRequestError, SamplingParams
 from hotshoe.engine.generation.sampling import uniform
@@ -118,6 +118,16 @@ def test_the_models_recommendations_apply_only_without_params(llama_copy):
     assert tokens(llm.generate(PROMPT)) == tokens(llm.generate(PROMPT, greedy(5)))
     assert len(first_sample(llm, SamplingParams(ignore_eos=True)).token_ids) == 16
     assert LLM(llama_copy, generation_config="vllm").get_default_sampling_params() == SamplingParams()
+
+
+def test_the_models_recommendations_mean_what_they_do_to_transformers(llama_copy, llm, caplog):
+    (usual,) = llm.generate(PROMPT, greedy(1))
+    stated = dict(do_sample=False, temperature=2.0, max_new_tokens=9, suppress_tokens=usual.outputs[0].token_ids)
+    checkpoints.edit_json(llama_copy / "generation_config.json", **stated, no_repeat_ngram_size=50, num_beams=1)
+    (result,) = LLM(llama_copy, dtype="float32").generate(PROMPT)
+    assert "for no_repeat_ngram_size, which is not applied" in caplog.text
+    expected = AutoModelForCausalLM.from_pretrained(llama_copy).generate(torch.tensor([result.prompt_token_ids]))
+    assert result.prompt_token_ids + result.outputs[0].token_ids == expected[0].tolist()
 
 
 @pytest.mark.parametrize("vocab_size", [4096, 4223])

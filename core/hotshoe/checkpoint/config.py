@@ -10,11 +10,11 @@ from typing import Any
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
+from hotshoe.checkpoint.generation_config import sampling_defaults
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
 from hotshoe.plugin import ModelSpec, Task, WeightFormat, WeightFormatSpec
 
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 # Older quantisers leave config.json alone, write a file of their own, and may not name their method in it.
 _QUANTISERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Switches in config.json, and how the names of the tensors that each one stands for end.
@@ -132,10 +132,7 @@ class ModelConfig:
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Return what the model's authors recommend, as arguments for `SamplingParams`."""
-        stated = {name: self._generation[name] for name in _SAMPLING_DEFAULTS if self._generation.get(name) is not None}
-        if "max_new_tokens" in stated:
-            stated["max_tokens"] = stated.pop("max_new_tokens")
-        return stated
+        return sampling_defaults(self._name, self._generation)
 
     def _warn_of_own_attention(self) -> None:
         """Warn if the checkpoint's own code, which is never run, may attend in both directions.

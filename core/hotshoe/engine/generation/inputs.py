@@ -41,7 +41,7 @@ class GenerationInputProcessor:
         images: ImageProcessor | None,
         step_tokens: int,
     ) -> None:
-        self.recommended = sampling_defaults if args.generation_config == "auto" else {}
+        self.recommended = sampling_defaults
         self._tokenizer = tokenizer
         self._limits = limits
         self._vocab_size = vocab_size

@@ -103,7 +103,7 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
         handler = PoolingHandler(plan.step_tokens, plan.size.sequences, report.limits, per_token=rules.per_token)
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
-        defaults = config.sampling_defaults()
+        defaults = config.sampling_defaults() if args.generation_config == "auto" else {}
         chunk_tokens = plan.step_tokens if report.limits.chunked_prefill else plan.max_model_len
         input_processor = GenerationInputProcessor(
             args, tokenizer, limits, vocab_size, eos_token_ids, defaults, report.images, chunk_tokens
