@@ -26,6 +26,12 @@ def _encoder(family: str) -> dict[str, tuple[Task, ...]]:
 
 _ARCHITECTURES = {
     "bert:Bert": {**_encoder("Bert"), "BertForPreTraining": _EMBEDS},
+    "deepseek:DeepseekV2": _decoder("DeepseekV2"),
+    "deepseek:DeepseekV3": {
+        **_decoder("DeepseekV3"),
+        "Glm4MoeLiteForCausalLM": _GENERATES,
+        "Glm4MoeLiteModel": _EMBEDS,
+    },
     "gpt2:GPT2": _decoder("GPT2", "LMHeadModel"),
     "llama:Llama": {**_decoder("Llama"), "LLaMAForCausalLM": _GENERATES},  # as the first conversions spelt it
     "mistral:Mistral": _decoder("Mistral"),

@@ -15,6 +15,8 @@ class Mixtral(Mistral):
     names = replace(
         Mistral.names,
         renames={**Mistral.names.renames, "mlp": "block_sparse_moe", "gate_up_proj": ("w1", "w3"), "down_proj": "w2"},
+        # transformers saves it under its name in memory when it leaves the experts stacked.
+        convert=lambda name, shape: {name.replace(".mlp.", ".block_sparse_moe."): None},
     )
     example_config: ClassVar = {**Mistral.example_config, "model_type": "mixtral", "num_local_experts": 3}
 

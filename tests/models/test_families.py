@@ -10,6 +10,7 @@ from tests.support import checkpoints, families
 from tests.support.reference import random_prompts
 
 ALL = {**families.DECODERS, **families.ENCODERS}
+CLASSIFIERS = {name: each for name, each in ALL.items() if name != "glm-4.7-flash"}  # transformers has none for it
 
 
 def assert_replays_in_one_call(llm):
@@ -17,7 +18,7 @@ def assert_replays_in_one_call(llm):
 
 
 def test_every_registered_family_is_tested():
-    tested = {transformers.CONFIG_MAPPING[kind].__name__.removesuffix("Config") for kind, _ in ALL.values()}
+    tested = {transformers.CONFIG_MAPPING[kind].__name__.removesuffix("Config") for kind, _ in CLASSIFIERS.values()}
     classifiers = {spec.architecture for spec in hotshoe_models() if "classify" in spec.tasks}
     assert {name.partition("For")[0] for name in classifiers} == tested
 
@@ -36,7 +37,7 @@ def test_a_bare_model_embeds_like_transformers(tmp_path, name):
     assert_replays_in_one_call(llm)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_a_classifier_scores_like_transformers(tmp_path, name):
     families.save(tmp_path, name, transformers.AutoModelForSequenceClassification, num_labels=3)
     families.assert_classifies_like_transformers(families.load(tmp_path), tmp_path)

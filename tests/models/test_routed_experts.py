@@ -3,8 +3,10 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
@@ -16,7 +18,8 @@ from hotshoe.layers import CheckpointNames, ExpertNames, ModelContext, Ranks, Ro
 from hotshoe.plugin import ExpertsSpec, Ops, PlatformConfig, StackedExperts
 from hotshoe.portable import PortableOps
 from hotshoe_cpu._platform import CpuPlatform
-from tests.support.layers import as_files
+from tests.support import families, tiny
+from tests.support.layers import as_files, reader_for
 from tests.support.platforms import HostPlatform
 
 COUNT, CHOSEN, SIZE, INNER = 5, 2, 64, 64
@@ -152,3 +155,37 @@ def test_the_portable_op_costs_no_more_for_more_experts():
         counts.append(ops.count)
         assert flops.get_total_flops() <= 2 * (128 * CHOSEN * 2 * 3 * SIZE * INNER)
     assert counts[0] == counts[1]
+
+
+def mxfp4():
+    """Return gpt-oss's experts, with the weights that transformers unpacks from random bytes, and those bytes."""
+    module, _, spec, options = gpt_oss()
+    tensors = {name: tensor for name, tensor in module.state_dict().items() if name.endswith("_bias")}
+    for name, outputs, inputs in (("gate_up_proj", 2 * INNER, SIZE), ("down_proj", SIZE, INNER)):
+        blocks = torch.randint(256, (COUNT, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 125, blocks.shape[:-1], dtype=torch.uint8)
+        getattr(module, name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return module, tensors, spec, {**options, "reader": reader_for({"quant_method": "mxfp4"})}
+
+
+@pytest.mark.parametrize("platform", [HostPlatform, CpuPlatform])
+@pytest.mark.parametrize("ranks", [1, 4])  # four cut through the groups of 32
+def test_mxfp4(platform, ranks):
+    reference, tensors, spec, options = mxfp4()
+    inputs = routed(23)
+    result = sum(load(tensors, spec, platform, (rank, ranks), **options)(*inputs) for rank in range(ranks))
+    torch.testing.assert_close(result, reference(*inputs), atol=1e-4, rtol=0)
+
+
+def test_an_mxfp4_scale_of_nan_is_refused():
+    _, tensors, spec, options = mxfp4()
+    tensors["down_proj_scales"][3, 1, 0] = 255
+    with pytest.raises(ModelLoadError, match=r"experts\.3\.down_proj .* scales hold NaN"):
+        load(tensors, spec, **options)
+
+
+def test_mixtral_saved_as_it_is_in_memory(tmp_path):
+    tiny.save(tmp_path, "mixtral", as_in_memory=True)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    families.assert_generates_like_transformers(families.load(tmp_path), tmp_path)

@@ -77,6 +77,9 @@ def _save(folder, head, config, tokenizer):
         for name, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(mean=float(is_scale), std=0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.2)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

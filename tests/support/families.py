@@ -15,8 +15,27 @@ _ROTARY = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4, num_
 _OPT = dict(hidden_size=48, ffn_dim=72, num_attention_heads=4)
 _WINDOWED = dict(use_sliding_window=True, sliding_window=9, max_window_layers=1)
 _EXPERTS = dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=24, head_dim=16)
+_LATENT = dict(
+    _ROTARY,
+    num_key_value_heads=4,
+    kv_lora_rank=32,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=12,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    routed_scaling_factor=1.5,
+)
+_GROUPS = dict(n_group=4, topk_group=2, first_k_dense_replace=1)
+_YARN = dict(
+    rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64, mscale=1.0, mscale_all_dim=0.7
+)
 
 DECODERS = {
+    "deepseek-v2": ("deepseek_v2", dict(_LATENT, **_GROUPS, q_lora_rank=None, topk_method="group_limited_greedy")),
+    "deepseek-v3": ("deepseek_v3", dict(_LATENT, **_GROUPS, q_lora_rank=32, rope_parameters=_YARN)),
+    "glm-4.7-flash": ("glm4_moe_lite", dict(_LATENT, q_lora_rank=24, rope_interleave=False, attention_bias=True)),
     "llama": ("llama", _ROTARY),
     "gpt2": ("gpt2", dict(n_embd=48, n_head=4)),
     "mistral": ("mistral", dict(_ROTARY, sliding_window=9, head_dim=16)),

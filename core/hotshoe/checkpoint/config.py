@@ -72,7 +72,7 @@ class ModelConfig:
         settings = self._quantization
         groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         stated = [settings.get("bits"), settings.get("w_bit"), *(group.get("num_bits") for group in groups)]
-        implied = 4 if settings.get("load_in_4bit") else 8
+        implied = 4 if settings.get("load_in_4bit") or self.quant_method == "mxfp4" else 8
         bits: int = max(filter(None, stated), default=implied)
         return bits
 

@@ -28,6 +28,7 @@ from hotshoe.checkpoint.parts import (
     Share,
     Wanted,
     dense_parts,
+    dequantised,
     quantised_parts,
     same_share,
     size_on_device,
@@ -160,7 +161,7 @@ class WeightLoader:
         return weights
 
     def _to_device(self, layer: WeightedLayer, spec: WeightSpec, weights: Sequence[Weight]) -> Tensor | Matrix:
-        if not spec.is_matrix:
+        if not spec.is_matrix or spec.dtype:
             tensors = [each for each in weights if isinstance(each, Tensor)]
             tensor = torch.cat(tensors) if tensors[0].ndim else tensors[0].clone()
             return tensor.to(layer.context.device)
@@ -187,7 +188,8 @@ class WeightLoader:
             module = wanted.name.removesuffix("weight")
             needed = self._needs(self._format, module)
             if needed is not None:
-                return self._claim_quantised(self._format, module, needed, wanted)
+                parts = self._claim_quantised(self._format, module, needed, wanted)
+                return dequantised(parts, wanted, spec.dtype) if spec.dtype else parts
         name = wanted.name
         # Of two tied tensors, safetensors' own `save_model` keeps the one whose name sorts first: the head.
         head = self._tied_heads.get(wanted.shape, "")
@@ -197,6 +199,8 @@ class WeightLoader:
         if tensor is None:
             return []
         parts = list(dense_parts(tensor, self._origin, wanted, layer, spec, self._quantizer))
+        if spec.is_matrix and spec.dtype:
+            return dequantised(parts, wanted, spec.dtype)
         if isinstance(layer, Embedding):
             self._embeddings.setdefault(wanted.shape, tensor)
         elif _is_tied_head(layer, spec) and (embedding := self._embeddings.get(wanted.shape)):

@@ -19,6 +19,7 @@ from hotshoe.checkpoint.quantised import Weight, check_decoded, cut, is_finite
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import WeightedLayer, WeightSpec
 from hotshoe.plugin import PackedWeight, WeightFormat
+from hotshoe.portable import dequantize
 
 if TYPE_CHECKING:
     from hotshoe.checkpoint.quantizer import Quantizer
@@ -82,7 +83,7 @@ def dense_parts(
             yield from (_packed_part(tensor.read_rows, empty, Window(*share)) for share in wanted.shares)
             return
     precision = layer.context.precision
-    dtype = (precision.weights or tensor.dtype) if spec.is_matrix else precision.activations
+    dtype = spec.dtype or ((precision.weights or tensor.dtype) if spec.is_matrix else precision.activations)
 
     def read(share: Share, dtype: torch.dtype) -> Tensor:
         stored_share = share[::-1] if wanted.transposed else share
@@ -111,6 +112,17 @@ def _packed_part(read_rows: Callable[[range], Weight], empty: PackedWeight, wind
         return cut_columns(rows, window.columns)
 
     return Part(len(window.rows) * bytes_per_row(cut_columns(empty, window.columns)), read)
+
+
+def dequantised(parts: Sequence[Part], wanted: Wanted, dtype: torch.dtype) -> list[Part]:
+    """Return the parts of a weight, which may be quantised, as plain tensors."""
+
+    def read(part: Part) -> Tensor:
+        weight = part.read()
+        return weight if isinstance(weight, Tensor) else dequantize(weight).to(dtype)
+
+    sizes = [math.prod(map(len, share)) * dtype.itemsize for share in wanted.shares]
+    return [Part(size, partial(read, part)) for size, part in zip(sizes, parts, strict=False)]
 
 
 def same_share(one: StoredTensor, other: StoredTensor, wanted: Wanted) -> bool:

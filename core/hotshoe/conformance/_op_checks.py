@@ -75,6 +75,7 @@ class _Inputs:
 
 _CASES: dict[str, Callable[[_Inputs, int, int], list[tuple[Any, ...]]]] = {
     "add": lambda make, n, size: [(make.rows(n, size), make.rows(n, size))],
+    "concat": lambda make, n, size: [(make.rows(n, 3, size)[..., 1::2], make.rows(n, 3, 10)[..., :7])],
     "rms_norm": lambda make, n, size: [(make.rows(n, size) / 4, make.vector(size), _EPS)],
     "add_rms_norm": lambda make, n, size: [(make.rows(n, size) / 4, make.rows(n, size) / 4, make.vector(size), _EPS)],
     "layer_norm": lambda make, n, size: [(make.rows(n, size, mean=1) / 4, make.vector(size), make.vector(size), _EPS)],

@@ -197,7 +197,7 @@ class _WatchedOps:
         self._watcher = watcher
         self._ours = ours
         self._theirs = theirs
-        for op in Ops.__abstractmethods__:
+        for op in (*Ops.__abstractmethods__, "concat"):
             own = getattr(ours, op)
             reference = getattr(theirs, op)
             if op in _MATRIX_OPS:

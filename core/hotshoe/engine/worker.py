@@ -118,6 +118,8 @@ class Worker:
         self._attention_specs = tuple(each.spec for each in layers if isinstance(each, Attention))
         self._experts_specs = {each.spec for each in layers if isinstance(each, RoutedExperts)}
         widest = max((_width_on_rank(each) for each in layers if isinstance(each, Linear)), default=0)
+        # Latent attention widens each head to the latent size, with no `Linear` to show for it.
+        widest = max([widest, *(each.heads * 2 * each.head_size for each in self._attention_specs if each.latent)])
         self._bytes_per_token = (2 * widest + _HIDDEN_STATES_ALIVE * model.hidden_size) * precision.activations.itemsize
 
         self._cache: CacheEngine | None = None

@@ -3,8 +3,9 @@
 from hotshoe.layers._attention import Attention, PositionBias
 from hotshoe.layers._experts import ExpertNames, Experts, RoutedExperts, Router
 from hotshoe.layers._images import ImageEncoder, ImagePiece, ImageProcessor, ProcessedImage, WholeImageEncoder
+from hotshoe.layers._latent_attention import LatentAttention
 from hotshoe.layers._linear import Embedding, Linear, OutputHead, PositionEmbedding, QKVLinear
-from hotshoe.layers._mlp import MLP, Activation, GatedMLP
+from hotshoe.layers._mlp import MLP, Activation, GatedMLP, activation_kind
 from hotshoe.layers._model import CheckpointNames, Cut, Model, ModelContext, WeightedLayer, WeightSpec
 from hotshoe.layers._norms import AcrossHeadsRMSNorm, LayerNorm, RMSNorm
 from hotshoe.layers._ranks import Ranks
@@ -26,6 +27,7 @@ __all__ = [
     "ImageEncoder",
     "ImagePiece",
     "ImageProcessor",
+    "LatentAttention",
     "LayerNorm",
     "Linear",
     "Model",
@@ -45,4 +47,5 @@ __all__ = [
     "WeightSpec",
     "WeightedLayer",
     "WholeImageEncoder",
+    "activation_kind",
 ]

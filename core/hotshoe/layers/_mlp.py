@@ -19,6 +19,7 @@ _KINDS: dict[str, ActivationKind] = {
 
 
 def activation_kind(name: str) -> ActivationKind:
+    """Return the kind of the activation function that transformers configs give this name."""
     if name not in _KINDS:
         raise ModelLoadError(f"the activation function {name!r} is not supported; these are: {', '.join(_KINDS)}")
     return _KINDS[name]

@@ -69,6 +69,8 @@ class WeightSpec:
     """If so it may be quantised, and the layer gets a `Matrix`. Otherwise it gets a tensor, typed as activations."""
     cut: Cut | None = None
     """None for all of it. `shapes` are the whole model's either way."""
+    dtype: torch.dtype | None = None
+    """If set, the layer gets a tensor of this type: even a matrix, which is dequantised if need be."""
 
 
 class WeightedLayer(nn.Module):

@@ -97,6 +97,12 @@ class Ops(RecurrentOps, ABC):
         """Bound the temporary memory of one call of a mixture, for the memory plan."""
         return 4 * tokens * (4 * spec.size + 3 * spec.up_size)
 
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        """Join two [tokens, heads, size] tensors, of any strides, along their last axis."""
+        import torch
+
+        return torch.cat((x, y), dim=-1)
+
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         """Take over a matrix for each attention head, [heads, outputs, inputs], which is on the device already.
 

@@ -52,10 +52,11 @@ class _Stack:
         self.matrix = matrix
         self.bias = None if bias is None else bias.to(device, copy=True)
         self.outputs = outputs
+        self.rows_of_one = torch.arange(outputs).to(device)
 
     def linear(self, x: Tensor, experts: Tensor) -> Tensor:
         """Map [tiles, height, inputs] to [tiles, height, outputs], given each tile's expert."""
-        rows = experts[:, None] * self.outputs + torch.arange(self.outputs, device=experts.device)
+        rows = experts[:, None] * self.outputs + self.rows_of_one
         product: Tensor = x @ self.matrix.rows(rows.flatten()).unflatten(0, (-1, self.outputs)).mT
         return product if self.bias is None else product + self.bias.index_select(0, experts)[:, None]
 
@@ -68,13 +69,14 @@ class TiledExperts:
     ) -> None:
         self.spec = spec
         self.ops = ops
+        self.counting = torch.arange(2 * spec.count).to(device)  # there are never more tiles
         self.up = _Stack(PortableMatrix(weights.up, device, activations), weights.up_bias, spec.up_size, device)
         self.down = _Stack(PortableMatrix(weights.down, device, activations), weights.down_bias, spec.size, device)
 
     def __call__(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
         spec = self.spec
         tiling = _Tiling.of(spec, x.shape[0])
-        rows, experts_of_tiles = _place_visits(experts.flatten().long(), spec.count, tiling)
+        rows, experts_of_tiles = self._place_visits(experts.flatten().long(), tiling)
         visits = x[:, None].expand(-1, spec.chosen, -1)
         if spec.scales_input:
             visits = visits * shares[..., None].to(x.dtype)
@@ -94,13 +96,11 @@ class TiledExperts:
         inner = self.spec.activate(self.up.linear(tiles, experts).flatten(0, 1), self.ops)
         return self.down.linear(inner.unflatten(0, tiles.shape[:2]), experts)
 
-
-def _place_visits(experts: Tensor, count: int, tiling: _Tiling) -> tuple[Tensor, Tensor]:
-    """Return each visit's row among the tiles, and each tile's expert."""
-    visits_so_far = (experts == torch.arange(count, device=experts.device)[:, None]).cumsum(1)
-    place_in_line = visits_so_far.gather(0, experts[None])[0] - 1
-    tiles_needed = (visits_so_far[:, -1] + tiling.height - 1) // tiling.height
-    ends = tiles_needed.cumsum(0)
-    rows = (ends - tiles_needed).index_select(0, experts) * tiling.height + place_in_line
-    tiles = torch.arange(tiling.tiles, device=experts.device)
-    return rows, (tiles[:, None] >= ends[:-1]).sum(1)
+    def _place_visits(self, experts: Tensor, tiling: _Tiling) -> tuple[Tensor, Tensor]:
+        """Return each visit's row among the tiles, and each tile's expert."""
+        visits_so_far = (experts == self.counting[: self.spec.count, None]).cumsum(1)
+        place_in_line = visits_so_far.gather(0, experts[None])[0] - 1
+        tiles_needed = (visits_so_far[:, -1] + tiling.height - 1) // tiling.height
+        ends = tiles_needed.cumsum(0)
+        rows = (ends - tiles_needed).index_select(0, experts) * tiling.height + place_in_line
+        return rows, (self.counting[: tiling.tiles, None] >= ends[:-1]).sum(1)

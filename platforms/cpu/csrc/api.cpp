@@ -47,6 +47,7 @@ void run(Context& context, const Call& call) {
     case Kernel::kDeltaRule: return invoke(delta_rule, context, call);
     case Kernel::kSelectiveScan: return invoke(selective_scan, context, call);
     case Kernel::kGatedNorm: return invoke(gated_norm, context, call);
+    case Kernel::kConcat: return invoke(concat, context, call);
   }
   throw std::invalid_argument("unknown kernel");
 }

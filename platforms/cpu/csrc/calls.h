@@ -32,6 +32,8 @@ enum class Kernel : int64_t {
   kDeltaRule,
   kSelectiveScan,
   kGatedNorm,
+  // elementwise.cpp
+  kConcat,
 };
 enum class Storage : int64_t {
   // panels.h
@@ -106,6 +108,18 @@ struct AddArgs {
   float* out;
   Rows x, y;
   int64_t rows, size;
+};
+
+// A [rows, heads, size] tensor of any strides.
+struct StridedHeads {
+  Rows rows;
+  int64_t head_stride, stride, size;
+};
+
+struct ConcatArgs {
+  float* out;
+  int64_t rows, heads;
+  StridedHeads parts[2];
 };
 
 struct NormArgs {
@@ -220,6 +234,7 @@ void pack(Context&, const PackArgs&);
 void linear(Context&, const LinearArgs&);
 void lookup(Context&, const LookupArgs&);
 void add(Context&, const AddArgs&);
+void concat(Context&, const ConcatArgs&);
 void norm(Context&, const NormArgs&);
 void rotary_angles(Context&, const RotaryAnglesArgs&);
 void rotary(Context&, const RotaryArgs&);

@@ -39,6 +39,19 @@ void add(Context& context, const AddArgs& args) {
   });
 }
 
+void concat(Context& context, const ConcatArgs& args) {
+  const int64_t row_size = args.heads * (args.parts[0].size + args.parts[1].size);
+  context.for_rows(args.rows, row_size, [&](int64_t row) {
+    float* out = args.out + row * row_size;
+    for (int64_t head = 0; head < args.heads; ++head) {
+      for (const StridedHeads& part : args.parts) {
+        const float* source = part.rows[row] + head * part.head_stride;
+        for (int64_t i = 0; i < part.size; ++i) *out++ = source[i * part.stride];
+      }
+    }
+  });
+}
+
 void activation(Context& context, const ActivationArgs& args) {
   switch (args.kind) {
     case ActivationKind::kSilu: return activate(context, args, [](Vec x) { return x / (1.0f + exp(-x)); });

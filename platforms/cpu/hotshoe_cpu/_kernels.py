@@ -38,6 +38,7 @@ class Kernel(IntEnum):
     DELTA_RULE = 15
     SELECTIVE_SCAN = 16
     GATED_NORM = 17
+    CONCAT = 18
 
 
 class Kernels:

@@ -19,7 +19,7 @@ from hotshoe.plugin import (
     StackedExperts,
 )
 from hotshoe_cpu._experts import CpuMixture, HeadProducts, route, unstack, workspace_bytes
-from hotshoe_cpu._kernels import ACTIVATION_CODES, STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._kernels import ACTIVATION_CODES, STORAGE_CODES, Kernel, Kernels, check, output, rows, vector
 from hotshoe_cpu._matrices import PackedMatrix, Packer
 from hotshoe_cpu._recurrent_ops import CpuRecurrentOps
 
@@ -95,6 +95,16 @@ class CpuOps(CpuRecurrentOps):
         shape = count, size = x.shape
         out = output(*shape)
         self._kernels.call(Kernel.ADD, out, *rows(x, *shape), *rows(y, *shape), count, size)
+        return out
+
+    def concat(self, x: Tensor, y: Tensor) -> Tensor:
+        count, heads, _ = x.shape
+        parts: list[Tensor | int] = []
+        for part in (x, y):
+            check(part, torch.float32, (count, heads, part.shape[-1]))
+            parts += [part, *part.stride(), part.shape[-1]]
+        out = output(count, heads, x.shape[-1] + y.shape[-1])
+        self._kernels.call(Kernel.CONCAT, out, count, heads, *parts)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

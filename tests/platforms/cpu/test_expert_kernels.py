@@ -80,3 +80,8 @@ def test_a_matrix_for_each_head(ops):
     whole = linear(x)
     assert_close(whole, torch.einsum("thi,hoi->tho", x, weight), atol=1e-4, rtol=0)
     assert torch.equal(linear(x[150:151]), whole[150:151])
+
+
+def test_concat(ops):
+    x, y = torch.randn(9, 5, 40)[..., 1::2], torch.randn(9, 7, 11)[:, 2:, :3]
+    assert torch.equal(ops.concat(x, y), torch.cat((x, y), dim=-1))

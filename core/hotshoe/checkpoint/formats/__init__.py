@@ -9,6 +9,7 @@ _METHODS = {
     "fbgemm_fp8": "fp8:FbgemmFp8",
     "fp8": "fp8:Fp8",
     "gptq": "gptq:Gptq",
+    "mxfp4": "mxfp4:Mxfp4",
 }
 
 
