@@ -10,7 +10,6 @@ import typer
 
 from hotshoe._discovery import Plugins
 from hotshoe._types.errors import ConfigurationError, InsufficientMemoryError
-from hotshoe._util.arithmetic import ceil_div
 from hotshoe.cli import options
 from hotshoe.cli.flags import parse_size, with_flags
 from hotshoe.engine.memory.plan import DoesNotFitError, MemoryPlan
@@ -121,7 +120,7 @@ def _capacity(found: MemoryPlan | None) -> dict[str, int | None]:
 def _full_contexts(found: MemoryPlan) -> int:
     """Return how many sequences of the full context the KV cache holds, or one step if there is no cache."""
     if found.blocks:
-        return found.blocks // ceil_div(found.size.context, found.block_size)
+        return found.blocks // found.context_blocks
     return found.size.tokens // found.size.context
 
 

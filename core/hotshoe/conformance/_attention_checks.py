@@ -77,6 +77,24 @@ def spec_checks(
             yield f"{name}/{dtype}", partial(check, subject, dtype, replace(_GROUPED, **fields))
 
 
+def cache_group_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yield the checks of attention that holds only its window."""
+    yield "window", partial(_given_back_blocks, subject, replace(_GROUPED, window=5, cache_group=2))
+
+
+def _given_back_blocks(subject: Subject, spec: AttentionSpec) -> None:
+    rig = Rig(subject, "auto", spec, paged=True)
+    size = rig.block_size
+    rig.cache.allocate(7, 0)
+    rig.paged("filling a block with NaN", Span(rig.stream(size, [rig.given_back], broken=True), 0, size))
+    long, short = rig.stream(3 * size + 6, [4, 2, 6, 1]), rig.stream(size + 6, [5, 3])
+    rig.paged("prompts", Span(long, 0, size + 4), Span(short, 0, size + 3))
+    rig.paged("a chunk after blocks were given back", Span(long, size + 4, 3 * size + 3))
+    for left in (3, 2, 1):
+        spans = (Span(each, len(each) - left, len(each) - left + 1) for each in (long, short))
+        rig.paged("decodes after blocks were given back", *spans)
+
+
 def _allocated(subject: Subject, blocks: int, host_blocks: int = 0) -> Rig:
     rig = Rig(subject, "auto", _GROUPED, paged=True)
     rig.cache.allocate(blocks, host_blocks)

@@ -57,6 +57,8 @@ class Rig:
         self._heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         self.block_size = block_size or subject.capabilities.block_sizes[0]
         self._method = method or ("paged" if paged else "cacheless")
+        self.given_back = 0
+        """The block that a cache group's table names wherever the layer has no business reading."""
         if paged:
             device, layers = subject.platform.device, (spec,) * LAYERS
             self.cache = subject.platform.cache_engine(
@@ -144,8 +146,23 @@ class Rig:
         for table, span in zip(step.block_tables, members, strict=True):
             used = -(-span.end // size)
             table[:used] = span.stream.blocks[:used]
+        if self._spec.cache_group:
+            return self._with_window_table(step)
         blocks = step.block_tables[np.repeat(np.arange(len(members)), step.query_lens), step.positions // size]
         return replace(step, slots=step.slots + blocks * np.int32(size))
+
+    def _with_window_table(self, step: GenerationStep) -> GenerationStep:
+        """Make the table that of the spec's group, with `given_back` for the blocks behind each window."""
+        tables = np.full((self._spec.cache_group, *step.block_tables.shape), self.given_back, np.int32)
+        reach = self._spec.window or self._spec.chunk
+        assert reach is not None
+        for sequence, start in enumerate(step.context_lens - step.query_lens):
+            first = max(0, start + 1 - reach) // self.block_size
+            tables[-1, sequence, first:] = step.block_tables[sequence, first:]
+        others = np.full_like(step.block_tables, self.given_back)
+        return replace(
+            step, window_tables=tables, block_tables=others, slots=step.slots + self.given_back * self.block_size
+        )
 
     def _packed(self, members: Sequence[Span], layer: int) -> tuple[Tensor, ...]:
         fused = torch.cat([span.stream.qkv[layer, span.start : span.end] for span in members])

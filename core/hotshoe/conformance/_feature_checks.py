@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hotshoe.conformance import _feature_model
-from hotshoe.conformance._attention_checks import method_checks, spec_checks
+from hotshoe.conformance._attention_checks import cache_group_checks, method_checks, spec_checks
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._engine_checks import Scenarios
 from hotshoe.conformance._subject import Check, Subject
@@ -27,6 +27,7 @@ FEATURES: dict[Feature, tuple[type[Model], PartChecks]] = {
         _feature_model.WithLatentRows,
         partial(spec_checks, [{"latent": True, "kv_heads": 1, "head_size": 72, "value_size": 48}]),
     ),
+    "cache_groups": (_feature_model.WithWindow, cache_group_checks),
 }
 _TASKS: tuple[Task, ...] = ("generate", "embed")
 
@@ -48,16 +49,22 @@ def feature_checks(subject: Subject) -> Iterator[Check]:
 def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check]:
     model, part_checks = FEATURES[feature]
     prefix = f"features/{feature}/{task}"
+    if feature == "cache_groups" and task != "generate":
+        return
     whole_model = _whole_model(subject, model, task)
     with_model, config = _with_model(subject, model)
     try:
-        choice = with_model.worker(config, task).parts
+        worker = with_model.worker(config, task)
     except MissingFeatureError:
         yield Check(prefix, None, "refused: the plugin lacks it, and the portable parts cannot stand in")
         return
     except MismatchError:  # a broken part, which the check will name when it meets it again
         yield Check(f"{prefix}/model", whole_model)
         return
+    if feature == "cache_groups" and not worker.windows.groups:
+        yield Check(f"{prefix}/model", whole_model, note="off: every layer holds whole contexts")
+        return
+    choice = worker.parts
     on_chosen_parts = copy(subject)
     on_chosen_parts.platform = choice.platform
     provided = "portable" if choice.fallback_notice else "native"

@@ -115,6 +115,14 @@ class WithLatentRows(_Decoder):
     spec = replace(_SPEC, kv_heads=1, value_size=12, latent=True)
 
 
+class WithWindow(_Decoder):
+    """A decoder with a layer that sees whole contexts, and one that sees a window."""
+
+    def __init__(self, config: Any, context: ModelContext) -> None:
+        super().__init__(config, context)
+        self.blocks.append(_Block(context, replace(_SPEC, window=6), sinks=False))
+
+
 class WithSideBuffer(_Decoder):
     """A decoder that adds an embedding to each token, which the host chooses by the token's position."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from hotshoe.engine.memory.plan import MemoryPlan
 from hotshoe.engine.scheduling.sequence import Swap
+from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
 from hotshoe.plugin import SchedulingLimits, Step, StepHandle
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class WorkerReport:
     """Ranks that differed in these would misread each other's collectives."""
     images: ImageProcessor | None = None
     host_state_slots: int = 0
+    windows: WindowGroups = NO_WINDOWS
     fallback_notice: str | None = None
     """The line for the log if portable parts stand in for the plugin's, which lack a feature."""
 

@@ -57,6 +57,7 @@ RULES: dict[Feature, Rule] = {
     "lookahead": Rule(parts=("attention",)),
     "narrow_values": Rule(parts=("attention", "cache")),
     "latent_attention": Rule(parts=("attention", "cache")),
+    "cache_groups": Rule(parts=("attention", "cache", "runner")),
 }
 
 
@@ -91,6 +92,11 @@ def choose_parts(platform: Platform, model: Model, context: ModelContext, args: 
     if portable_gaps := _gaps(needed, _sample_parts(fallback, model, context)):
         raise MissingFeatureError(f"{problem}, and so do the portable parts ({portable_gaps})")
     return PartsChoice(fallback, f"{problem}; using the portable attention, cache and runner, which are slower")
+
+
+def has_feature(platform: Platform, model: Model, context: ModelContext, feature: Feature) -> bool:
+    """Say whether a platform's parts have a feature that a model can also do without."""
+    return not _gaps([feature], _sample_parts(platform, model, context))
 
 
 def _needed_features(model: Model, args: EngineArgs) -> list[Feature]:

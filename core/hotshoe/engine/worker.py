@@ -21,13 +21,15 @@ from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
 from hotshoe.engine.executor import WorkerReport
-from hotshoe.engine.features import choose_parts
+from hotshoe.engine.features import choose_parts, has_feature
 from hotshoe.engine.feeders import Feeder, SideBufferFeeder
 from hotshoe.engine.generation.images import image_options
 from hotshoe.engine.image_feeder import ImageFeeder, WholeImageFeeder
+from hotshoe.engine.memory.cache_groups import group_layers
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.memory.states import StateStore
 from hotshoe.engine.scheduling.sequence import Swap
+from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
 from hotshoe.layers import (
     Attention,
     ImageEncoder,
@@ -115,7 +117,9 @@ class Worker:
         encoder = next((each for each in model.modules() if isinstance(each, ImageEncoder)), None)
         of_encoder = set(encoder.modules() if encoder else ())
         layers = [each for each in model.modules() if each not in of_encoder]
-        self._attention_specs = tuple(each.spec for each in layers if isinstance(each, Attention))
+        attention_layers = [each for each in layers if isinstance(each, Attention)]
+        self.windows = NO_WINDOWS if rules else self._form_cache_groups(attention_layers)
+        self._attention_specs = tuple(each.spec for each in attention_layers)
         self._experts_specs = {each.spec for each in layers if isinstance(each, RoutedExperts)}
         widest = max((_width_on_rank(each) for each in layers if isinstance(each, Linear)), default=0)
         # Latent attention widens each head to the latent size, with no `Linear` to show for it.
@@ -165,6 +169,7 @@ class Worker:
             output_size=self.output_size,
             host_blocks=self.host_blocks,
             host_state_slots=self._host_state_slots,
+            windows=self.windows,
             limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
             number_types=f"{precision.activations} activations and a {precision.cache} cache",
             images=self._image_processor,
@@ -180,7 +185,8 @@ class Worker:
             weights=self._weight_bytes,
             activations=self._activation_bytes,
             graphs=self._runner.reserved_bytes,
-            block_bytes=cache.block_bytes if cache else 0,
+            block_bytes=cache.block_bytes * (1 + self.windows.groups) if cache else 0,
+            windows=self.windows,
             block_size=cache.spec.block_size if cache else 1,
             spare_blocks=cache.spare_blocks if cache else 0,
             state_bytes=self._states.slot_bytes,
@@ -217,7 +223,7 @@ class Worker:
     @torch.no_grad()
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
-            self._cache.allocate(plan.blocks, self.host_blocks)
+            self._cache.allocate(plan.blocks * (1 + self.windows.groups), self.host_blocks)
         if self._sampler and self.limits.penalties_on_device:
             self._sampler._allocate(plan.size, self._context.device)
         self._states.allocate(plan.state_slots, self._host_state_slots)
@@ -261,6 +267,18 @@ class Worker:
 
     def close(self) -> None:
         """There is no process to end, and the memory goes with the last reference."""
+
+    def _form_cache_groups(self, layers: Sequence[Attention]) -> WindowGroups:
+        """Let the layers that have a window hold only that, if it pays and the platform's parts can."""
+        if self._states.slot_bytes:
+            return NO_WINDOWS
+        found = group_layers([each.spec for each in layers], self._args.max_model_len or self.model.max_positions)
+        if found is None or not has_feature(self.parts.platform, self.model, self._context, "cache_groups"):
+            return NO_WINDOWS
+        specs, windows = found
+        for layer, spec in zip(layers, specs, strict=True):
+            layer.spec = spec
+        return windows
 
     def _run_largest_step(self, size: StepSize) -> None:
         for feeder in self._feeders:

@@ -36,6 +36,13 @@ class AttentionSpec:
     """The size of values and of results, if it is less than `head_size`. Needs the feature "narrow_values"."""
     latent: bool = False
     """Whether each value is the start of its key, so that the cache holds keys alone. Needs "latent_attention"."""
+    cache_group: int = 0
+    """Set by the core, if all parts have the feature "cache_groups", on layers that hold only their window or chunk.
+
+    Such a layer writes and reads through `GenerationStep.window_tables[cache_group - 1]`, or through `block_tables` if
+    the step has none. Blocks that lie wholly before what a sequence's first token in the step can see may be another
+    sequence's by now, and hold NaN. A block serves one group at a time, so the cache lays the groups over each other.
+    """
 
     @property
     def output_size(self) -> int:

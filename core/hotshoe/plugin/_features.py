@@ -3,7 +3,13 @@
 from typing import Any, Literal
 
 Feature = Literal[
-    "attention_sinks", "chunked_attention", "narrow_values", "latent_attention", "position_bias", "lookahead"
+    "attention_sinks",
+    "chunked_attention",
+    "narrow_values",
+    "latent_attention",
+    "position_bias",
+    "lookahead",
+    "cache_groups",
 ]
 """The features that this release knows. Later ones add more.
 
@@ -13,6 +19,8 @@ Feature = Literal[
 - "latent_attention": `AttentionSpec.latent`, with any `value_size`, in both too.
 - "position_bias": `AttentionBackend.with_position_bias`.
 - "lookahead": `AttentionBackend.with_lookahead`.
+- "cache_groups": `AttentionSpec.cache_group`, in the attention backend, the cache and the runner. It only saves
+  memory, so without it the same parts run, and every layer holds whole contexts.
 """
 
 

@@ -13,8 +13,8 @@ _LARGEST = 1e15
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, routes: Tensor) -> Tensor:
     sources, offsets, targets = routes.long().unbind(1)
     kept = states.shape[1]
-    lags = torch.arange(kept, -1, -1, device=x.device)
-    rows = torch.arange(x.shape[0], device=x.device)
+    lags = kept - _count_up(kept + 1, offsets)
+    rows = _count_up(x.shape[0], offsets)
     in_run = offsets[:, None] - lags
     from_step = x[(rows[:, None] - lags).clamp(min=0)]
     from_state = states[sources[:, None], (in_run + kept).clamp(max=kept - 1)]
@@ -75,6 +75,11 @@ def workspace_bytes(state_shape: tuple[int, ...], tokens: int) -> int:
     return 4 * heads * (tile_states + 3 * tokens * (key_size + value_size))
 
 
+def _count_up(count: int, like: Tensor) -> Tensor:
+    """Return 0, 1, 2... with ops that need nothing of the host."""
+    return like.new_ones(count).cumsum(0) - 1
+
+
 def _unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
@@ -115,7 +120,7 @@ def _scan_tile(
     In the subscripts, t is a row, s a row before it, h a head, and k and v are the features of keys and values.
     """
     sources, offsets, targets = routes.long().unbind(1)
-    rows = torch.arange(value.shape[0], device=value.device)
+    rows = _count_up(value.shape[0], offsets)
     distances = rows[:, None] - rows
     in_run = (distances >= 0) & (distances <= offsets[:, None])
 

@@ -155,6 +155,8 @@ class GenerationStep(Step):
     images: tuple[StepImage, ...] = ()
     position_shifts: Ints | None = None
     """[tokens, axes]: what images add to each position, where rotary positions have several axes. None for nothing."""
+    window_tables: Ints | None = None
+    """[groups, sequences, blocks]: the block tables of cache groups 1 and up. See `AttentionSpec.cache_group`."""
     state_routes: Ints | None = None
     """[tokens, 3] for a recurrent model. The core puts it on the device, as the `routes` of the recurrent ops."""
 

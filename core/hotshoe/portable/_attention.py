@@ -29,6 +29,8 @@ class _Metadata(NamedTuple):
     first_rows: Tensor
     slots: Tensor | None
     block_tables: Tensor | None
+    window_slots: Tensor | None = None
+    window_tables: Tensor | None = None
 
 
 class _Extras(NamedTuple):
@@ -47,6 +49,7 @@ class PortableAttention(AttentionBackend[_Metadata]):
         "latent_attention",
         "position_bias",
         "lookahead",
+        "cache_groups",
     )
 
     def __init__(self, transfer: Transfer) -> None:
@@ -72,7 +75,13 @@ class PortableAttention(AttentionBackend[_Metadata]):
         )
         if paged is None:
             return _Metadata(tiles, moved(context_lens), moved(first_rows), None, None)
-        return _Metadata(tiles, moved(context_lens), moved(first_rows), moved(paged.slots), moved(paged.block_tables))
+        plain = _Metadata(tiles, moved(context_lens), moved(first_rows), moved(paged.slots), moved(paged.block_tables))
+        if paged.window_tables is None:
+            return plain
+        owners = np.repeat(np.arange(len(context_lens)), step.query_lens)
+        indices, offsets = np.divmod(step.positions, paged.block_size)
+        slots = paged.window_tables[:, owners, indices] * paged.block_size + offsets
+        return plain._replace(window_slots=moved(slots), window_tables=moved(paged.window_tables))
 
     def paged(
         self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: _Metadata, spec: AttentionSpec
@@ -147,25 +156,37 @@ def _paged(
     spec: AttentionSpec,
     extras: _Extras,
 ) -> Tensor:
-    assert metadata.slots is not None
-    assert metadata.block_tables is not None
+    slots = metadata.slots
+    block_tables = metadata.block_tables
+    if spec.cache_group and metadata.window_slots is not None and metadata.window_tables is not None:
+        slots = metadata.window_slots[spec.cache_group - 1]
+        block_tables = metadata.window_tables[spec.cache_group - 1]
+    assert slots is not None
+    assert block_tables is not None
     block_size = cache.shape[1]
-    storage = cache.flatten(0, 1)
     entries = _cache_entries(key, value, spec)
     if entries.dtype != cache.dtype:
         largest = torch.finfo(cache.dtype).max
         entries = entries.clamp(-largest, largest).to(cache.dtype)
-    storage.index_copy_(0, metadata.slots, entries)
+    cache.index_put_((slots // block_size, slots % block_size), entries)
 
     result = query.new_empty((*query.shape[:2], spec.output_size))
     for tile in metadata.tiles:
         context_lens = metadata.context_lens[tile.sequences, None]
         # Padding rereads the sequence's last token: a mask would not cancel a leftover NaN.
         keys = torch.minimum(tile.keys, context_lens - 1)
-        blocks = metadata.block_tables[tile.sequences].gather(1, keys // block_size)
-        entries = storage[blocks * block_size + keys % block_size].to(query.dtype)
+        if spec.cache_group:  # and so for the blocks that have been given back
+            keys = torch.maximum(keys, _first_visible(tile.positions[:, :1], spec))
+        blocks = block_tables[tile.sequences].gather(1, keys // block_size)
+        entries = cache[blocks, keys % block_size].to(query.dtype)
         _attend(result, query, *_keys_and_values(entries, spec), tile, context_lens, spec, extras)
     return result
+
+
+def _first_visible(positions: Tensor, spec: AttentionSpec) -> Tensor:
+    if spec.window:
+        return positions + 1 - spec.window
+    return positions - positions % spec.chunk if spec.chunk else torch.zeros_like(positions)
 
 
 def _cache_entries(key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -9,11 +10,13 @@ from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec, Feature
 class PortableCache(CacheEngine):
     """A KV cache of one tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
 
-    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention")
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "cache_groups")
 
     def __init__(self, spec: CacheSpec) -> None:
         super().__init__(spec)
         self._layers: list[Tensor] = []
+        self._storage: list[Tensor] = []
+        """The layers themselves, or with cache groups the one tensor that they are views of."""
         self._host_layers: list[Tensor] = []
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
@@ -30,8 +33,7 @@ class PortableCache(CacheEngine):
 
     @property
     def block_bytes(self) -> int:
-        elements = sum(torch.Size(self.block_shape(layer)).numel() for layer in self.spec.layers)
-        return elements * self.spec.dtype.itemsize
+        return self._lay_out_block()[1] * self.spec.dtype.itemsize
 
     @property
     def layers(self) -> Sequence[Tensor]:
@@ -39,19 +41,36 @@ class PortableCache(CacheEngine):
 
     def allocate(self, blocks: int, host_blocks: int) -> None:
         self.blocks = blocks
-        self._layers = []  # free the old storage first
-        shapes = [self.block_shape(layer) for layer in self.spec.layers]
-        self._layers = self.new_storage([(blocks + self.spare_blocks, *shape) for shape in shapes])
+        self._layers = self._storage = []  # free the old storage first
+        layer_shapes = [self.block_shape(layer) for layer in self.spec.layers]
+        starts, size = self._lay_out_block()
+        has_groups = any(layer.cache_group for layer in self.spec.layers)
+        shapes = [(size,)] if has_groups else layer_shapes
+        self._layers = self._storage = self.new_storage([(blocks + self.spare_blocks, *shape) for shape in shapes])
+        if has_groups:
+            self._layers = [
+                self._storage[0][:, start : start + prod(shape)].view(-1, *shape)
+                for start, shape in zip(starts, layer_shapes, strict=True)
+            ]
         self._host_layers = [torch.empty((host_blocks, *shape), dtype=self.spec.dtype) for shape in shapes]
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        _move_blocks(self._layers, sources, self._layers, destinations)
+        _move_blocks(self._storage, sources, self._storage, destinations)
 
     def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
-        _move_blocks(self._layers, blocks, self._host_layers, host_blocks)
+        _move_blocks(self._storage, blocks, self._host_layers, host_blocks)
 
     def swap_in(self, host_blocks: Sequence[int], blocks: Sequence[int]) -> None:
-        _move_blocks(self._host_layers, host_blocks, self._layers, blocks)
+        _move_blocks(self._host_layers, host_blocks, self._storage, blocks)
+
+    def _lay_out_block(self) -> tuple[list[int], int]:
+        """Return where each layer starts in a block of its cache group, and how many values the largest block has."""
+        starts = []
+        ends = {0: 0}
+        for layer in self.spec.layers:
+            starts.append(ends.get(layer.cache_group, 0))
+            ends[layer.cache_group] = starts[-1] + prod(self.block_shape(layer))
+        return starts, max(ends.values())
 
 
 def _move_blocks(

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from hotshoe.plugin import (
     Batch,
+    Feature,
     GenerationResult,
     GenerationSetup,
     GenerationStep,
@@ -16,6 +17,8 @@ from hotshoe.plugin import (
 
 
 class PortableGenerationRunner(ModelRunner[GenerationStep, GenerationResult]):
+    supported_features: tuple[Feature, ...] = ("cache_groups",)
+
     def __init__(self, setup: GenerationSetup) -> None:
         self.setup = setup
         self.model = setup.model

@@ -267,10 +267,11 @@ void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, c
 
 template <typename Stored>
 void attend(Context& context, const AttentionArgs& args) {
-  const StepPages step(args);
   const int64_t width = round_up(args.head_size, kPageTokens), value_width = round_up(args.value_size, kPageTokens);
   const int64_t head_stride = (width + (args.value.data ? value_width : 0)) * kPageTokens;
-  const int64_t spans = step.spans.size(), page_stride = args.kv_heads * head_stride;
+  const int64_t page_stride = args.kv_heads * head_stride;
+  const StepPages step(args, page_stride);
+  const int64_t spans = step.spans.size();
   int64_t longest = 0;
   for (const Span& span : step.spans) longest = std::max(longest, span.context);
 
@@ -279,8 +280,7 @@ void attend(Context& context, const AttentionArgs& args) {
   float* scratch = context.scratch(context.threads() * per_thread + own_pages);
   auto* storage = static_cast<Stored*>(args.cache ? args.cache : scratch + context.threads() * per_thread);
   const auto pages_of = [&](const Span& span, int64_t head) {
-    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], page_stride, width,
-                             value_width};
+    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], width, value_width};
   };
 
   context.for_rows(spans, args.rows / spans * page_stride, [&](int64_t index) {

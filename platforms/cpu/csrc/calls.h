@@ -56,7 +56,7 @@ enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSi
 
 struct Call {
   Kernel kernel;
-  int64_t words[27];
+  int64_t words[31];
 };
 
 struct Rows {
@@ -164,7 +164,7 @@ struct AttentionArgs {
   float* out;
   Rows query, key, value;  // null values are latent: the start of each key
   int64_t rows;
-  // {sequences, table width, query lengths..., context lengths..., block tables...}
+  // {sequences, table width, cache groups, query lengths..., context lengths..., each group's block tables...}
   const int32_t* layout;
   void* cache;  // null for cacheless attention; see pages.h
   Storage cache_storage;
@@ -178,6 +178,7 @@ struct AttentionArgs {
   const int32_t* lookahead;    // optional
   const float* position_bias;  // optional: [heads][2 * bias_reach + 1]
   int64_t bias_reach;
+  int64_t cache_group, block_stride;
 };
 
 struct LogSoftmaxArgs {

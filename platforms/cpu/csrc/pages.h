@@ -26,14 +26,15 @@ struct Span {
 
 struct StepPages {
   std::vector<Span> spans;
-  std::vector<int64_t> pages;
+  std::vector<int64_t> pages;  // where each starts, in values
 
   // Checks the layout against the tensors, since a wrong block number would write outside the cache.
   // With no cache, the sequences get consecutive pages of their own.
-  explicit StepPages(const AttentionArgs& args) {
+  StepPages(const AttentionArgs& args, int64_t page_stride) {
     const int64_t sequences = args.layout[0], table_width = args.layout[1];
-    const int32_t *query_lens = args.layout + 2, *context_lens = query_lens + sequences;
-    const int32_t* tables = context_lens + sequences;
+    const int32_t *query_lens = args.layout + 3, *context_lens = query_lens + sequences;
+    const int64_t group = args.cache_group < args.layout[2] ? args.cache_group : 0;
+    const int32_t* tables = context_lens + sequences + group * sequences * table_width;
     const int64_t pages_per_block = args.block_size / kPageTokens;
     int64_t row = 0;
     for (int64_t sequence = 0; sequence < sequences; ++sequence) {
@@ -44,12 +45,12 @@ struct StepPages {
       }
       for (int64_t page = 0; page * kPageTokens < context; ++page) {
         if (!args.cache) {
-          pages.push_back(first_page + page);
+          pages.push_back((first_page + page) * page_stride);
           continue;
         }
         const int64_t block = tables[sequence * table_width + page / pages_per_block];
         if (block < 0 || block >= args.cache_blocks) throw std::out_of_range("a block lies outside the cache");
-        pages.push_back(block * pages_per_block + page % pages_per_block);
+        pages.push_back(block * args.block_stride + page % pages_per_block * page_stride);
       }
       for (int64_t position = start; position < context;) {
         const int64_t tokens = std::min(kPageTokens - position % kPageTokens, context - position);
@@ -67,9 +68,9 @@ template <typename Stored>
 struct HeadPages {
   Stored* base;
   const int64_t* pages;
-  int64_t page_stride, width, value_width;
+  int64_t width, value_width;
 
-  Stored* keys(int64_t page) const { return base + pages[page] * page_stride; }
+  Stored* keys(int64_t page) const { return base + pages[page]; }
   Stored* values(int64_t page) const { return keys(page) + width * kPageTokens; }
 };
 

@@ -22,17 +22,21 @@ def _page_shape(spec: AttentionSpec) -> tuple[int, ...]:
 
 
 def step_layout(
-    query_lens: NDArray[np.int32], context_lens: NDArray[np.int32], block_tables: NDArray[np.int32]
+    query_lens: NDArray[np.int32],
+    context_lens: NDArray[np.int32],
+    block_tables: NDArray[np.int32],
+    window_tables: NDArray[np.int32] | None = None,
 ) -> Tensor:
     """Put all that varies from step to step behind one pointer, so that a recording holds for any batch."""
-    header = (len(query_lens), block_tables.shape[1])
-    return torch.from_numpy(np.concatenate((header, query_lens, context_lens, block_tables.ravel()), dtype=np.int32))
+    tables = block_tables[None] if window_tables is None else np.concatenate((block_tables[None], window_tables))
+    header = (len(query_lens), block_tables.shape[1], len(tables))
+    return torch.from_numpy(np.concatenate((header, query_lens, context_lens, tables.ravel()), dtype=np.int32))
 
 
 class CpuCache(PortableCache):
     """A KV cache in the page layout that the C++ attention kernel reads."""
 
-    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention")
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "cache_groups")
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
@@ -54,6 +58,7 @@ class CpuAttention(AttentionBackend[Tensor]):
         "latent_attention",
         "position_bias",
         "lookahead",
+        "cache_groups",
     )
 
     def __init__(self, kernels: Kernels) -> None:
@@ -61,7 +66,7 @@ class CpuAttention(AttentionBackend[Tensor]):
 
     def prepare(self, step: Step) -> Tensor:
         if isinstance(step, GenerationStep):
-            return step_layout(step.query_lens, step.context_lens, step.block_tables)
+            return step_layout(step.query_lens, step.context_lens, step.block_tables, step.window_tables)
         return step_layout(step.query_lens, step.query_lens, np.empty((0, 0), np.int32))
 
     def paged(
@@ -127,7 +132,7 @@ class CpuAttention(AttentionBackend[Tensor]):
     ) -> Tensor:
         described: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
         if cache is not None:
-            if cache.shape[2:] != _page_shape(spec) or not cache.is_contiguous():
+            if cache.shape[2:] != _page_shape(spec) or not cache[0].is_contiguous():
                 raise ValueError(f"a cache of shape {list(cache.shape)} was not made for {spec}")
             described = (cache, STORAGE_CODES[cache.dtype], cache.shape[0], cache.shape[1] * PAGE_TOKENS)
         count = query.shape[0]
@@ -151,5 +156,6 @@ class CpuAttention(AttentionBackend[Tensor]):
             *(spec.chunk or 0, spec.output_size, None if sinks is None else vector(sinks, heads)),
             None if lookahead is None else vector(lookahead, count, torch.int32),
             *(None if bias is None else vector(bias.flatten(), heads * (2 * reach + 1)), reach),
+            *(spec.cache_group, 0 if cache is None else cache.stride(0)),
         )
         return out

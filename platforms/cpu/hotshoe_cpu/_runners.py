@@ -74,6 +74,8 @@ class Cores:
 
 
 class CpuGenerationRunner(PortableGenerationRunner):
+    supported_features = PortableGenerationRunner.supported_features
+
     def __init__(self, setup: GenerationSetup, cores: Cores) -> None:
         super().__init__(setup)
         self._cores = cores

@@ -4,6 +4,7 @@ The simulated cache stores in each slot the whole prefix that was computed there
 slot which is stale, shared by mistake or badly swapped is caught at once. So does each recurrent state.
 """
 
+import bisect
 from collections import Counter, deque
 
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from hotshoe.engine.scheduling.sequence import TokenSequence
+from hotshoe.engine.scheduling.window_blocks import WindowGroups
 from hotshoe.plugin import SchedulingLimits
 
 LIMITS = st.builds(
@@ -29,13 +31,16 @@ LIMITS = st.builds(
 @st.composite
 def configs(draw):
     step_tokens = draw(st.integers(1, 24))
+    state_slots = draw(st.sampled_from([0, 0, 0, 2, 3, 6, 30]))
+    groups = 0 if state_slots else draw(st.integers(0, 2))
     return SchedulerConfig(
+        windows=WindowGroups(groups, draw(st.integers(1, 7))),
         step_tokens=step_tokens,
         sequences=draw(st.integers(1, min(step_tokens, 8))),
-        blocks=draw(st.integers(1, 16)),
+        blocks=draw(st.integers(1, 16)) * (1 + groups),
         block_size=draw(st.integers(1, 4)),
         host_blocks=draw(st.sampled_from([0, 3, 40])),
-        state_slots=draw(st.sampled_from([0, 0, 0, 2, 3, 6, 30])),
+        state_slots=state_slots,
         host_state_slots=draw(st.sampled_from([0, 1, 8])),
         prefix_caching=draw(st.booleans()),
         limits=draw(LIMITS),
@@ -56,9 +61,16 @@ class Simulation:
         self.states, self.host_states = {}, {}
         self.live, self.in_flight, self.last_samples = [], deque(), []
         self.steps_without_oldest = 0
+        self.capacity = bisect.bisect(range(1, 81), False, key=lambda length: not self.fits(length))
+
+    def fits(self, length):
+        config = self.config
+        chunk = config.step_tokens if config.limits.chunked_prefill else length
+        in_windows = config.windows.most_blocks(length, chunk, config.block_size)
+        return -(-length // config.block_size) + in_windows <= config.blocks
 
     def arrive(self, rng):
-        capacity = self.config.blocks * self.config.block_size
+        capacity = self.capacity
         # Mostly zeros, so that prompts often share a prefix.
         prompt = [int(rng.random() < 0.1) for _ in range(rng.randint(1, max(1, capacity // 2)))]
         limit = rng.randint(len(prompt), capacity)
@@ -125,6 +137,8 @@ class Simulation:
                 self.cache[blocks[position // size], position % size] = known[: position + 1]
             for position in range(len(known)):
                 assert self.cache[blocks[position // size], position % size] == known[: position + 1]
+            for group in range(self.config.windows.groups):
+                self.use_window(chunk, known, group)
             if self.config.state_slots:
                 self.carry_state(chunk, known, chunks)
             if chunk.sample is not None:
@@ -132,6 +146,16 @@ class Simulation:
                 samples += [next_token(known[:end]) for end in range(chunk.end, len(known) + 1)]
         self.last_samples = samples
         return samples
+
+    def use_window(self, chunk, known, group):
+        size, (groups, window) = self.config.block_size, self.config.windows
+        table = chunk.sequence.window_blocks[group::groups]
+        for position in range(max(0, chunk.start + 1 - window), len(known)):
+            slot = (table[position // size], position % size)
+            if position >= chunk.start:
+                assert slot[0] not in self.scheduler.pool._prefix_of
+                self.cache[slot] = (group, known[: position + 1])
+            assert self.cache[slot] == (group, known[: position + 1])
 
     def carry_state(self, chunk, known, chunks):
         assert (self.states[chunk.state_source] if chunk.state_source else []) == known[: chunk.start]
@@ -191,6 +215,9 @@ class Simulation:
     def check_accounts(self):
         for pool, name in ((self.scheduler.pool, "blocks"), (self.scheduler.host_pool, "host_blocks")):
             held = Counter(block for sequence in self.live for block in getattr(sequence, name))
+            if name == "blocks":
+                for each in self.live:
+                    held.update(each.window_blocks[each.window_start * self.config.windows.groups :])
             assert held == pool._references
             assert len(held) + pool.available == pool.size
             assert all(0 <= block < pool.size for block in held)

@@ -21,6 +21,7 @@ class StepBuilder:
     def __init__(self, config: SchedulerConfig, vocab_size: int) -> None:
         self._block_size = config.block_size
         self._splits_drafts = config.limits.splits_drafts
+        self._window_groups = config.windows.groups
         self._is_recurrent = config.state_slots > 0
         self._sampling = SamplingBuilder(config, vocab_size)
 
@@ -46,8 +47,19 @@ class StepBuilder:
             carried=carried,
             images=tuple(step.images),
             position_shifts=position_shifts(chunks, step.positions),
+            window_tables=self._window_tables(chunks, step) if self._window_groups else None,
             state_routes=_state_routes(chunks) if self._is_recurrent else None,
         )
+
+    def _window_tables(self, chunks: Sequence[Chunk[GenerationSequence]], step: "_PackedStep") -> NDArray[np.int32]:
+        tables = np.zeros((self._window_groups, len(step.query_lens), step.width), np.int32)
+        first = 0
+        for chunk in chunks:
+            count = 1 + len(chunk.draft) if self._splits_drafts else 1
+            blocks = np.array(chunk.sequence.window_blocks, np.int32).reshape(-1, self._window_groups).T
+            tables[:, first : first + count, : blocks.shape[1]] = blocks[:, None]
+            first += count
+        return tables
 
 
 def scored_positions(chunk: Chunk[GenerationSequence]) -> range:

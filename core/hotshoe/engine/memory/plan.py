@@ -4,14 +4,17 @@ It is pure arithmetic on one reading of the device's memory, so what another pro
 charged to this engine.
 """
 
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import InsufficientMemoryError
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe._util.units import format_bytes
 from hotshoe.engine.scheduling.state_slots import LEAST_SLOTS
+from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
 from hotshoe.plugin import Capabilities, DeviceMemory, StepSize
 
 DEFAULT_UTILIZATION = 0.92
@@ -32,7 +35,8 @@ class Footprint:
     activations: Callable[[StepSize], int]
     graphs: Callable[[StepSize], int]
     block_bytes: int = 0
-    """Zero for a model that needs no cache."""
+    """Zero for a model that needs no cache. With cache groups, the plan's block is one of each group's."""
+    windows: WindowGroups = NO_WINDOWS
     block_size: int = 1
     spare_blocks: int = 0
     state_bytes: int = 0
@@ -64,6 +68,8 @@ class MemoryPlan:
     shrunk: tuple[str, ...] = ()
     state_slots: int = 0
     state_bytes: int = 0
+    context_blocks: int = 0
+    """How many blocks a sequence of the full context needs."""
 
     @property
     def max_model_len(self) -> int:
@@ -193,11 +199,14 @@ class _Planner:
         """Shrink `max_model_len` to the KV cache, if the user fixed the size of that."""
         if self._fixed_blocks is None:
             return requested_max_model_len
-        capacity = self._fixed_blocks * self._footprint.block_size
-        max_model_len = min(requested_max_model_len, capacity)
+        max_model_len = self._longest_in_fixed_cache(requested_max_model_len)
         if max_model_len < 1 or (self._args.max_model_len and max_model_len < requested_max_model_len):
             raise InsufficientMemoryError(self._cache_too_small(requested_max_model_len))
         return max_model_len
+
+    def _longest_in_fixed_cache(self, most: int) -> int:
+        lengths = range(1, most + 1)
+        return bisect.bisect_right(lengths, self._fixed_blocks or 0, key=partial(self._blocks_for, self._step_tokens))
 
     def _blocks_asked_for(self) -> int | None:
         args = self._args
@@ -212,10 +221,13 @@ class _Planner:
         most_tokens = tokens if self._footprint.chunks_prompts else max(tokens, max_model_len)
         return StepSize(tokens=most_tokens, sequences=min(self._sequences, tokens), context=max_model_len)
 
-    def _blocks_for(self, max_model_len: int) -> int:
-        if not self._footprint.block_bytes:
+    def _blocks_for(self, tokens: int, max_model_len: int) -> int:
+        footprint = self._footprint
+        if not footprint.block_bytes:
             return 0
-        return ceil_div(max_model_len, self._footprint.block_size)
+        windows = footprint.windows
+        in_windows = windows.most_blocks(max_model_len, self._size(tokens, max_model_len).tokens, footprint.block_size)
+        return ceil_div(ceil_div(max_model_len, footprint.block_size) + in_windows, 1 + windows.groups)
 
     def _least(self, tokens: int, max_model_len: int) -> MemoryPlan:
         """Plan with the smallest cache that will do, whether that fits or not."""
@@ -224,7 +236,8 @@ class _Planner:
         return MemoryPlan(
             size=size,
             step_tokens=tokens,
-            blocks=self._fixed_blocks or self._blocks_for(max_model_len),
+            blocks=self._fixed_blocks or self._blocks_for(tokens, max_model_len),
+            context_blocks=self._blocks_for(tokens, max_model_len),
             block_size=footprint.block_size,
             block_bytes=footprint.block_bytes,
             spare_blocks=footprint.spare_blocks,
@@ -256,13 +269,13 @@ class _Planner:
 
     def _blocks(self, tokens: int, max_model_len: int) -> int:
         block_bytes = self._footprint.block_bytes
-        least = self._blocks_for(max_model_len)
+        least = self._blocks_for(tokens, max_model_len)
         if self._fixed_blocks or not block_bytes:
             return self._fixed_blocks or 0
         blocks = least + self._spare(tokens, max_model_len) // block_bytes
         if self._memory.default_cache_limit and not self._args.gpu_memory_utilization:
             blocks = min(blocks, self._memory.default_cache_limit // block_bytes)
-        most_slots = 2**31 - 1  # slots travel as int32
+        most_slots = (2**31 - 1) // (1 + self._footprint.windows.groups)  # slots travel as int32
         return max(least, min(blocks, most_slots // self._footprint.block_size - self._footprint.spare_blocks))
 
     def _budget_sum(self) -> str:
@@ -276,8 +289,8 @@ class _Planner:
         footprint = self._footprint
         blocks = self._fixed_blocks or 0
         option = "num_gpu_blocks_override" if self._args.num_gpu_blocks_override else "kv_cache_memory_bytes"
-        needed = self._blocks_for(max_model_len)
-        shorter = f", or set max_model_len to {blocks * footprint.block_size} or less" if blocks else ""
+        needed = self._blocks_for(self._step_tokens, max_model_len)
+        shorter = f", or set max_model_len to {self._longest_in_fixed_cache(max_model_len)} or less" if blocks else ""
         return (
             f"{option}={getattr(self._args, option)} gives {blocks} blocks of {footprint.block_size} tokens and "
             f"{format_bytes(footprint.block_bytes)} each, but a context of {max_model_len} tokens needs "

@@ -10,6 +10,7 @@ from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
 from hotshoe.engine.scheduling.state_slots import StateSlots
 from hotshoe.engine.scheduling.step_budget import StepBudget
+from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowBlocks, WindowGroups
 from hotshoe.plugin import SchedulingLimits, StepSize
 
 # With a larger share, steps would be left so empty that overlapping them gains less than it costs.
@@ -28,6 +29,8 @@ class SchedulerConfig:
     state_slots: int = 0
     """Zero unless the model is recurrent."""
     host_state_slots: int = 0
+    windows: WindowGroups = NO_WINDOWS
+    """A recurrent model has none."""
     prefix_caching: bool = True
     limits: SchedulingLimits
 
@@ -48,6 +51,7 @@ class Scheduler(Generic[SequenceT]):
             self.states = StateSlots(
                 config.state_slots, config.host_state_slots, config.block_size, saves=config.prefix_caching
             )
+        self.windows = WindowBlocks(config.windows, self.pool, config.block_size) if config.windows.groups else None
         self.preemptions = 0
         self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
         self._running: dict[SequenceT, None] = {}
@@ -82,7 +86,8 @@ class Scheduler(Generic[SequenceT]):
             step = self._plan(in_flight, prompts_only=False)
         self._prompts_turn = step.owes_prompts_a_turn
         if drafts:
-            step.add_drafts(self.most_samples, states.pool.available if states else self.most_samples, self.pool)
+            most_drafted = states.pool.available if states else self.most_samples
+            step.add_drafts(self.most_samples, most_drafted, self.pool, self.config.windows.groups)
         if states:
             states.route(step.chunks)
         return step.chunks
@@ -146,14 +151,14 @@ class Scheduler(Generic[SequenceT]):
         running = list(self._running)
         if in_flight:
             running = [each for each in running if each.runs_ahead or not each.awaited]
-        decodes = step.add_decodes(running, self.pool)
+        decodes = 0 if self.windows else step.add_decodes(running, self.pool)
         for sequence in running[decodes:]:
             if sequence not in self._running:
                 break
             if sequence.awaited and (sequence.length >= sequence.max_length or sequence.suspect):
                 continue
             if count := step.offer(sequence):
-                if not self._make_room(sequence, in_flight):
+                if not self._make_room(sequence, count, in_flight):
                     return step
                 step.add(sequence, count)
 
@@ -162,6 +167,8 @@ class Scheduler(Generic[SequenceT]):
             if len(self._running) >= config.sequences or not self._admit(sequence):
                 break
             if count := step.offer(sequence):
+                if not self._make_room(sequence, count, in_flight):
+                    break
                 step.add(sequence, count)
         return step
 
@@ -171,29 +178,39 @@ class Scheduler(Generic[SequenceT]):
             sequence.hash_full_blocks(self.config.block_size)
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.prefixes[index])
+            if self.windows:
+                self.windows.publish(sequence, full)
         sequence.published = full
         self._unpublished.discard(sequence)
 
     def _missing_blocks(self, sequence: SequenceT) -> int:
         return ceil_div(sequence.length, self.config.block_size) - len(sequence.blocks)
 
-    def _make_room(self, sequence: SequenceT, in_flight: bool) -> bool:
-        missing = self._missing_blocks(sequence)
-        if missing <= 0:
-            return True
-        while (blocks := self.pool.take(missing)) is None:
+    def _make_room(self, sequence: SequenceT, count: int, in_flight: bool) -> bool:
+        """Get the blocks that a running sequence lacks for `count` more tokens, preempting others if need be."""
+        missing = max(0, self._missing_blocks(sequence))
+        missing_in_windows = 0
+        if self.windows:
+            missing_in_windows = self.windows.missing(sequence, sequence.computed + count)
+            # While there is plenty of room, a long prompt keeps its earlier blocks until they can be published.
+            has_plenty = self.pool.available - missing - missing_in_windows > self.pool.size // 2
+            self.windows.slide(sequence, keep_unpublished=has_plenty and self.config.prefix_caching)
+        while (blocks := self.pool.take(missing + missing_in_windows)) is None:
             if in_flight:  # its result may free blocks, and a victim may be part of it
                 return False
             victim, _ = self._running.popitem()
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.blocks.extend(blocks)
+        sequence.blocks.extend(blocks[:missing])
+        sequence.window_blocks.extend(blocks[missing:])
         return True
 
     def _preempt(self, sequence: SequenceT) -> None:
         self.preemptions += 1
         written = sequence.blocks[: ceil_div(sequence.computed, self.config.block_size)].tolist()
+        if self.windows:
+            written += self.windows.in_use(sequence)
         states = self.states
         state_slot = states.current_slot(sequence) if states else 0
         self._release(sequence)
@@ -209,20 +226,22 @@ class Scheduler(Generic[SequenceT]):
     def _admit(self, sequence: SequenceT) -> bool:
         """Give a sequence blocks for all its tokens so far, so that a long prompt is not started only to be evicted."""
         cached = [] if sequence.host_blocks else self._cached_prefix(sequence)
-        if cached is None or (shared := self._up_to_saved_state(sequence, cached)) is None:
+        if cached is None or (shared := self._up_to_resumable(sequence, cached)) is None:
             return False
-        blocks = self.pool.take(self._missing_blocks(sequence) - len(shared), shared)
-        if blocks is None:
+        in_window = self.windows.cached_window(sequence.prefixes[: len(shared)]) if self.windows else []
+        missing = self._missing_blocks(sequence) - len(shared)
+        if not self.pool.has_room(missing + self._most_window_blocks(sequence) - len(in_window), shared + in_window):
             return False
-        if host_blocks := sequence.host_blocks:
-            self._swaps.append(Swap(False, blocks[: len(host_blocks)], host_blocks))
-            self.host_pool.release(host_blocks)
-            sequence.host_blocks = []
+        self.pool.take(0, in_window)
+        sequence.blocks = array("i", self.pool.take(missing, shared) or ())
+        if sequence.host_blocks:
+            in_window = self._swap_in(sequence)
         else:
             sequence.computed = len(shared) * self.config.block_size
+        if self.windows:
+            self.windows.start(sequence, in_window)
         if self.states:
             self._swaps += self.states.admit(sequence, len(cached))
-        sequence.blocks = array("i", blocks)
         sequence.published = len(shared)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -231,6 +250,21 @@ class Scheduler(Generic[SequenceT]):
         if len(shared) < len(sequence.prefixes):
             self._unpublished.add(sequence)
         return True
+
+    def _most_window_blocks(self, sequence: SequenceT) -> int:
+        config = self.config
+        chunk = config.step_tokens if config.limits.chunked_prefill else sequence.length
+        return config.windows.most_blocks(sequence.length, chunk, config.block_size)
+
+    def _swap_in(self, sequence: SequenceT) -> list[int]:
+        """Bring back what `_preempt` swapped out, and return the new blocks of its windows."""
+        host_blocks = sequence.host_blocks
+        written = sequence.blocks[: ceil_div(sequence.computed, self.config.block_size)].tolist()
+        in_window = self.pool.take(len(host_blocks) - len(written)) or []
+        self._swaps.append(Swap(False, written + in_window, host_blocks))
+        self.host_pool.release(host_blocks)
+        sequence.host_blocks = []
+        return in_window
 
     def _cached_prefix(self, sequence: SequenceT) -> list[int] | None:
         """Return the blocks that the sequence can reuse, or None if waiting for a running prompt will yield more."""
@@ -247,12 +281,14 @@ class Scheduler(Generic[SequenceT]):
                     return None
         return shared
 
-    def _up_to_saved_state(self, sequence: SequenceT, cached: list[int]) -> list[int] | None:
-        """Cut cached blocks back to where a recurrent model can resume. Return None if the sequence must wait."""
+    def _up_to_resumable(self, sequence: SequenceT, cached: list[int]) -> list[int] | None:
+        """Cut cached blocks back to where the window or the state is cached too. Return None if it must wait."""
+        prefixes = sequence.prefixes[: len(cached)]
+        if self.windows:
+            return cached[: self.windows.cached_blocks(prefixes)]
         states = self.states
         if not states:
             return cached
-        prefixes = sequence.prefixes[: len(cached)]
         count = states.saved_blocks(prefixes)
         if states.is_saving(prefixes, count) or not states.has_room(prefixes[:count]):
             return None
@@ -260,12 +296,16 @@ class Scheduler(Generic[SequenceT]):
 
     def _forget(self, prefixes: list[bytes] | None) -> None:
         self.pool.forget(prefixes)
+        if self.windows and prefixes:
+            self.pool.forget(self.windows.keys(prefixes))
         if self.states:
             self.states.pool.forget(prefixes)
 
     def _release(self, sequence: SequenceT) -> None:
         if self.states:
             self.states.release(sequence)
+        if self.windows:
+            self.windows.release(sequence)
         self._unpublished.discard(sequence)
         self.pool.release(sequence.blocks)
         self.host_pool.release(sequence.host_blocks)

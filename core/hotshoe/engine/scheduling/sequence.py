@@ -49,6 +49,8 @@ class TokenSequence:
         "runs_ahead",
         "suspect",
         "tokens",
+        "window_blocks",
+        "window_start",
     )
 
     def __init__(
@@ -75,6 +77,9 @@ class TokenSequence:
         self.cached_tokens: int | None = None
         """How many tokens it found in the prefix cache when it was first admitted."""
         self.blocks = array("i")
+        self.window_blocks = array("i")
+        self.window_start = 0
+        """See `WindowBlocks`."""
         self.host_blocks: list[int] = []
         self.prefixes: list[bytes] = []
         self.published = 0

@@ -93,7 +93,7 @@ class StepBudget(Generic[SequenceT]):
             sequence.awaited += 1
             self._samples += 1
 
-    def add_drafts(self, most_samples: int, most_drafted: int, pool: BlockPool) -> None:
+    def add_drafts(self, most_samples: int, most_drafted: int, pool: BlockPool, window_groups: int) -> None:
         """Give what a step of decodes leaves over to drafts. Nobody is preempted, or waits, for the sake of a guess."""
         if self._prompts:
             return
@@ -106,7 +106,8 @@ class StepBudget(Generic[SequenceT]):
             chunk.sample = sequence.last_sample = index + added
             if not sequence.draft or chunk.end > len(sequence.tokens):
                 continue
-            reach = min(sequence.max_length - 1, (len(sequence.blocks) + pool.available) * block_size)
+            most_blocks = len(sequence.blocks) + pool.available // (1 + window_groups)
+            reach = min(sequence.max_length - 1, most_blocks * block_size)
             count = min(len(sequence.draft), room - added, reach - chunk.end)
             blocks = ceil_div(chunk.end + count, block_size)
             if limits.decode_blocks:
@@ -114,6 +115,7 @@ class StepBudget(Generic[SequenceT]):
             if count > 0:
                 missing = ceil_div(chunk.end + count, block_size) - len(sequence.blocks)
                 sequence.blocks.extend(pool.take(missing) or ())
+                sequence.window_blocks.extend(pool.take(missing * window_groups) or ())
                 chunk.draft = sequence.draft[:count]
                 self._decode_blocks += count * blocks
                 added += count

@@ -111,11 +111,12 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
         scheduling = SchedulerConfig(
             step_tokens=plan.step_tokens,
             sequences=plan.size.sequences,
-            blocks=plan.blocks,
+            blocks=plan.blocks * (1 + report.windows.groups),
             block_size=plan.block_size,
             host_blocks=report.host_blocks,
             state_slots=plan.state_slots,
             host_state_slots=report.host_state_slots,
+            windows=report.windows,
             prefix_caching=args.enable_prefix_caching,
             limits=report.limits,
         )

@@ -4,6 +4,7 @@ A module is recognised by the names of its parts. Families share those and still
 trial has shown that our layer gives what its own code does.
 """
 
+import logging
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -158,8 +159,20 @@ def _require_same_results(module: Any, make_layer: Callable[[ModelContext], nn.M
             part.forward = partial(_one_fresh_run, part.shape)  # type: ignore[method-assign]
 
     hidden = torch.randn(_TRIAL_TOKENS, module.out_proj.out_features, generator=generator)
-    if not torch.allclose(layer(hidden), module(hidden[None])[0], atol=1e-3, rtol=1e-3):
+    if not torch.allclose(layer(hidden), _run_quietly(module, hidden), atol=1e-3, rtol=1e-3):
         raise ModelLoadError(f"its {type(module).__name__} is a recurrent layer of a kind that Hotshoe lacks")
+
+
+def _run_quietly(module: nn.Module, hidden: Tensor) -> Tensor:
+    """Run transformers' code without its warning that it is slow, which would mislead: it runs only here."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        result: Tensor = module(hidden[None])[0]
+    finally:
+        logger.setLevel(level)
+    return result
 
 
 def _pick_features(count: int, seed: int, x: Tensor) -> Tensor:
