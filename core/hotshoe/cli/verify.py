@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,9 @@ _PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs back in
 def verify(
     model: options.Model,
     prompt: Annotated[str, typer.Option(help="The text to run, such as one that fails.", show_default=False)] = _PROMPT,
+    image: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="An image file to put before the text.")
+    ] = None,
     as_json: options.AsJson = False,
     *,
     engine: dict[str, Any],
@@ -28,7 +32,7 @@ def verify(
     name, platform = plugins.open(args.device, args.additional_config or {})
     from hotshoe.conformance import _verify
 
-    verdict = _verify.verify(args, name, platform, plugins, prompt)
+    verdict = _verify.verify(args, name, platform, plugins, prompt, image.read_bytes() if image else None)
     if as_json:
         print(json.dumps({"model": model, "agrees": verdict.divergence is None, **asdict(verdict)}, indent=2))
     elif divergence := verdict.divergence:

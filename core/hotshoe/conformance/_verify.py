@@ -4,6 +4,7 @@ Each op's reference gets the device's own inputs, so rounding does not pile up f
 """
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,11 +26,13 @@ from hotshoe.conformance._compare import (
     MismatchError,
     logprob_tolerance,
     on_host,
+    require,
     require_close,
     value_tolerance,
 )
 from hotshoe.conformance._op_checks import _matrix
 from hotshoe.conformance._platforms import ReferencePlatform
+from hotshoe.engine.prompts import Tokenization
 from hotshoe.engine.startup.build import explaining_failure, start
 from hotshoe.engine.startup.model_files import ModelFiles
 from hotshoe.plugin import (
@@ -76,13 +79,17 @@ class Verdict:
     divergence: Divergence | None
 
 
-def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str) -> Verdict:
+def verify(
+    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, text: str, image: bytes | None = None
+) -> Verdict:
     # Watch the parts that an engine would choose, which are the portable ones if the plugin lacks a feature.
     with explaining_failure(args, name):
         chosen = ModelFiles(args, plugins).worker(name, platform).parts.platform
     watcher = _Watcher(chosen, platform.precision(args.dtype))
     watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
+    prompt = text if image is None else _with_image(watched, text, image)
     watcher.enabled = True
+    watcher.rows = sys.maxsize  # an image's encoder starts before any step is prepared
     try:
         _answer(watched, prompt)
     except MismatchError as error:
@@ -94,12 +101,29 @@ def verify(args: EngineArgs, name: str, platform: Platform, plugins: Plugins, pr
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
-def _answer(factory: RequestFactory, prompt: str) -> Any:
+def _with_image(factory: RequestFactory, text: str, image: bytes) -> dict[str, Any]:
+    marker = factory.runtime.generation().image_marker or ""
+    return {"prompt": text if marker in text else marker + text, "multi_modal_data": {"image": image}}
+
+
+def _logprobs_after_image(factory: RequestFactory, prompt: object) -> Tensor:
+    """Score the text after the image, and a forced reply, since token ids cannot replay another engine's."""
+    _, token_ids, images = factory.runtime.generation().tokenize(prompt, Tokenization.parse(None))
+    (result,) = generate(factory, [prompt], replace(_GREEDY, allowed_token_ids=token_ids[-1:]))
+    sample = result.outputs[0]
+    rows = [*(result.prompt_logprobs or ()), *(sample.logprobs or ())]
+    scored = list(zip(rows, token_ids + sample.token_ids, strict=True))[images[-1].end :]
+    return torch.tensor([row[token].logprob for row, token in scored if row])
+
+
+def _answer(factory: RequestFactory, prompt: object) -> Any:
+    if not isinstance(prompt, str):
+        return _logprobs_after_image(factory, prompt)
     return generate(factory, [prompt], _GREEDY)[0] if factory.runtime.task == "generate" else pool(factory, [prompt])
 
 
 def _compare_whole_runs(
-    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: str
+    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: object
 ) -> Divergence | None:
     """Compare whole answers, which shows faults in the runner's padding, graphs and compilation."""
     precision = platform.precision(args.dtype)
@@ -108,7 +132,11 @@ def _compare_whole_runs(
         ours = _answer(RequestFactory(start(args, name, platform, plugins)), prompt)
         plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
         reference = RequestFactory(start(plain, "the host", ReferencePlatform(), plugins))
-        if isinstance(ours, Tensor):
+        if not isinstance(prompt, str):
+            gap = float((ours - _answer(reference, prompt)).abs().max())
+            allowed = _DEPTH_ALLOWANCE * logprob_tolerance(*types)
+            require(gap <= allowed, f"a logprob after the image is off by {gap:.2g}, and {allowed:g} is allowed")
+        elif isinstance(ours, Tensor):
             require_close("the output", ours, _answer(reference, prompt), _DEPTH_ALLOWANCE * value_tolerance(types[0]))
         else:
             require_same_logprobs(ours, reference, _DEPTH_ALLOWANCE * logprob_tolerance(*types))

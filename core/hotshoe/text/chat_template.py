@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from hotshoe._types.errors import InvalidRequestError
+from hotshoe.text.content_parts import IMAGE, with_parts
 from hotshoe.text.control_tokens import ControlTokens
 from hotshoe.text.tokenizer import Tokenizer
 
@@ -65,7 +66,12 @@ class ChatTemplate:
             if not self.shows_tools and not self._has_warned:
                 self._has_warned = True
                 _logger.warning("the chat template ignores tools, so the model does not see them")
+        messages = [with_parts(message, always=self._needs_parts) for message in messages]
         return self._tokenizer.render_chat(messages, self.text or None, options)
+
+    def image_marker(self, marker: str) -> str:
+        """Return what an image should leave in a message: `IMAGE` if the template writes `marker` for one itself."""
+        return IMAGE if marker in self._prompt_with_image else marker
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
@@ -135,6 +141,18 @@ class ChatTemplate:
         return fitted
 
     @cached_property
+    def _prompt_with_image(self) -> str:
+        return self._try([{"role": "user", "content": f"{IMAGE}\n{_PROBE}"}])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Given a string, such a template fails or leaves the text out."""
+        question = _USER["content"]
+        return question not in self._try_as_is([_USER]) and question in self._try_as_is(
+            [with_parts(_USER, always=True)]
+        )
+
+    @cached_property
     def _can_be_tried(self) -> bool:
         """False for a template that needs more than a question, such as variables. It gets messages as they are."""
         return _USER["content"] in self._try([_USER])
@@ -186,6 +204,9 @@ class ChatTemplate:
         return self._try([_USER, calling, result], tools=[_TOOL])
 
     def _try(self, messages: list[Any], **options: object) -> str:
+        return self._try_as_is([with_parts(message, always=self._needs_parts) for message in messages], **options)
+
+    def _try_as_is(self, messages: list[Any], **options: object) -> str:
         """Return the prompt, which is empty if the template fails."""
         try:
             return self._tokenizer.render_chat(messages, self.text or None, {"add_generation_prompt": True, **options})

@@ -36,6 +36,11 @@ class Tokenizer:
             settings_file = folder / "tokenizer_config.json"
             settings = json.loads(settings_file.read_bytes()) if settings_file.is_file() else {}
             self.transformers: Any = _load(folder, config, settings, trust_remote_code)
+            # Where vision models used to keep their template, which only their processors read.
+            if (folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+                self.transformers.chat_template = json.loads((folder / "chat_template.json").read_bytes())[
+                    "chat_template"
+                ]
         except Exception as error:
             for file in filter(Path.is_file, files):
                 refuse_lfs_pointer(file)

@@ -7,6 +7,7 @@ from torch import Tensor
 from hotshoe.layers import CheckpointNames, Model, ModelContext, Rotary
 from hotshoe.plugin import Batch
 from hotshoe_models.fallback._adapters.base import BoundLayer
+from hotshoe_models.fallback._images import image_inputs
 from hotshoe_models.fallback._names import TensorNames
 from hotshoe_models.fallback._probe import probe
 from hotshoe_models.fallback._skeleton import Skeleton
@@ -42,6 +43,9 @@ class Fallback(Model):
 
         self._body = skeleton.body
         paths_in_use = [skeleton.body_path]
+        self._images = image_inputs(config, skeleton, context)
+        if self._images:
+            paths_in_use += self._images.paths
         if context.task == "generate":
             paths_in_use += skeleton.head_parts()
             self._head = skeleton.detach_head(findings.output_type)
@@ -57,7 +61,11 @@ class Fallback(Model):
     def forward(self, batch: Batch) -> Tensor:
         for index, layer in enumerate(self._bound_layers):
             layer.inputs = batch.layer(index)
-        hidden: Tensor = Skeleton.run(self._body, batch.token_ids, batch.positions).last_hidden_state[0]
+        if self._images:
+            output = self._body(**self._images(batch), use_cache=False, return_dict=True)
+        else:
+            output = Skeleton.run(self._body, batch.token_ids, batch.positions)
+        hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Skeleton:
         self.base: nn.Module = getattr(self.head, self._base_name)
         """What the head calls: the body, or a wrapper that holds the towers too."""
 
-        self._compute_constants()
+        self.compute_constants(self.body)
         for _, module in self.text_modules():
             # A rotary module would otherwise change its frequencies with the longest sequence of each step.
             kinds = getattr(module, "rope_type", None)
@@ -101,16 +101,16 @@ class Skeleton:
         """Pass all the tokens as one row. Only attention knows where one sequence ends and the next begins."""
         return model(input_ids=token_ids[None], position_ids=positions.long()[None], use_cache=False, return_dict=True)
 
-    def _compute_constants(self) -> None:
+    def compute_constants(self, model: Any) -> None:
         """Fill the buffers that no checkpoint holds, such as rotary frequencies."""
-        stored = self.body.state_dict().keys()
-        constants = [name.rpartition(".") for name, _ in self.body.named_buffers() if name not in stored]
-        places = [(self.body.get_submodule(path), name) for path, _, name in constants]
+        stored = model.state_dict().keys()
+        constants = [name.rpartition(".") for name, _ in model.named_buffers() if name not in stored]
+        places = [(model.get_submodule(path), name) for path, _, name in constants]
         for owner, name in places:
             buffer = owner.get_buffer(name)
             unset = torch.nan if buffer.is_floating_point() else 0
             setattr(owner, name, torch.full_like(buffer, unset, device="cpu"))
-        self.body.initialize_weights()
+        model.initialize_weights()
         for owner, name in places:
             if owner.get_buffer(name).isnan().any():
                 raise ModelLoadError(f"transformers does not say what {type(owner).__name__}.{name} holds")

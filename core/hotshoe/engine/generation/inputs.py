@@ -78,7 +78,8 @@ class GenerationInputProcessor:
         """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
         chosen = self.templates.get(read_template(template), with_tools=options.get("tools") is not None)
         control_tokens = None if self._allows_control_tokens else chosen.control_tokens
-        messages, images = plain_messages(conversation, self.image_marker, control_tokens)
+        marker = self.image_marker and chosen.image_marker(self.image_marker)
+        messages, images = plain_messages(conversation, marker, control_tokens)
         text = chosen.render(messages, options)
         return {"prompt": text, "multi_modal_data": {"image": images}}
 
