@@ -28,6 +28,7 @@ ARP = 0x0806
 HEAD, SECOND = "10.77.0.1", "10.77.0.2"
 PROMPTS, PARAMS = random_prompts(30, 7), greedy(prompt_logprobs=1)
 ON_RAY = {"device": "cpu", "dtype": "float32", "tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+REPLICAS_ON_RAY = {**ON_RAY, "tensor_parallel_size": 1, "data_parallel_size": 2}
 # The `ray` command. Even when told its address, it would look up the route to a public name server to find it.
 RAY_AT = """
 from ray._private import ray_constants, services
@@ -52,6 +53,11 @@ async def last_of(stream):
 
 def actors_of(llm):
     return llm._factory.runtime.engine._executor._workers.processes._placed
+
+
+def actor_of(engine, replica):
+    (actor,) = engine.routes[replica].engine._executor._workers.processes._placed
+    return actor
 
 
 def two_nodes(model, folder):
@@ -102,6 +108,12 @@ def two_nodes(model, folder):
         ip("link set far down", inside=inside)
         process.resume()
 
+    with LLM(model, **REPLICAS_ON_RAY) as llm:
+        assert_close(llm.generate(PROMPTS, PARAMS), model)
+        engine = llm._factory.runtime.engine
+        assert {actor_of(engine, replica).host for replica in range(2)} == {HEAD, SECOND}
+        assert [load.finished_requests for load in loads_of(engine)] == [1, 1]
+
     # The first engine finds the cluster as `ray start` left it, and the second gets the cores that the first had.
     asyncio.run(lose_the_second_rank(psutil.Process.kill, compare=True))
     os.environ["RAY_ADDRESS"] = f"{HEAD}:6379"
@@ -109,12 +121,10 @@ def two_nodes(model, folder):
 
 
 def replicas(model, folder):
-    options = {**ON_RAY, "tensor_parallel_size": 1, "data_parallel_size": 2}
-    with LLM(model, **options) as llm:
+    with LLM(model, **REPLICAS_ON_RAY) as llm:
         engine = llm._factory.runtime.engine
-        (actor,) = engine.routes[1].engine._executor._workers.processes._placed
         assert listening_addresses(psutil.process_iter()) == {"127.0.0.1"}
-        os.kill(actor.pid, signal.SIGKILL)
+        os.kill(actor_of(engine, 1).pid, signal.SIGKILL)
         assert_close(llm.generate(PROMPTS, PARAMS), model)
         wait_until(lambda: loads_of(engine)[1].restarts, 200)
         assert_close(llm.generate(PROMPTS, PARAMS), model)

@@ -2,11 +2,12 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from hotshoe import LLM, ConfigurationError
+from hotshoe import LLM, ConfigurationError, InsufficientMemoryError
 from hotshoe.engine.load import loads_of
 from tests.engine.parallel.processes import is_gone, wait_until, workers_behind
 from tests.server.process import Server, eventually
@@ -86,6 +87,12 @@ def test_replicas_of_two_ranks_outlive_a_rank_that_hangs(tiny_llama):
 def test_one_process_cannot_hold_replicas(tiny_llama):
     with pytest.raises(ConfigurationError, match="cannot have 2 replicas"):
         LLM(tiny_llama, data_parallel_size=2, distributed_executor_backend="uni")
+
+
+def test_more_workers_than_the_host_can_hold_are_refused_before_any_starts(tiny_llama, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 << 20))
+    with pytest.raises(InsufficientMemoryError, match=r"3 workers need .* lower data_parallel_size"):
+        LLM(tiny_llama, device="cpu", data_parallel_size=3)
 
 
 def test_the_plan_divides_a_hosts_memory_among_replicas(hotshoe, tiny_llama):

@@ -2,8 +2,9 @@
 
 import asyncio
 import copy
+import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -195,12 +196,28 @@ def test_a_stuck_replica_holds_up_no_other_and_its_requests_can_be_aborted(pair)
     assert asyncio.run(asyncio.wait_for(scenario(), 60)) == ["abort", "length"]
 
 
-def test_an_abandoned_run_leaves_the_replicas_usable(pair, llm):
-    prompts = random_prompts(20, 30, 40)
-    steps = pair.engine.run(pair._factory.generate(prompts, greedy(100), None))
-    next(steps)
-    steps.close()
-    assert answers(pair.generate(prompts, greedy())) == answers(llm.generate(prompts, greedy()))
+def test_ctrl_c_at_any_line_of_a_step_leaves_the_replicas_usable(pair, llm):
+    prompts = random_prompts(20, 30)
+    expected = answers(llm.generate(prompts, greedy(2)))
+    interrupted_at = set()
+
+    def interrupt_at_a_new_line(frame, event, argument):
+        if frame.f_globals["__name__"] != ReplicatedEngine.__module__:
+            return None
+        if event == "line" and frame.f_lineno not in interrupted_at:
+            interrupted_at.add(frame.f_lineno)
+            raise KeyboardInterrupt  # which also ends the tracing
+        return interrupt_at_a_new_line
+
+    lines = -1
+    while lines < len(interrupted_at):
+        lines = len(interrupted_at)
+        sys.settrace(interrupt_at_a_new_line)
+        with suppress(KeyboardInterrupt):
+            pair.generate(prompts, greedy(2))
+        sys.settrace(None)
+        assert answers(pair.generate(prompts, greedy(2))) == expected
+    assert lines > 40
 
 
 def test_embeddings_outlive_a_replica(tiny_bert):

@@ -6,11 +6,16 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
+
+from hotshoe._types.errors import InsufficientMemoryError
+from hotshoe._util.units import format_bytes
 from hotshoe.engine.parallel.child import Child
 from hotshoe.engine.parallel.messages import LOOPBACK, Placement
 from hotshoe.engine.parallel.worker_main import serve_parent
 
 _PATIENCE = 10
+_BYTES_PER_WORKER = 230 << 20
 
 
 class LocalProcesses:
@@ -52,6 +57,13 @@ class LocalReplicas:
     """Replicas on this host, which take its `devices` in order, `ranks` at a time."""
 
     def __init__(self, devices: Sequence[str], environment: Mapping[str, str], ranks: int) -> None:
+        needed = len(devices) * _BYTES_PER_WORKER
+        free = psutil.virtual_memory().available
+        if needed > free:
+            raise InsufficientMemoryError(
+                f"{len(devices)} workers need {format_bytes(needed)} for Python and torch alone, and this host has "
+                f"{format_bytes(free)} free; lower data_parallel_size"
+            )
         self._devices = devices
         self._environment = environment
         self._ranks = ranks

@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass
 
 from hotshoe._types.errors import EngineDeadError, one_line
 from hotshoe.engine.loop import Engine, StepOutcome, TaskHandler
@@ -14,6 +14,14 @@ from hotshoe.engine.parallel.executor import RankExecutor
 _logger = logging.getLogger("hotshoe")
 _IDLE_CHECK_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
+
+
+@dataclass
+class PendingStep:
+    """A step that a replica's thread waits for. Unlike a `Future`, it has no lock for Ctrl-C to leave held."""
+
+    wait: Callable[[], StepOutcome]
+    outcome: StepOutcome | None = None
 
 
 class Replica:
@@ -39,16 +47,16 @@ class Replica:
         self._overlaps_steps = overlaps_steps
         self._wake = wake
         self._closed = threading.Event()
-        self._waits: queue.SimpleQueue[tuple[Callable[[], StepOutcome], Future[StepOutcome]]] = queue.SimpleQueue()
+        self._waits: queue.SimpleQueue[PendingStep] = queue.SimpleQueue()
         self.engine = self._new_engine()
         """Replaced after each restart. Until then, its `failure` says why it died."""
         threading.Thread(target=self._serve, name=f"hotshoe-replica-{index}", daemon=True).start()
 
-    def wait_for(self, step: Callable[[], StepOutcome]) -> Future[StepOutcome]:
+    def wait_for(self, step: Callable[[], StepOutcome]) -> PendingStep:
         """Wait for a step on this replica's thread. If the replica dies first, the outcome never comes."""
-        outcome: Future[StepOutcome] = Future()
-        self._waits.put((step, outcome))
-        return outcome
+        pending = PendingStep(step)
+        self._waits.put(pending)
+        return pending
 
     def close(self) -> None:
         self._closed.set()
@@ -67,11 +75,11 @@ class Replica:
 
     def _wait_for_a_step(self) -> None:
         try:
-            step, outcome = self._waits.get(timeout=_IDLE_CHECK_SECONDS)
+            pending = self._waits.get(timeout=_IDLE_CHECK_SECONDS)
         except queue.Empty:
             return
         try:
-            outcome.set_result(step())
+            pending.outcome = pending.wait()
         except EngineDeadError:
             pass  # the executor that the step was for says why
         except Exception as error:

@@ -10,14 +10,13 @@ import queue
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 
 from hotshoe._types.errors import EngineDeadError, EngineError
-from hotshoe.engine.loop import BaseEngine, Engine, Request, StepOutcome, TaskHandler
+from hotshoe.engine.loop import BaseEngine, Engine, Request, TaskHandler
 from hotshoe.engine.memory.plan import MemoryPlan
 from hotshoe.engine.parallel.executor import RankExecutor
-from hotshoe.engine.parallel.replica import Replica
+from hotshoe.engine.parallel.replica import PendingStep, Replica
 
 # Computing a cached prefix again wastes the work, where a busier replica only delays it.
 _PREFILL_WEIGHT = 4
@@ -36,10 +35,15 @@ class Route:
         """Each one's estimated tokens of work, oldest first."""
         self.load = 0
         self.finished_requests = 0
-        self.step: Future[StepOutcome] | None = None
+        self.step: PendingStep | None = None
 
     def remove(self, request: Request) -> None:
         self.load -= self.requests.pop(request)
+
+    def clear(self) -> None:
+        self.requests = {}
+        self.load = 0
+        self.step = None
 
 
 class ReplicatedEngine(BaseEngine):
@@ -105,9 +109,7 @@ class ReplicatedEngine(BaseEngine):
     def reset(self) -> None:
         self._unrouted.clear()
         for route in self.routes:
-            route.requests = {}
-            route.load = 0
-            route.step = None
+            route.clear()
             if route.engine:
                 route.engine.reset()
 
@@ -146,9 +148,7 @@ class ReplicatedEngine(BaseEngine):
             handler.abort(request, EngineError(f"two replicas have died while running this request: {death}"))
         self._survivors.update(running)
         self._unrouted.extendleft(reversed(requests))
-        route.requests = {}
-        route.load = 0
-        route.step = None
+        route.clear()
         return failed
 
     def _route_new_requests(self) -> None:
@@ -201,9 +201,9 @@ class ReplicatedEngine(BaseEngine):
                 self._news.get_nowait()
 
     def _finish_step(self, route: Route) -> Sequence[Request]:
-        if not (route.engine and route.step and route.step.done()):
+        if not (route.engine and route.step and route.step.outcome):
             return ()
-        changed = route.engine.finish_step(route.step.result())
+        changed = route.engine.finish_step(route.step.outcome)
         route.step = None
         for request in changed:
             if request.finished:
