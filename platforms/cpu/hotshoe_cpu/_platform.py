@@ -43,6 +43,8 @@ class CpuPlatform(PortablePlatform):
             raise ConfigurationError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
         if config.host_share is not None:
             _host.bind_to_share(config.host_share, config.host_ranks, threads)
+            # torch has counted the whole host's cores, and its threads would spin against each other while loading.
+            torch.set_num_threads(threads)
         choices = [*instruction_sets(), _PORTABLE]
         chosen = config.options.get("kernels", choices[0])
         if chosen not in choices:

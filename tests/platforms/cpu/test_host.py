@@ -5,9 +5,12 @@ import os
 
 import psutil
 import pytest
+import torch
 
 from hotshoe import LLM, InsufficientMemoryError
+from hotshoe.plugin import PlatformConfig
 from hotshoe_cpu import _host
+from hotshoe_cpu._platform import CpuPlatform
 
 GIB = 1 << 30
 
@@ -63,6 +66,15 @@ def test_replicas_get_whole_cores_of_one_numa_node(system):
     assert _host.share_of_cpus(3, 4) == {*range(17, 32, 2), *range(49, 64, 2)}
     assert [_host.share_of_cpus(index, 64) for index in range(3)] == [{0}, {32}, {2}]
     assert _host.share_of_cpus(99, 100) == {63}
+
+
+def test_a_replica_is_bound_to_its_share_with_no_more_torch_threads_than_that_has_cores(system, monkeypatch):
+    bound = []
+    torch_threads = []
+    monkeypatch.setattr(os, "sched_setaffinity", lambda thread, cpus: bound.append(cpus), raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", torch_threads.append)
+    CpuPlatform(PlatformConfig(index=1, host_ranks=4, host_share=1))
+    assert (bound[0], torch_threads) == (set(range(16, 32)), [16])
 
 
 ONE_GIB_HALF_USED = [
