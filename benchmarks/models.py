@@ -2,8 +2,10 @@
 
 import random
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
@@ -15,6 +17,21 @@ _WORDS = (
     "harbour valley signal copper evening letter teacher window journey forest language machine "
     "quiet narrow bright gather explain travel repair above through while almost always country weather"
 )
+MIXTURE: Mapping[str, Any] = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 384,
+    "norm_topk_prob": True,
+    "vocab_size": 49152,
+    "max_position_embeddings": 2048,
+}
+"""Qwen3-MoE's layout with 1.04B weights, of which a token uses 0.2B."""
 
 
 def small_model() -> Path:
@@ -25,15 +42,13 @@ def embedding_model() -> Path:
     return Path(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=_FILES))
 
 
-def large_model(folder: Path) -> Path:
-    """Random weights in Llama-3.2-1B's shape, with the small model's tokenizer."""
+def large_model(folder: Path, shape: Mapping[str, Any] = SHAPE) -> Path:
+    """Random weights, by default in Llama-3.2-1B's shape, with the small model's tokenizer."""
     if not (folder / "tokenizer.json").exists():
         import torch
-        from transformers import AutoModelForCausalLM, LlamaConfig
+        from transformers import AutoConfig, AutoModelForCausalLM
 
-        AutoModelForCausalLM.from_config(LlamaConfig.from_dict(dict(SHAPE)), dtype=torch.bfloat16).save_pretrained(
-            folder
-        )
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16).save_pretrained(folder)
         for name in ("tokenizer_config.json", "tokenizer.json"):
             shutil.copyfile(small_model() / name, folder / name)
     return folder

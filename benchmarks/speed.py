@@ -77,6 +77,20 @@ class Race(NamedTuple):
                 count = workload.counted_tokens(workload.jobs(0))
                 yield Cell(name, "Q4_K_M, 1B", self._take_turns([ours, peer], count, partial(_run, workload)), None)
 
+    def mixture(self, folder: Path, bits: int) -> Iterator[Cell]:
+        """A mixture of 64 experts, beside llama.cpp."""
+        model = models.large_model(folder, models.MIXTURE)
+        flags = ("--quantization", f"int{bits}") if bits < 16 else ()
+        with ExitStack() as stack:
+            engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads, *flags)))]
+            engines.append(stack.enter_context(closing(self.peers.llama_cpp(model, "moe", bits))))
+            for engine in engines:
+                engine.generate([(list(range(300, 556)), 2)], 1)  # pages most experts in, off the clock
+            for workload in WORKLOADS.values():
+                count = workload.counted_tokens(workload.jobs(0))
+                rates = self._take_turns(engines, count, partial(_run, workload))
+                yield Cell(workload.name, f"{bits}-bit, 1B mixture", rates, None)
+
     def embedding(self) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)
         with ExitStack() as stack:
