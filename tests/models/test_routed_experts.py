@@ -1,5 +1,7 @@
 """The routed experts layer against transformers' own modules, from each form that files have."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -18,9 +20,11 @@ from hotshoe.layers import CheckpointNames, ExpertNames, ModelContext, Ranks, Ro
 from hotshoe.plugin import ExpertsSpec, Ops, PlatformConfig, StackedExperts
 from hotshoe.portable import PortableOps
 from hotshoe_cpu._platform import CpuPlatform
-from tests.support import families, tiny
+from tests.support import checkpoints, families, tiny
 from tests.support.layers import as_files, reader_for
 from tests.support.platforms import HostPlatform
+from tests.support.reference import greedy, reference_logits
+from tests.support.released import released_device  # noqa: F401
 
 COUNT, CHOSEN, SIZE, INNER = 5, 2, 64, 64
 SIZES = dict(count=COUNT, chosen=CHOSEN, size=SIZE, inner_size=INNER)
@@ -183,6 +187,34 @@ def test_an_mxfp4_scale_of_nan_is_refused():
     tensors["down_proj_scales"][3, 1, 0] = 255
     with pytest.raises(ModelLoadError, match=r"experts\.3\.down_proj .* scales hold NaN"):
         load(tensors, spec, **options)
+
+
+def test_gpt_oss_as_published(tmp_path, released_device):  # noqa: F811
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            unpacked[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
+
+    unpacked = {}
+    dense = tmp_path / "dense"
+    tiny.save(dense, "gpt_oss", hidden_size=64, intermediate_size=64)
+    packed = shutil.copytree(dense, tmp_path / "packed")
+    checkpoints.edit_tensors(packed, pack)
+    checkpoints.edit_tensors(dense, lambda tensors: tensors.update(unpacked))
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
+    checkpoints.edit_json(packed / "config.json", quantization_config=settings)
+    for device in ("cpu", released_device):
+        families.assert_generates_like_transformers(families.load(packed, device=device), dense)
+
+    (result,) = families.load(packed, dtype="auto").generate(families.PROMPTS[2:], greedy(1, prompt_logprobs=0))
+    ids = result.prompt_token_ids
+    expected = reference_logits(dense, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    ours = torch.tensor([row[token].logprob for row, token in zip(result.prompt_logprobs[1:], ids[1:], strict=True)])
+    assert (ours - expected).abs().median() < 0.05  # with integer products, which may tip a close routing
 
 
 def test_mixtral_saved_as_it_is_in_memory(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
+from hotshoe.checkpoint.formats._base import BuiltInFormat
 from hotshoe.checkpoint.generation_config import sampling_defaults
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
@@ -49,6 +50,8 @@ class ModelConfig:
             raise ModelLoadError(f"the quantization_config of {source.name} should be a JSON dict, not {settings!r}")
         self._quantization: dict[str, Any] = settings
         self.weight_format = _find_format(source.name, self.quant_method, settings, plugins.formats)
+        if isinstance(self.weight_format, BuiltInFormat):
+            self.weight_format.exact = args.dtype == "float32"
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
         read_as = {"model_type": self.spec.config_type} if self.spec.config_type else {}
         self.transformers = _transformers_config(source.name, {**self.fields, **read_as})

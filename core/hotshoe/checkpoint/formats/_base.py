@@ -76,6 +76,8 @@ class BuiltInFormat(WeightFormat):
 
     telltale: str
     """The tensor to ask for when a module's `weight` is of a quantised type and stands alone."""
+    exact = True
+    """False lets a format whose levels are whole numbers ask for integer products."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

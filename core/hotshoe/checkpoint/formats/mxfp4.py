@@ -39,4 +39,5 @@ class Mxfp4(BuiltInFormat):
             scales=_SCALES[layout.per_block(tensors["scales"], window).int()],
             group_size=layout.within(window).block[1],
             table=_LEVELS,
+            integer_products=not self.exact,
         )
