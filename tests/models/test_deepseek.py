@@ -55,3 +55,8 @@ def test_block_fp8_with_a_draft_layer(tmp_path):
 def test_groups_that_do_not_divide_the_experts_are_refused(folder):
     with pytest.raises(ModelLoadError, match="n_group=3 and topk_group=2 do not suit 8 experts"):
         families.load(folder, hf_overrides={"n_group": 3})
+
+
+def test_plan_and_verify_take_it(hotshoe, folder):
+    assert hotshoe("plan", folder, "--tensor-parallel-size", "2").status == 0
+    assert "agrees with the portable float32 path" in hotshoe("verify", folder, "--device", "cpu").out
