@@ -33,6 +33,7 @@ _ARCHITECTURES = {
         "Glm4MoeLiteModel": _EMBEDS,
     },
     "gpt2:GPT2": _decoder("GPT2", "LMHeadModel"),
+    "gte:GTE": {"NewModel": _EMBEDS, "NewForSequenceClassification": _CLASSIFIES},
     "llama:Llama": {**_decoder("Llama"), "LLaMAForCausalLM": _GENERATES},  # as the first conversions spelt it
     "mistral:Mistral": _decoder("Mistral"),
     "mixtral:Mixtral": _decoder("Mixtral"),
@@ -59,4 +60,9 @@ def hotshoe_models() -> list[ModelSpec]:
     fallback = ModelSpec(
         architecture="TransformersForCausalLM", model=f"{__name__}.fallback:Fallback", tasks=_GENERATES, fallback=True
     )
-    return [*implemented, minicpmv, fallback]
+    pooling = f"{__name__}.fallback.pooling:PoolingFallback"
+    classifiers = ModelSpec(
+        architecture="TransformersForSequenceClassification", model=pooling, tasks=_CLASSIFIES, fallback=True
+    )
+    encoders = ModelSpec(architecture="TransformersModel", model=pooling, tasks=_EMBEDS, fallback=True)
+    return [*implemented, minicpmv, fallback, classifiers, encoders]

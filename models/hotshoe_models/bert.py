@@ -110,7 +110,9 @@ class Bert(Model):
         self.embeddings = BertEmbeddings(config, context, self.first_position_row(config))
         position_bias = self.add_position_bias(config, context)
         self.layers = nn.ModuleList(BertLayer(config, context, position_bias) for _ in range(config.num_hidden_layers))
-        self.classifies_tokens = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+        self.classifies_tokens = str(config.architectures and config.architectures[0]).endswith(
+            "ForTokenClassification"
+        )
         if context.task == "classify" and self.classifies_tokens:
             self.token_classifier = Linear(context, self.hidden_size, config.num_labels, bias=True)
         elif context.task == "classify":

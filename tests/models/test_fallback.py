@@ -65,7 +65,7 @@ def test_the_loader_is_as_strict_as_ever(tmp_path):
         ("BloomForCausalLM", "bloom", "does not let its attention be replaced"),
         ("MptForCausalLM", "mpt", "does not let its attention be replaced"),
         ("RwkvForCausalLM", "rwkv", "does not let its attention be replaced"),
-        ("Gemma2ForSequenceClassification", "gemma2", "not one that generates text"),
+        ("Gemma2ForQuestionAnswering", "gemma2", "not one that generates text"),
         ("AcmeForCausalLM", "acme", "own model code is never run"),
     ],
 )

@@ -20,7 +20,10 @@ def assert_replays_in_one_call(llm):
 def test_every_registered_family_is_tested():
     tested = {transformers.CONFIG_MAPPING[kind].__name__.removesuffix("Config") for kind, _ in CLASSIFIERS.values()}
     classifiers = {spec.architecture for spec in hotshoe_models() if "classify" in spec.tasks}
-    assert {name.partition("For")[0] for name in classifiers} == tested
+    assert {name.partition("For")[0] for name in classifiers} - {
+        "Transformers",
+        "New",
+    } == tested  # those: test_encoders.py
 
 
 @pytest.mark.parametrize("name", families.DECODERS)

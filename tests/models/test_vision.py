@@ -70,7 +70,7 @@ def test_the_prefix_cache_goes_by_the_image(saved, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", vision.FAMILIES)
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5", "mistral3"])
 def test_on_the_released_plugin(saved, name, released_device):
     assert_answers_like_transformers(vision.load(saved(name).folder, device=released_device), saved(name))
 

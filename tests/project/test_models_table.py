@@ -39,7 +39,7 @@ def checks_run_on(device, names):
 def checks_behind(row, task, names):
     if task == "any":  # formats are decoded on the host, into the kinds of weight that these checks cover
         return {name.rpartition("/")[0] for name in names if name.startswith("weights/")}
-    models = {spec.model for spec in hotshoe_models() if f"`{family_of(spec)}`" in row[1]}
+    models = {spec.model for spec in hotshoe_models() if f"`{family_of(spec)}`" in row[1] and task in spec.tasks}
     return {f"models/{model.rpartition(':')[2]}/{task}" for model in models}
 
 

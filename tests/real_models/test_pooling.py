@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from hotshoe import LLM, ModelLoadError
 from hotshoe.checkpoint.source import ModelSource
@@ -90,3 +90,13 @@ def test_named_entities():
         np.testing.assert_allclose(result.outputs.data, expected, atol=1e-3, rtol=0)
     labels = [reference.config.id2label[int(index)] for index in results[0].outputs.data.argmax(-1)]
     assert (labels[1], labels[-3]) == ("B-PER", "B-LOC")
+
+
+def test_distilbert_sentiment():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    results = LLM(name).classify(["A warm and funny film.", "It was neither here nor there.", STORY[:300]])
+    reference = AutoModelForSequenceClassification.from_pretrained(name).requires_grad_(False)
+    for result in results:
+        expected = reference(torch.tensor([result.prompt_token_ids])).logits[0].log_softmax(-1)
+        np.testing.assert_allclose(np.log(result.outputs.probs), expected, atol=1e-3, rtol=0)
+    assert results[0].outputs.probs[reference.config.label2id["POSITIVE"]] > 0.99

@@ -90,6 +90,30 @@ FAMILIES = {
         ),
         processor=dict(processor_class="Idefics3Processor", image_seq_len=4),
     ),
+    # Two that no code or page names, since the mechanism should not need to know a family.
+    "llava_next": dict(
+        tower=dict(_TOWER, model_type="clip_vision_model", image_size=12, patch_size=4),
+        config=dict(image_grid_pinpoints=[[12, 24], [24, 12]]),
+        tokens=dict(image_token="<image>"),
+        in_template="<image>",
+        images=dict(
+            image_processor_type="LlavaNextImageProcessor",
+            size={"shortest_edge": 12},
+            crop_size=12,
+            image_grid_pinpoints=[[12, 24], [24, 12]],
+        ),
+        processor=dict(
+            processor_class="LlavaNextProcessor",
+            patch_size=4,
+            num_additional_image_tokens=1,
+            vision_feature_select_strategy="default",
+        ),
+    ),
+    "qwen2_vl": dict(
+        _QWEN,
+        tower=dict(embed_dim=32, hidden_size=64, depth=2, num_heads=2, patch_size=4),
+        processor=dict(processor_class="Qwen2VLProcessor"),
+    ),
 }
 # Like SmolVLM's and LLaVA's, it loses any text that is not in a list of parts.
 _TEMPLATE = (

@@ -193,10 +193,21 @@ def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, Mod
     for architecture in map(str, architectures):
         if architecture in registry:
             return registry[architecture]
+    task = _usual_task(str(architectures[0]), str(fields.get("model_type")))
     for spec in reversed(list(registry.values())):  # another package's before ours
-        if spec.fallback:
+        if spec.fallback and task in spec.tasks:
             return spec
     raise _not_implemented(name, fields, registry)
+
+
+def _usual_task(architecture: str, model_type: str) -> Task:
+    """Say which fallback an architecture needs. An encoder is a family that transformers can fill masks with."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    if architecture.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        return "classify"
+    is_bare = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("LMHeadModel")
+    return "embed" if is_bare and model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES else "generate"
 
 
 def _not_implemented(

@@ -96,7 +96,7 @@ def _declared_rules(source: ModelSource, config: ModelConfig) -> PoolingRules:
     after_encoder = _modules_after_encoder(source, modules or [])
     if config.task == "classify":
         rules = _with_activations(rules, config, general, source.name)
-        if any(str(name).endswith("ForTokenClassification") for name in config.fields["architectures"]):
+        if str(config.fields["architectures"][0]).endswith("ForTokenClassification"):
             rules = replace(rules, modes=("all",))
     elif after_encoder:
         rules = _with_modules(rules, after_encoder, source.name)

@@ -9,7 +9,7 @@ from hotshoe.plugin import Batch
 from hotshoe_models.fallback._adapters.base import BoundLayer
 from hotshoe_models.fallback._images import image_inputs
 from hotshoe_models.fallback._names import TensorNames
-from hotshoe_models.fallback._probe import probe
+from hotshoe_models.fallback._probe import Findings, probe
 from hotshoe_models.fallback._skeleton import Skeleton
 
 _OLD_BUFFERS = ("*.inv_freq", "*.masked_bias", "*.attention.bias", "*attn.bias")
@@ -29,9 +29,11 @@ class Fallback(Model):
         "sliding_window": 12,
     }
 
+    skeleton_class: ClassVar[type[Skeleton]] = Skeleton
+
     def __init__(self, config: Any, context: ModelContext) -> None:
-        findings = probe(config)
-        skeleton = Skeleton(config, context.device, context.precision.activations)
+        findings = self.probe(config)
+        skeleton = self.skeleton_class(config, context.device, context.precision.activations)
         if not hasattr(skeleton.config, "max_position_embeddings"):
             skeleton.config.max_position_embeddings = _CONTEXT_WITHOUT_POSITIONS
         super().__init__(skeleton.config, context)
@@ -46,7 +48,7 @@ class Fallback(Model):
         self._images = image_inputs(config, skeleton, context)
         if self._images:
             paths_in_use += self._images.paths
-        if context.task == "generate":
+        if context.task != "embed":
             paths_in_use += skeleton.head_parts()
             self._head = skeleton.detach_head(findings.output_type)
         tensor_names.skip_all_but(paths_in_use)
@@ -58,15 +60,19 @@ class Fallback(Model):
         )
         self._bound_layers = [each for each in self._body.modules() if isinstance(each, BoundLayer)]
 
+    def probe(self, config: Any) -> Findings:
+        return probe(config)
+
     def forward(self, batch: Batch) -> Tensor:
         for index, layer in enumerate(self._bound_layers):
             layer.inputs = batch.layer(index)
-        if self._images:
-            output = self._body(**self._images(batch), use_cache=False, return_dict=True)
-        else:
-            output = Skeleton.run(self._body, batch.token_ids, batch.positions)
-        hidden: Tensor = output.last_hidden_state[0]
+        hidden: Tensor = self.run_body(batch).last_hidden_state[0]
         return hidden
+
+    def run_body(self, batch: Batch) -> Any:
+        if self._images:
+            return self._body(**self._images(batch), use_cache=False, return_dict=True)
+        return Skeleton.run(self._body, batch.token_ids, batch.positions)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None], return_dict=True).logits[0]

@@ -5,6 +5,8 @@ It runs a few tokens on the host with cheap stand-ins for the weights, so it tak
 
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +34,14 @@ class Findings(NamedTuple):
 def probe(config: Any) -> Findings:
     """Raise ModelLoadError, with the reason as a clause, unless the model gives the same answers on our cache."""
     _check_declarations(config)
-    try:
+    with explaining_failure():
         return _try_out(config)
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    try:
+        yield
     except ModelLoadError:
         raise
     except Exception as error:
@@ -41,13 +49,17 @@ def probe(config: Any) -> Findings:
 
 
 def _check_declarations(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise ModelLoadError("it is an encoder-decoder")
+    check_layers(config)
     generator = model_class(config).__name__
     family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", generator)
     endings = ("Model", "TextModel", "ForCausalLM", "ForConditionalGeneration")
     if not {generator, "TransformersForCausalLM", *(family + each for each in endings)} & set(config.architectures):
         raise ModelLoadError("its head is not one that generates text")
+
+
+def check_layers(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise ModelLoadError("it is an encoder-decoder")
     served = {layer_type for adapter in ADAPTERS for layer_type in adapter.layer_types}
     served.update(_FEED_FORWARD_LAYERS)
     unsupported = set(getattr(config.get_text_config(), "layer_types", None) or ()) - served
@@ -55,20 +67,26 @@ def _check_declarations(config: Any) -> None:
         raise ModelLoadError(f"it has {min(unsupported)} layers")
 
 
-def _try_out(config: Any) -> Findings:
-    skeleton = Skeleton(config, torch.device("cpu"), torch.float32, PROBE)
+def try_body(skeleton: Skeleton) -> tuple[list[Adapter], torch.Tensor, torch.Tensor]:
+    """Put in the stand-ins and run a few tokens. Returns the adapters, those tokens and their hidden states."""
     attends = any("Attention" in type(module).__name__ for module in skeleton.body.modules())
     if attends and not hasattr(inspect.getmodule(skeleton.body), "ALL_ATTENTION_FUNCTIONS"):
         raise ModelLoadError("transformers does not let its attention be replaced")
     adapters = _put_in_stand_ins(skeleton)
     tokens = torch.arange(3, 3 + _TOKENS)
-    positions = torch.arange(_TOKENS)
-    hidden = Skeleton.run(skeleton.body, tokens, positions).last_hidden_state
+    hidden = Skeleton.run(skeleton.body, tokens, torch.arange(_TOKENS)).last_hidden_state
     mixers = sum(adapter.mixes_tokens for adapter in adapters)
     layer_types = getattr(skeleton.config, "layer_types", None) or ()
     layers = skeleton.config.num_hidden_layers - sum(each in _FEED_FORWARD_LAYERS for each in layer_types)
     if mixers < layers:
         raise ModelLoadError(f"only {mixers} of its {layers} layers use replaceable attention")
+    return adapters, tokens, hidden
+
+
+def _try_out(config: Any) -> Findings:
+    skeleton = Skeleton(config, torch.device("cpu"), torch.float32, PROBE)
+    adapters, tokens, hidden = try_body(skeleton)
+    positions = torch.arange(_TOKENS)
 
     # With the mixers cut out, a token's result must not depend on its neighbours or on its row.
     output_types = []

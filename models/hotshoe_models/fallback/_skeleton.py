@@ -35,22 +35,22 @@ class Skeleton:
     def __init__(self, config: Any, device: torch.device, dtype: torch.dtype, attention: str = OURS) -> None:
         self.device = device
         self.dtype = dtype
-        self.whole, self.lacks_towers = _build(config)
+        self.whole, self.lacks_towers = self.build(config)
         """The model, and whether it is only the decoder of a wrapper, so that its files hold more than it does."""
         self.words: nn.Module = self.whole.get_input_embeddings()
         self.output_projection: Any = self.whole.get_output_embeddings()
-        self.ties_words: bool = self.output_projection.weight is self.words.weight
+        self.ties_words: bool = getattr(self.output_projection, "weight", None) is self.words.weight
         self.renames: dict[str, str | tuple[str, ...]] = {OURS: ""}
         """How the names of our layers' attributes are spelt in paths, as in `CheckpointNames`."""
 
         models = [(path, each) for path, each in self.whole.named_modules() if isinstance(each, PreTrainedModel)]
         with_head = [(path, each) for path, each in models if _holds(each, self.output_projection)]
-        self.head_path, self.head = with_head[-1]
+        self.head_path, self.head = with_head[-1] if with_head else models[0]
         """The innermost model that gives logits."""
         self.body_path, self.body = next(
             (path, each)
             for path, each in models
-            if _holds(each, self.words) and not _holds(each, self.output_projection) and not _is_wrapper(each)
+            if _holds(each, self.words) and not _holds(each, self.head) and not _is_wrapper(each)
         )
         """The text decoder, which gives hidden states."""
         self.config: Any = self.body.config
@@ -65,6 +65,9 @@ class Skeleton:
             kinds = getattr(module, "rope_type", None)
             if kinds:
                 module.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+
+    def build(self, config: Any) -> tuple[Any, bool]:
+        return _build(config)
 
     def text_modules(self) -> Iterator[tuple[str, Any]]:
         """Yield the modules that text passes through, with their paths, parents first."""

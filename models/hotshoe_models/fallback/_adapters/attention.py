@@ -67,8 +67,9 @@ class AttentionAdapter(Adapter):
                 raise ModelLoadError(f"its attention has {_FEATURES.get(name, name)}")
         if not isinstance(mask, _Mask):
             raise ModelLoadError("it has an attention mask of its own")
-        if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
-            raise ModelLoadError("its attention is not causal")
+        is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
+        if not self.spec and is_causal == mask.sees(0, 1):  # later runs shuffle positions, which packs the mask
+            raise ModelLoadError("its attention and its mask disagree on whether it is causal")
         if key.shape != (1, kv_heads, tokens, size) or value.shape[:3] != key.shape[:3] or value_size > size:
             raise ModelLoadError("its queries, keys and values differ in size")
         if self.spec:
@@ -81,7 +82,8 @@ class AttentionAdapter(Adapter):
             kv_heads=kv_heads,
             head_size=size,
             scale=size**-0.5 if scale is None else float(scale),
-            window=None if is_chunked else mask.local_size,
+            causal=bool(is_causal),
+            window=None if is_chunked else mask.window(),
             chunk=mask.local_size if is_chunked else None,
             soft_cap=options.get("softcap"),
             value_size=value_size if value_size < size else None,
@@ -145,7 +147,14 @@ class _Mask(Tensor):
     def is_chunked(self) -> bool:
         """Whether `local_size` is a chunk's, so that the token which starts the second cannot see the one before."""
         size = self.local_size or 0
-        return size > 1 and not self.allows(*torch.tensor([0, 0, size, size - 1]))
+        return size > 1 and not self.sees(size, size - 1)
+
+    def sees(self, query: int, key: int) -> bool:
+        return bool(self.allows(*torch.tensor([0, 0, query, key])))
+
+    def window(self) -> int | None:
+        """Return `AttentionSpec.window`. A two-sided mask also lets in the key that is just `local_size` away."""
+        return self.local_size and self.local_size + self.sees(0, self.local_size)
 
 
 def _mask_in_trial(

@@ -53,6 +53,7 @@ class Tower(WholeImageEncoder):
         self._most_features = processor.most_features()
         path, owner = tower_owner(skeleton)
         self._tower = _without_decoder(owner, skeleton)
+        self._measure(owner.config)
         skeleton.renames["_tower"] = path
         names = [*self._tower._modules, *self._tower._parameters]
         self.paths = [f"{path}.{name}".lstrip(".") for name in names]
@@ -79,20 +80,28 @@ class Tower(WholeImageEncoder):
         return torch.cat(features, dim=1).to(dtype)
 
     def workspace_bytes(self, size: StepSize) -> int:
-        vision = self._tower.config.vision_config
         features = min(self._most_features, size.context)
         values = math.ceil(features * self._values_per_feature)
-        patches = values // (3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1))
-        linears = [each for each in self.modules() if isinstance(each, Linear) and each.inputs == vision.hidden_size]
-        widest = max((each.inputs + sum(each.outputs) for each in linears), default=0)
-        hidden_states = patches * (2 * widest + _HIDDEN_STATES_ALIVE * vision.hidden_size)
-        if getattr(self._tower.config, "vision_feature_layer", None) is not None:  # every layer's result is kept
-            hidden_states += patches * vision.num_hidden_layers * vision.hidden_size
-        heads = vision.num_attention_heads
-        spec = AttentionSpec(heads=heads, kv_heads=heads, head_size=vision.hidden_size // heads, scale=1.0)
-        attention = self.context.attention.workspace_bytes(spec, StepSize(tokens=patches, sequences=1, context=patches))
+        patches = values // self._values_per_patch
+        largest = StepSize(tokens=patches, sequences=1, context=patches)
+        attention = self.context.attention.workspace_bytes(self._spec, largest)
         mask = 2 * min(patches, _MOST_MASKED_PATCHES) ** 2
-        return int(attention + 4 * (2 * values + hidden_states + mask + 3 * features * self.hidden_size))
+        activations = patches * self._activations_per_patch + mask + 3 * features * self.hidden_size
+        return attention + 2 * 4 * values + activations * self.context.precision.activations.itemsize
+
+    def _measure(self, config: Any) -> None:
+        """Find the sizes that the memory plan needs."""
+        vision = config.vision_config
+        width = getattr(vision, "embed_dim", None) or vision.hidden_size
+        heads = vision.num_attention_heads
+        self._spec = AttentionSpec(heads=heads, kv_heads=heads, head_size=width // heads, scale=1.0)
+        sides = vision.patch_size if isinstance(vision.patch_size, list | tuple) else [vision.patch_size] * 2
+        self._values_per_patch: int = 3 * math.prod(sides) * getattr(vision, "temporal_patch_size", 1)
+        linears = [each for each in self._tower.modules() if isinstance(each, nn.Linear) and each.in_features == width]
+        widest = width + max((each.out_features for each in linears), default=0)
+        self._activations_per_patch: int = 2 * widest + _HIDDEN_STATES_ALIVE * width
+        if getattr(config, "vision_feature_layer", None) is not None:  # every layer's result is kept
+            self._activations_per_patch += vision.num_hidden_layers * width
 
     def _install(self, module: Any, skeleton: Skeleton) -> None:
         # Subclasses, embeddings and convolutions keep plain weights, since towers read those directly.
@@ -136,6 +145,8 @@ class _TowerAttention:
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
     ) -> Tensor:
+        if unknown := [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]:
+            raise NotImplementedError(f"an image tower's attention cannot have {unknown[0]}")
         causal = options.get("is_causal", getattr(module, "is_causal", False))
         is_plain = query.shape[2:] == key.shape[2:] == value.shape[2:] and not causal and not self._hides_keys(mask)
         if not is_plain:

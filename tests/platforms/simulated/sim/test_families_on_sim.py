@@ -50,3 +50,13 @@ def test_verify_follows_a_quantised_mixture_of_experts(hotshoe, tmp_path):
     outcome = hotshoe("verify", families.save(tmp_path, "mixtral"), "--device", "sim", "--quantization", "int8")
     assert outcome.status == 0, outcome
     assert "agrees with the portable float32 path" in outcome.out
+
+
+@pytest.mark.parametrize("model_type", ["modernbert", "gte"])
+def test_an_encoder_of_the_wide_tier(tmp_path, model_type):
+    sizes = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4, local_attention=10)
+    families.save_as(tmp_path, model_type, transformers.AutoModelForSequenceClassification, **sizes)
+    llm = families.load(tmp_path, device="sim")
+    syncs = syncs_in_forward_passes(llm, simulator)
+    families.assert_classifies_like_transformers(llm, tmp_path)
+    assert set(syncs) == {0}
