@@ -45,7 +45,7 @@ def start(args: argparse.Namespace, replicas: int) -> HotshoeServer:
 
 def metric(server: HotshoeServer, name: str) -> list[float]:
     """Return each replica's value."""
-    text = httpx.get(f"{server.url}/metrics", trust_env=False).text
+    text = httpx.get(f"{server.url}/metrics", trust_env=False, verify=False).text  # or it loads certificates
     return [float(value) for value in re.findall(rf"^{name}{{.*}} (\S+)$", text, re.MULTILINE)]
 
 
