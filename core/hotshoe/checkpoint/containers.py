@@ -3,7 +3,9 @@
 import json
 import pkgutil
 import re
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -128,8 +130,8 @@ class ContainerSource(ModelSource):
     """A container, as a temporary folder of small files and a list of tensors."""
 
     def __init__(self, name: str, holder: ModelSource, file: str, spec: ContainerSpec, *, exact: bool) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="hotshoe-")
-        super().__init__(self._scratch.name)
+        super().__init__(tempfile.mkdtemp(prefix="hotshoe-"))
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.name = name
         self.container_name = spec.name
         self._holder = holder

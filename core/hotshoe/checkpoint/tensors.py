@@ -63,10 +63,15 @@ class StoredTensor:
             whole = read_rows(range(rows))
             return (whole if isinstance(whole, Tensor) else dequantize(whole)).reshape(shape)
 
+        # A mixture asks for its type once for each of thousands of experts.
         empty = read_rows(range(0))
+
+        def read_some(rows: range) -> Tensor | PackedWeight:
+            return read_rows(rows) if rows else empty
+
         if isinstance(empty, Tensor):
-            return cls(name, shape, empty.dtype, math.prod(shape) * empty.itemsize, read, read_rows)
-        return cls(name, shape, torch.float32, rows * bytes_per_row(empty), read, read_rows)
+            return cls(name, shape, empty.dtype, math.prod(shape) * empty.itemsize, read, read_some)
+        return cls(name, shape, torch.float32, rows * bytes_per_row(empty), read, read_some)
 
     @property
     def is_downloaded(self) -> bool:

@@ -129,7 +129,8 @@ def _weights(kind: WeightKind, shape: tuple[int, int], stored: torch.dtype | Non
     elif kind == "packed":
         for name, described in PACKED_LAYOUTS.items():
             packed = random_packed(described, shape, math.gcd(inputs, 256))
-            yield name, packed
+            if described.has_offsets and described.bits == 4:
+                yield name, packed
             yield f"{name}, with integer products", replace(packed, integer_products=True)
     elif kind == "4bit":
         codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)

@@ -64,6 +64,7 @@ def test_an_embedder_pools_as_its_file_says(tmp_path):
         ({"general.architecture": "rwkv7"}, "the architecture 'rwkv7' are not supported; these are: llama, "),
         ({"general.type": "adapter"}, "holds 'adapter', and not a model"),
         ({"{}.rope.scaling.type": "spiral"}, "RoPE scaling 'spiral'"),
+        ({"{}.rope.scaling.attn_factor": 2.0}, "has an attn_factor"),
         ({"{}.rope.dimension_count": 8}, "rotates 8 of a head's 16 features"),
         ({"{}.pooling_type": 4}, "rerankers in GGUF files are not supported"),
         ({"{}.context_length": None}, r"lacks llama\.context_length"),

@@ -94,6 +94,12 @@ def test_a_chat_takes_the_files_template_and_ends_at_any_end_of_turn(tmp_path):
     assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([3], "stop")
 
 
+def test_a_grammar_reads_the_files_vocabulary(tmp_path):
+    llm = load(write_gguf(tmp_path / "model.gguf", "llama"))
+    params = greedy(30, ignore_eos=False, structured_outputs={"choice": ["the café 🐈"]})
+    assert llm.generate("a", params)[0].outputs[0].text == "the café 🐈"
+
+
 def test_the_end_of_gpt_osss_reasoning_does_not_end_its_reply():
     def end_ids(*tokens):
         return vocabulary.end_ids(Metadata({"general.architecture": "any", "tokenizer.ggml.tokens": list(tokens)}))

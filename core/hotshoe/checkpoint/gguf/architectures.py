@@ -96,6 +96,8 @@ def _rope(model: Described, positions: int) -> Config:
             "attention_factor": metadata.get("{}.rope.scaling.attn_factor", float, 1.0),
             "original_max_position_embeddings": original,
         }
+    if metadata.get("{}.rope.scaling.attn_factor", float, 1.0) != 1:
+        raise ValueError(f"its RoPE scaling {kind!r} has an attn_factor, which is not supported")
     if kind == "yarn":
         return {
             **rope,
