@@ -42,6 +42,17 @@ def test_it_generates_like_transformers(tmp_path, caplog, name):
     assert not [record for record in caplog.records if record.name.startswith("hotshoe")]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lfm2", "mamba2"])
+def test_recurrent_layers_never_return_to_python_in_a_recorded_step(tmp_path, name):
+    def segments(layers):
+        fields = {"layer_types": ["conv"] * (layers - 1) + ["full_attention"]} if name == "lfm2" else {}
+        folder = hybrids.save(tmp_path / str(layers), name, num_hidden_layers=layers, **fields)
+        return families.load(folder, device="cpu")._factory.runtime.engine._executor._runner.model.segments
+
+    assert segments(3) == segments(2)
+
+
 def test_it_embeds_like_transformers(qwen):
     families.assert_embeds_like_transformers(
         families.load(qwen, runner="pooling", pooler_config=families.RAW_MEAN), qwen

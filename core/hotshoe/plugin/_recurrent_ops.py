@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from hotshoe.plugin._ops import ActivationKind
@@ -108,6 +109,12 @@ class RecurrentOps:
         from hotshoe.plugin import _recurrence
 
         return _recurrence.gated_rms_norm(x, gate, weight, eps, group_size, gate_first)
+
+    def new_states(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Allocate a layer's `states`. They may be left unwritten."""
+        import torch
+
+        return torch.empty(shape, dtype=dtype, device=device)
 
     def recurrent_workspace_bytes(self, state_shape: tuple[int, ...], tokens: int) -> int:
         """Bound the temporary memory of one call of the op whose states have this shape, for the memory plan."""

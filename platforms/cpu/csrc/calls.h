@@ -108,6 +108,7 @@ struct AddArgs {
   float* out;
   Rows x, y;
   int64_t rows, size;
+  int64_t multiplies;  // instead
 };
 
 // A [rows, heads, size] tensor of any strides.

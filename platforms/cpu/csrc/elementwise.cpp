@@ -34,7 +34,8 @@ void add(Context& context, const AddArgs& args) {
   const int64_t size = args.size;
   context.for_rows(args.rows, size, [&](int64_t row) {
     for (int64_t i = 0; i < size; i += kLanes) {
-      store(args.out + row * size + i, load(args.x[row] + i, size - i) + load(args.y[row] + i, size - i), size - i);
+      const Vec x = load(args.x[row] + i, size - i), y = load(args.y[row] + i, size - i);
+      store(args.out + row * size + i, args.multiplies ? x * y : x + y, size - i);
     }
   });
 }

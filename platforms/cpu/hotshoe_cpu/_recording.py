@@ -160,10 +160,11 @@ class _Recorder(TorchDispatchMode):
 
         for result in (result for result, new in zip(results, fresh, strict=True) if new):
             self._allocate(result)
-        if func is _aten.add.Tensor and not kwargs and _are_alike(outcome, *args):
-            # Such as transformers' residual sums. The kernel gives the same bits, without a return to Python.
+        if func in (_aten.add.Tensor, _aten.mul.Tensor) and not kwargs and _are_alike(outcome, *args):
+            # Such as transformers' residual sums and gates. The kernel gives the same bits without a return to Python.
             size = outcome.shape[-1]
-            self._kernels.call(Kernel.ADD, outcome, args[0], size, args[1], size, outcome.numel() // size, size)
+            x, y = ((each, size if each.is_contiguous() else each.stride(0)) for each in args)
+            self._kernels.call(Kernel.ADD, outcome, *x, *y, outcome.numel() // size, size, func is _aten.mul.Tensor)
         elif func.overloadpacket not in _ALLOCATIONS:
             targets = tuple(self.view(result) if new else None for result, new in zip(results, fresh, strict=True))
             self.recording.segments.append(TorchCall(func, tuple(map(self._stand_in, arguments)), nesting, targets))
@@ -212,10 +213,12 @@ def _address(tensor: Tensor) -> int:
 
 
 def _are_alike(first: Tensor, *others: Any) -> bool:
-    """Whether all are float32 tensors of one shape, with no gaps."""
+    """Whether all are float32 tensors of one shape, with no gaps, except between the rows of the other matrices."""
     if first.ndim < 2 or not all(isinstance(each, Tensor) and each.shape == first.shape for each in others):
         return False
-    return first.numel() > 0 and all(each.dtype == torch.float32 and each.is_contiguous() for each in (first, *others))
+    if not first.numel() or not first.is_contiguous() or any(each.dtype != torch.float32 for each in (first, *others)):
+        return False
+    return all(each.is_contiguous() or (each.ndim == 2 and each.stride(1) == 1) for each in others)
 
 
 def _depends_on_values(operation: Any, arguments: Sequence[Any], results: Sequence[Any]) -> bool:

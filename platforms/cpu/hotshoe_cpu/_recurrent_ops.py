@@ -8,6 +8,7 @@ from torch import Tensor
 from hotshoe.plugin import ActivationKind
 from hotshoe.portable import PortableOps
 from hotshoe_cpu._kernels import Argument, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._pages import map_bytes
 
 
 class CpuRecurrentOps(PortableOps):
@@ -84,6 +85,9 @@ class CpuRecurrentOps(PortableOps):
         inputs = (*rows(x, *shape), *rows(gate, *shape), count, size, group_size, vector(weight, size))
         self._kernels.call(Kernel.GATED_NORM, out, *inputs, float(eps), gate_first)
         return out
+
+    def new_states(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return map_bytes(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def recurrent_workspace_bytes(self, state_shape: tuple[int, ...], tokens: int) -> int:
         """Count a scan's queries and keys once they are normalised. A convolution needs less than that."""

@@ -29,7 +29,7 @@ class StateStore:
     def allocate(self, slots: int, host_slots: int) -> None:
         """Make `slots` and slot 0 on the device. They are left unwritten, so host memory is touched only when used."""
         for layer in self._layers:
-            layer.slots = torch.empty((1 + slots, *layer.shape), dtype=layer.dtype, device=self._context.device)
+            layer.slots = self._context.ops.new_states((1 + slots, *layer.shape), layer.dtype, self._context.device)
         self._host_layers = [
             torch.empty((host_slots, *layer.shape), dtype=layer.dtype, device="cpu") for layer in self._layers
         ]
