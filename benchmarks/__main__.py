@@ -13,7 +13,7 @@ from benchmarks.contestant import ROOT
 from benchmarks.limits import Machine
 from benchmarks.peers.install import Peers
 
-_PARTS = ("16", "8", "4", "embed", "1b", "moe", "gguf", "quality", "features", "core")
+_PARTS = ("16", "8", "4", "embed", "1b", "moe", "hybrid", "gguf", "quality", "features", "core")
 
 
 def main() -> None:
@@ -34,6 +34,7 @@ def main() -> None:
     races += [race.large(args.peers.resolve() / "large")] if "1b" in args.only else []
     races += [race.gguf(args.peers.resolve() / "large")] if "gguf" in args.only else []
     races += [race.mixture(args.peers.resolve() / "moe", bits) for bits in (16, 4) if "moe" in args.only]
+    races += [race.hybrid(args.peers.resolve() / "hybrid", bits) for bits in (16, 4) if "hybrid" in args.only]
     if races:
         print(f"Tokens or texts a second: the median of {args.rounds} rounds, and their range.\n\n{speed.HEADER}")
         cells = []

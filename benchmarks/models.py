@@ -32,6 +32,21 @@ MIXTURE: Mapping[str, Any] = {
     "max_position_embeddings": 2048,
 }
 """Qwen3-MoE's layout with 1.04B weights, of which a token uses 0.2B."""
+HYBRID: Mapping[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
+"""A Qwen3.5 decoder of 0.75B weights, three quarters of whose layers are recurrent."""
 
 
 def small_model() -> Path:

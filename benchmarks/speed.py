@@ -79,17 +79,23 @@ class Race(NamedTuple):
 
     def mixture(self, folder: Path, bits: int) -> Iterator[Cell]:
         """A mixture of 64 experts, beside llama.cpp."""
-        model = models.large_model(folder, models.MIXTURE)
+        return self._beside_llama_cpp(models.large_model(folder, models.MIXTURE), "1B mixture", bits, "write_gguf")
+
+    def hybrid(self, folder: Path, bits: int) -> Iterator[Cell]:
+        """A model with recurrent layers, beside llama.cpp."""
+        return self._beside_llama_cpp(models.large_model(folder, models.HYBRID), "Qwen3.5", bits, "write_qwen35_gguf")
+
+    def _beside_llama_cpp(self, model: Path, title: str, bits: int, gguf_writer: str) -> Iterator[Cell]:
         flags = ("--quantization", f"int{bits}") if bits < 16 else ()
         with ExitStack() as stack:
             engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads, *flags)))]
-            engines.append(stack.enter_context(closing(self.peers.llama_cpp(model, "moe", bits))))
+            engines.append(stack.enter_context(closing(self.peers.llama_cpp(model, model.name, bits, gguf_writer))))
             for engine in engines:
-                engine.generate([(list(range(300, 556)), 2)], 1)  # pages most experts in, off the clock
+                engine.generate([(list(range(300, 556)), 2)], 1)  # pages most weights in, off the clock
             for workload in WORKLOADS.values():
                 count = workload.counted_tokens(workload.jobs(0))
                 rates = self._take_turns(engines, count, partial(_run, workload))
-                yield Cell(workload.name, f"{bits}-bit, 1B mixture", rates, None)
+                yield Cell(workload.name, f"{bits}-bit, {title}", rates, None)
 
     def embedding(self) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)

@@ -43,17 +43,17 @@ class Peers:
             for each in precisions
         ]
 
-    def llama_cpp(self, model: Path, name: str, bits: int) -> Contestant:
-        return self.llama_cpp_on(model, name, _GGUF_TYPES[bits])
+    def llama_cpp(self, model: Path, name: str, bits: int, writer: str = "write_gguf") -> Contestant:
+        return self.llama_cpp_on(model, name, _GGUF_TYPES[bits], writer)
 
     def gguf_file(self, name: str, weights: str) -> Path:
         """Where a model is as GGUF, once llama.cpp has answered from it."""
         return self._venv / f"{name}-{weights}.gguf"
 
-    def llama_cpp_on(self, model: Path, name: str, weights: str) -> Contestant:
+    def llama_cpp_on(self, model: Path, name: str, weights: str, writer: str = "write_gguf") -> Contestant:
         gguf = self.gguf_file(name, "F16")
         if not gguf.exists():
-            self._run("benchmarks.peers.write_gguf", model, gguf)
+            self._run(f"benchmarks.peers.{writer}", model, gguf)
         return self._start(f"llama.cpp {weights}", "llama_cpp_engine", gguf, weights)
 
     def embedding(self, model: Path) -> list[Contestant]:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -13,12 +14,9 @@ import safetensors
 def main(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     layers, head_size = config["num_hidden_layers"], config["hidden_size"] // config["num_attention_heads"]
-    partial = target.with_suffix(".partial")
     is_mixture = config["model_type"] == "qwen3_moe"
     architecture = gguf.MODEL_ARCH.QWEN3MOE if is_mixture else gguf.MODEL_ARCH.LLAMA
-    writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_tokenizer_model("none")
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
     config.setdefault("rope_theta", config.get("rope_parameters", {}).get("rope_theta"))
     for add, key in (
         (writer.add_vocab_size, "vocab_size"),
@@ -41,11 +39,8 @@ def main(folder: Path, target: Path) -> None:
 
     names = gguf.get_tensor_name_map(architecture, layers)
     stacks: dict[str, dict[int, np.ndarray]] = {}
-    for name, stored in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
-        if stored["dtype"] != "BF16":
-            raise SystemExit(f"{name} is {stored['dtype']}, not BF16")
-        bits = np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16
-        weight = bits.view(np.float32).reshape(stored["shape"])
+    for name, stored in read_weights(folder):
+        weight = stored
         if not is_mixture and name.endswith(("q_proj.weight", "k_proj.weight")):
             # GGUF puts the two features that rotate together next to each other.
             within_head = np.arange(head_size).reshape(2, -1).T.ravel()
@@ -63,8 +58,22 @@ def main(folder: Path, target: Path) -> None:
     while stacks:
         gguf_name, experts = stacks.popitem()
         writer.add_tensor(gguf_name, np.stack([experts[index] for index in sorted(experts)]))
+    finish(writer, target)
 
-    writer.write_header_to_file()
+
+def read_weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    for name, stored in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
+        if stored["dtype"] != "BF16":
+            raise SystemExit(f"{name} is {stored['dtype']}, not BF16")
+        bits = np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16
+        yield name, bits.view(np.float32).reshape(stored["shape"])
+
+
+def finish(writer: gguf.GGUFWriter, target: Path) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("none")
+    partial = target.with_suffix(".partial")
+    writer.write_header_to_file(partial)
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
