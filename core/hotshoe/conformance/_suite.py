@@ -93,6 +93,7 @@ def _list_checks(subject: Subject) -> list[Check]:
     from hotshoe.conformance._engine_checks import engine_checks
     from hotshoe.conformance._expert_checks import expert_checks
     from hotshoe.conformance._feature_checks import feature_checks
+    from hotshoe.conformance._lora_checks import lora_checks
     from hotshoe.conformance._op_checks import op_checks
     from hotshoe.conformance._platform_checks import platform_checks
     from hotshoe.conformance._recurrent_checks import recurrent_checks
@@ -100,7 +101,7 @@ def _list_checks(subject: Subject) -> list[Check]:
     checks = list(platform_checks(subject))
     if subject.capabilities.dtypes and subject.capabilities.block_sizes:
         checks += [*op_checks(subject), *expert_checks(subject), *recurrent_checks(subject), *attention_checks(subject)]
-        checks += [*engine_checks(subject), *feature_checks(subject)]
+        checks += [*lora_checks(subject), *engine_checks(subject), *feature_checks(subject)]
     return checks
 
 

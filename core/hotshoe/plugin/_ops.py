@@ -49,7 +49,7 @@ class Ops(RecurrentOps, ABC):
 
     Activations are [tokens, features] unless said otherwise, and may be column slices of a wider tensor.
     Integers are int32. No op changes its arguments, and no row of a result depends on another row, except in
-    `RecurrentOps`.
+    `RecurrentOps` and for the `y` of `add_lora`.
     """
 
     @abstractmethod
@@ -109,6 +109,28 @@ class Ops(RecurrentOps, ABC):
         Return the function that maps [tokens, heads, inputs] to [tokens, heads, outputs].
         """
         return lambda x: (x.transpose(0, 1) @ weight.to(x.dtype).mT).transpose(0, 1)
+
+    def add_lora(
+        self, y: Tensor, x: Tensor, slots: Tensor, a: Tensor, b: Tensor, ranks: Tensor, outputs: tuple[int, ...]
+    ) -> Tensor:
+        """Add each token's LoRA product to `y`, which a layer made of `x`. It may overwrite `y` and return that.
+
+        `slots`, [tokens], names each token's adapter, or is -1 for none. A fused layer has several parts, whose widths
+        are `outputs`. For slot s, the columns c of part p gain `x @ a[s, p].T @ b[s, :, c]`.
+
+        `a` is [slots, parts, rank, inputs] and `b` is [slots, rank, sum(outputs)], both contiguous, finite and typed as
+        activations. Past the first `ranks[s, p]` along their rank axis they are zero, so a kernel may stop there. The
+        core overwrites all three in place between steps.
+        """
+        import torch
+
+        count, parts, rank, _ = a.shape
+        # Every token meets every slot, so that no shape depends on the batch.
+        narrow = (x @ a.flatten(0, 2).T).view(-1, count, parts, rank)
+        foreign = slots[:, None] != torch.arange(count, dtype=slots.dtype, device=slots.device)
+        narrow = narrow.masked_fill(foreign[:, :, None, None], 0)
+        widening = b.flatten(0, 1).split(list(outputs), dim=1)
+        return y + torch.cat([narrow[:, :, part].flatten(1) @ widening[part] for part in range(parts)], dim=1)
 
     @property
     def _prefers_separate_experts(self) -> bool:
