@@ -65,11 +65,13 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one prompt's outputs, as `sampling_params.output_kind` says. A slow reader gets fewer, larger ones."""
         refuse_unsupported(unsupported)
-        return self._stream(partial(self._factory.generate, [prompt], sampling_params, tokenization_kwargs), request_id)
+        make = partial(self._factory.generate, [prompt], sampling_params, tokenization_kwargs)
+        return self._stream(make, request_id, priority)
 
     def chat(
         self,
@@ -83,6 +85,7 @@ class AsyncLLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream the reply to one conversation."""
@@ -98,7 +101,7 @@ class AsyncLLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._stream(make, request_id)
+        return self._stream(make, request_id, priority)
 
     async def embed(
         self,
@@ -106,12 +109,13 @@ class AsyncLLM:
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         requests = await asyncio.to_thread(
             self._factory.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
         )
-        await self._finish(requests)
+        await self._finish(requests, priority)
         return raise_if_alone([embedding_output(request) for request in requests])
 
     async def classify(
@@ -120,12 +124,13 @@ class AsyncLLM:
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         requests = await asyncio.to_thread(
             self._factory.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
         )
-        await self._finish(requests)
+        await self._finish(requests, priority)
         return raise_if_alone([classification_output(request) for request in requests])
 
     async def encode(
@@ -135,12 +140,13 @@ class AsyncLLM:
         *,
         pooling_task: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
         requests = await asyncio.to_thread(
             self._factory.pool, pooling_task, as_list(prompts), pooling_params, tokenization_kwargs
         )
-        await self._finish(requests)
+        await self._finish(requests, priority)
         return raise_if_alone([pooling_output(request) for request in requests])
 
     async def score(
@@ -151,12 +157,13 @@ class AsyncLLM:
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair."""
         pairs = await asyncio.to_thread(
             self._factory.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
         )
-        await self._finish(distinct_requests(pairs))
+        await self._finish(distinct_requests(pairs), priority)
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -198,12 +205,13 @@ class AsyncLLM:
         return self._engine.factory
 
     async def _stream(
-        self, make_requests: Callable[[], list[GenerationRequest]], request_id: str | None
+        self, make_requests: Callable[[], list[GenerationRequest]], request_id: str | None, priority: object
     ) -> AsyncGenerator[RequestOutput, None]:
         stream = _Stream(request_id)
         self._streams.add(stream)
         try:
             (request,) = await asyncio.to_thread(make_requests)
+            self._factory.prioritise([request], priority)
             if request_id is not None:
                 request.request_id = request_id
             stream.label = request.request_id
@@ -223,7 +231,8 @@ class AsyncLLM:
         finally:
             self._streams.discard(stream)
 
-    async def _finish(self, requests: Sequence[PoolingRequest]) -> None:
+    async def _finish(self, requests: Sequence[PoolingRequest], priority: object) -> None:
+        self._factory.prioritise(requests, priority)
         with self._engine.submit(requests, fails_together=False) as job:
             await job.wait()
 

@@ -56,11 +56,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt."""
         refuse_unsupported(unsupported)
-        return self._complete(self._factory.generate(as_list(prompts), sampling_params, tokenization_kwargs), use_tqdm)
+        requests = self._factory.generate(as_list(prompts), sampling_params, tokenization_kwargs)
+        return self._complete(requests, priority, use_tqdm)
 
     def chat(
         self,
@@ -74,6 +76,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation or to several."""
@@ -89,7 +92,7 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._complete(requests, use_tqdm)
+        return self._complete(requests, priority, use_tqdm)
 
     def embed(
         self,
@@ -188,7 +191,9 @@ class LLM:
             raise EngineError("this LLM is closed")
         return self._loaded
 
-    def _complete(self, requests: Sequence[GenerationRequest], use_tqdm: bool) -> list[RequestOutput]:
+    def _complete(self, requests: Sequence[GenerationRequest], priority: object, use_tqdm: bool) -> list[RequestOutput]:
+        if priority is not None:
+            self._factory.prioritise(requests, priority)
         self._run(requests, "Generating", use_tqdm)
         return raise_if_alone([request.take_delta() for request in requests])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
@@ -21,13 +22,15 @@ from hotshoe._types.outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from hotshoe._util.validation import refuse_options
+from hotshoe._util.validation import is_integer, refuse_options
 from hotshoe.engine.pooling.task import PoolingTask, normalised
 from hotshoe.engine.prompts import Tokenization, split_prompt
+from hotshoe.engine.scheduling.share import Share
 from hotshoe.engine.startup.launch import launch
 
 if TYPE_CHECKING:
     from hotshoe._types.params import SamplingParams
+    from hotshoe.engine.generation.checked_params import CheckedParams
     from hotshoe.engine.generation.request import GenerationRequest
     from hotshoe.engine.pooling.task import PoolingRequest, Vector
     from hotshoe.engine.startup.build import Runtime
@@ -79,27 +82,59 @@ class RequestFactory:
     def default_params(self) -> SamplingParams:
         return self.runtime.generation().default_params()
 
+    def checked_params(self, params: SamplingParams) -> CheckedParams:
+        """Check parameters once, for passing to `generate` or `chat` many times."""
+        return self.runtime.generation().checked(params)
+
+    def new_share(self, priority: Any = None) -> Share:
+        """Return the share for the requests of one call."""
+        if priority is None:
+            return Share()
+        if not is_integer(priority):
+            raise InvalidRequestError(f"priority must be a whole number, not {reprlib.repr(priority)}", "priority")
+        if priority and not self.runtime.takes_priorities:
+            reason = "priority needs scheduling_policy='priority' (--scheduling-policy priority)"
+            raise InvalidRequestError(reason, "priority")
+        return Share(int(priority))
+
+    def prioritise(self, requests: Sequence[GenerationRequest | PoolingRequest], priority: object) -> None:
+        """Apply one priority, or a list with one for each request. Requests of equal priority count as one call."""
+        priorities = priority if isinstance(priority, list | tuple) and priority else [priority or None] * len(requests)
+        if len(priorities) != len(requests):
+            raise InvalidRequestError(f"there are {len(requests)} prompts but {len(priorities)} priorities", "priority")
+        shares: dict[int, Share] = {}
+        for request, own in zip(requests, priorities, strict=True):
+            share = self.new_share(own)
+            request.share = shares.setdefault(share.priority, share)
+
     def generate(self, prompts: Sequence[object], params: object, tokenization: object) -> list[GenerationRequest]:
         input_processor = self.runtime.generation()
         options = Tokenization.parse(tokenization)
+        checked = _once_for_each_object(input_processor.checked)
 
         def request(prompt: object, own_params: object) -> GenerationRequest:
-            return input_processor.request(next(self._ids), prompt, own_params, options)
+            return input_processor.request(next(self._ids), prompt, checked(own_params), options)
 
         return _each(prompts, params, request)
 
     def chat(
-        self, conversations: Sequence[object], params: object, tokenization: object = None, **template_options: object
+        self,
+        conversations: Sequence[object],
+        params: object,
+        tokenization: object = None,
+        cache_salt: object = None,
+        **template_options: object,
     ) -> list[GenerationRequest]:
         """`template_options` are `chat_template`, `chat_template_kwargs`, and the template's variables."""
         input_processor = self.runtime.generation()
         options = _chat_tokenization(tokenization)
         template, variables = _template_and_variables(**template_options)
+        checked = _once_for_each_object(input_processor.checked)
 
         def request(conversation: object, own_params: object) -> GenerationRequest:
-            prompt = input_processor.chat_prompt(conversation, template, variables)
+            prompt = {**input_processor.chat_prompt(conversation, template, variables), "cache_salt": cache_salt}
             try:
-                return input_processor.request(next(self._ids), prompt, own_params, options)
+                return input_processor.request(next(self._ids), prompt, checked(own_params), options)
             except InvalidRequestError as error:
                 param = "messages" if error.param == "multi_modal_data" else error.param
                 raise error._about(param) from None
@@ -170,6 +205,17 @@ class RequestFactory:
 
         pairs = list(zip(itertools.cycle(queries), documents))
         return _each(pairs, params, embedding_requests if self.task == "embed" else cross_encoder_requests)
+
+
+def _once_for_each_object(check: Callable[[object], CheckedParams]) -> Callable[[object], CheckedParams]:
+    results: dict[int, CheckedParams] = {}
+
+    def checked(params: object) -> CheckedParams:
+        if id(params) not in results:
+            results[id(params)] = check(params)
+        return results[id(params)]
+
+    return checked
 
 
 def _chat_tokenization(tokenization: object) -> Tokenization:

@@ -120,6 +120,9 @@ class EngineArgs:
     )
     max_num_seqs: int | None = option(None, Integer(1, _INT32_MAX), "How many sequences run at once.")
     max_num_batched_tokens: int | None = option(None, Size(1, _INT32_MAX), "The token budget of a step.")
+    scheduling_policy: str = option(
+        "fcfs", Choice("fcfs", "priority"), "With priority, calls may have one, and the lowest number goes first."
+    )
     gpu_memory_utilization: float | None = option(
         None,
         Real(0, 1, above_low=True),
@@ -150,6 +153,7 @@ class EngineArgs:
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
             if fields.value(name) is None:  # vLLM's way to ask for the default
                 fields.store(name, True)
+        self.scheduling_policy = self.scheduling_policy or "fcfs"
 
         check_options(EngineArgs, fields)
         SpeculativeConfig.parse(self.speculative_config)

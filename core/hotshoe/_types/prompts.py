@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 
-class _WithImages(TypedDict, total=False):
+class _Salted(TypedDict, total=False):
+    cache_salt: str
+    """Only prompts with the same salt share the prefix cache."""
+
+
+class _WithImages(_Salted, total=False):
     multi_modal_data: Mapping[str, Any]
     """`{"image": image}`, or a list of them. docs/images.md has the rest."""
 
@@ -15,7 +20,7 @@ class TextPrompt(_WithImages):
     prompt: str
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_Salted):
     """A prompt as token ids."""
 
     prompt_token_ids: Sequence[int]

@@ -37,7 +37,6 @@ ENGINE: Unsupported = {
     "otlp_traces_endpoint": (),
     "pipeline_parallel_size": (1,),
     "response_role": ("assistant",),
-    "scheduling_policy": ("fcfs",),
     "skip_tokenizer_init": (False,),
     "ssl_ca_certs": (),
     "structured_outputs_config": (),
@@ -61,7 +60,6 @@ SPECULATIVE_CONFIG: Unsupported = {
 # Refused both in Python and over HTTP.
 _ANY_REQUEST: Unsupported = {
     "mm_processor_kwargs": (),
-    "priority": (0,),
 }
 _SAMPLING: Unsupported = {
     "best_of": (1,),
@@ -76,6 +74,7 @@ CALL: Unsupported = {
     "chat_template": (),
     "chat_template_content_format": ENGINE["chat_template_content_format"],
     "lora_request": (),
+    "priority": (0,),  # of pooling in `LLM`, where there is no other call to go ahead of
     "trace_headers": (),
 }
 SAMPLING_PARAMS: Unsupported = {
@@ -101,10 +100,7 @@ POOLING_PARAMS: Unsupported = {
 }
 
 # Fields of HTTP requests, OpenAI's among them.
-BODY: Unsupported = {
-    **_ANY_REQUEST,
-    "cache_salt": (),
-}
+BODY: Unsupported = _ANY_REQUEST
 # Fields of llama.cpp, Ollama and SGLang that would change the answer, and so must not be dropped as unknown.
 _OTHER_SERVERS: Unsupported = {
     "dry_multiplier": (0,),

@@ -34,6 +34,7 @@ TOKEN_IDS_LISTED = 1 << 19
 TOOLS = 512
 GRAMMAR_CHARACTERS = 1 << 18
 REQUEST_ID_CHARACTERS = 256
+CACHE_SALT_CHARACTERS = 1024
 
 STORED_RESPONSE_BYTES = 1 << 27
 """What `previous_response_id` can refer to, as JSON, over all clients."""

@@ -52,12 +52,15 @@ class Allowance:
 
     def __init__(self) -> None:
         self._seconds = _SECONDS_IN_RESERVE
+        self.recent_seconds = 0.0
+        """A moving average of a mask's time."""
 
     @contextmanager
     def for_one_mask(self) -> Iterator[None]:
         start = time.thread_time()
         yield
         spent = time.thread_time() - start
+        self.recent_seconds += (spent - self.recent_seconds) / 4
         self._seconds = min(self._seconds + _SECONDS_PER_MASK - spent, _SECONDS_IN_RESERVE)
         if self._seconds < 0:
             usual = f"{_SECONDS_PER_MASK * 1000:.0f} ms"

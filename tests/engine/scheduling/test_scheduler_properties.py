@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from hotshoe.engine.scheduling.sequence import TokenSequence
+from hotshoe.engine.scheduling.share import Share
 from hotshoe.engine.scheduling.window_blocks import WindowGroups
 from hotshoe.plugin import SchedulingLimits
 
@@ -61,6 +62,8 @@ class Simulation:
         self.states, self.host_states = {}, {}
         self.live, self.in_flight, self.last_samples = [], deque(), []
         self.steps_without_oldest = 0
+        self.shares = [Share(rng.choice([0, 0, 0, 1]), rng.choice([1, 1, 20])) for _ in range(rng.choice([1, 1, 2, 9]))]
+        self.calls = []
         self.capacity = bisect.bisect(range(1, 81), False, key=lambda length: not self.fits(length))
 
     def fits(self, length):
@@ -75,11 +78,16 @@ class Simulation:
         prompt = [int(rng.random() < 0.1) for _ in range(rng.randint(1, max(1, capacity // 2)))]
         limit = rng.randint(len(prompt), capacity)
         sequence = TokenSequence(prompt, limit, reuses_cache=rng.random() < 0.9, runs_ahead=rng.random() < 0.9)
+        sequence.share = rng.choice(self.shares)
+        if sequence.share not in self.calls:
+            self.calls.append(sequence.share)
+            self.steps_without_oldest = 0
         self.live.append(sequence)
         self.scheduler.add(sequence)
 
     def end(self, sequence, failed=False):
         self.live.remove(sequence)
+        self.calls = [share for share in self.calls if any(each.share is share for each in self.live)]
         self.scheduler.remove(sequence, failed=failed)
         self.steps_without_oldest = 0
         if failed:
@@ -169,9 +177,12 @@ class Simulation:
             self.states[slot] = known[:length]
 
     def update(self, chunks, samples):
-        advanced = not self.live or self.live[0] in [chunk.sequence for chunk in chunks]
+        oldest = min(self.live, key=lambda each: (each.share.priority, self.calls.index(each.share)), default=None)
+        advanced = not self.live or oldest in [chunk.sequence for chunk in chunks]
+        # Another call may be computing its prefix.
+        advanced |= len(self.calls) > 1 and not oldest.blocks and self.scheduler._awaits_prefix(oldest)
         self.steps_without_oldest = 0 if advanced else self.steps_without_oldest + 1
-        assert self.steps_without_oldest <= 2 + self.config.limits.overlaps_steps
+        assert self.steps_without_oldest <= (2 + self.config.limits.overlaps_steps) * min(2, len(self.shares))
         for chunk in chunks:
             sequence = chunk.sequence
             if chunk.sample is not None and sequence in self.live:
@@ -194,7 +205,9 @@ class Simulation:
     def check_limits(self, chunks):
         config, limits = self.config, self.config.limits
         prompts = [
-            chunk for chunk in chunks if chunk.start < chunk.sequence.prompt_length or chunk.end - chunk.start > 1
+            chunk
+            for chunk in chunks
+            if chunk.start < chunk.sequence.prompt_length or chunk.end - chunk.start > 1 or chunk.sample is None
         ]
         cost = len(chunks) - len(prompts) + sum(limits.prompt_cost(chunk.end - chunk.start) for chunk in prompts)
         drafted = sum(len(chunk.draft) for chunk in chunks)

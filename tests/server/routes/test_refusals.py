@@ -57,7 +57,7 @@ BAD = [
     (COMPLETE, {"structured_outputs": {"self": 1}}),
     (COMPLETE, {"structured_outputs": {"structural_tag": "{}"}}),
     *[(COMPLETE, {name: value}) for name, value in [("best_of", 3), ("suffix", "x"), ("use_beam_search", True)]],
-    *[(CHAT, {name: value}) for name, value in [("priority", 1), ("cache_salt", "x"), ("functions", [{"name": "f"}])]],
+    *[(CHAT, {name: value}) for name, value in [("priority", 1), ("cache_salt", ""), ("functions", [{"name": "f"}])]],
     *[(CHAT, {"messages": messages}) for messages in ([], [{}], [5], saying(None), saying([{"type": "input_audio"}]))],
     (CHAT, {"messages": saying([image("file:///nowhere.png")])}),
     (CHAT, {"top_logprobs": 2}),

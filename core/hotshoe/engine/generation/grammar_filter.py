@@ -69,6 +69,11 @@ class GrammarFilter:
         self.masks = self._next_masks(matcher, 0, ())
         """For the next token, and then for the one after each drafted token. Empty once the text is complete."""
 
+    @property
+    def seconds_per_mask(self) -> float:
+        """What its request's masks have lately taken."""
+        return self._allowance.recent_seconds
+
     def for_request(self) -> "GrammarFilter":
         """Return a filter whose forks share a new allowance of time."""
         own = copy.copy(self)
@@ -152,11 +157,12 @@ class GrammarFilters:
         self._eos_token_ids = eos_token_ids
         self._remembered = functools.lru_cache(_REMEMBERED_FILTERS)(self._make)
 
-    def start(self, params: SamplingParams, reply: ReplyRules, prompt: Sequence[int]) -> GrammarFilter | None:
+    @staticmethod
+    def are_needed(params: SamplingParams, reply: ReplyRules) -> bool:
+        return bool(params.structured_outputs or params.bad_words) or _binding_budget(params, reply) is not None
+
+    def start(self, params: SamplingParams, reply: ReplyRules, phase: Phase) -> GrammarFilter:
         form = params.structured_outputs
-        budget = _binding_budget(params, reply)
-        if form is None and not params.bad_words and budget is None:
-            return None
         stops = tuple(params.stop_token_ids or ())
         ignores_eos = params.ignore_eos and form is not None  # without a form, an ignored EOS is a token like any other
         rules = _Rules(
@@ -166,18 +172,17 @@ class GrammarFilters:
             allowed=tuple(params.allowed_token_ids or ()),
             min_tokens=params.min_tokens,
             bad_words=tuple(params.bad_words or ()),
-            thinking_budget=budget,
+            thinking_budget=_binding_budget(params, reply),
         )
         try:
             definition = None if form is None else definition_of(form)
-            phase = reply.phase_after(prompt, self._tokenizer)
             grammar_filter = self._remembered(definition, rules, replace(reply, prefill=""), phase)
             if not grammar_filter.masks:
                 raise GrammarError("it allows only an empty text")
         except GrammarError as error:
             field = "bad_words" if form is None else f"structured_outputs.{form._kinds()[0]}"
             raise InvalidRequestError(f"{field} cannot be used: {error}", field) from None
-        return grammar_filter.for_request()
+        return grammar_filter
 
     def _make(self, definition: str | None, rules: _Rules, reply: ReplyRules, phase: Phase) -> GrammarFilter:
         try:

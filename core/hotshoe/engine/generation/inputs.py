@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import random
+import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError, ModelLoadError
 from hotshoe._types.params import SamplingParams
 from hotshoe._types.prompts import TextPrompt
-from hotshoe.engine.generation.grammar_filter import GrammarFilters
+from hotshoe.engine.generation.checked_params import CheckedParams
+from hotshoe.engine.generation.grammar_filter import GrammarFilter, GrammarFilters
 from hotshoe.engine.generation.images import FIELD, ImageInputProcessor, most_images, split_images
 from hotshoe.engine.generation.reply_rules import ReplyParams, ReplyRules
 from hotshoe.engine.generation.request import GenerationRequest
@@ -100,11 +102,21 @@ class GenerationInputProcessor:
         token_ids, placed = self._images.encode(text or "", images, add_special_tokens=special)
         return text, token_ids, placed
 
-    def request(self, request_id: str, prompt: object, params: object, tokenization: Tokenization) -> GenerationRequest:
-        checked = self._checked_params(self.default_params() if params is None else params)
+    def checked(self, params: object) -> CheckedParams:
+        """Check a call's parameters, once for all its prompts. None stands for the model's defaults."""
+        if isinstance(params, CheckedParams):
+            return params
+        given = self.default_params() if params is None else params
+        return CheckedParams(given, self._vocab_size, self._most_logprobs, self._eos_token_ids)
+
+    def request(
+        self, request_id: str, prompt: object, checked: CheckedParams, tokenization: Tokenization
+    ) -> GenerationRequest:
+        params = checked.params
+        prompt, cache_salt = _split_cache_salt(prompt)
         text, token_ids, images = self.tokenize(prompt, tokenization)
         longest_prompt = self._limits.requested_max_model_len
-        if checked.max_tokens != 0:
+        if params.max_tokens != 0:
             longest_prompt -= 1  # room for one new token
         cut = tokenization.cut_at(longest_prompt, by_default=False)
         if cut and cut < len(token_ids):
@@ -113,22 +125,31 @@ class GenerationInputProcessor:
                 raise InvalidRequestError(reason, "truncate_prompt_tokens")
             # The end of a prompt is what the model continues, so that is the part to keep.
             token_ids = truncated(token_ids, cut, tokenization.truncation_side or "left")
-        max_length = self._max_length(len(token_ids), checked)
+        max_length = self._max_length(len(token_ids), params)
         token_ids = in_vocabulary(token_ids, self._vocab_size, "prompt")
-        reply_rules = checked.reply_rules if isinstance(checked, ReplyParams) else self._reply_rules
+        reply_rules = params.reply_rules if isinstance(params, ReplyParams) else self._reply_rules
         return GenerationRequest(
             request_id,
             text and text.replace(BREAK, ""),
             token_ids,
             checked,
-            seed=self._seeds.getrandbits(64) if checked.seed is None else checked.seed,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             max_length=max_length,
-            eos_token_ids=self._eos_token_ids,
             tokenizer=self._tokenizer,
-            grammar_filter=self._filters.start(checked, reply_rules, token_ids),
+            grammar_filter=self._grammar_filter(checked, reply_rules, token_ids),
             images=images,
             kept_token_ids=reply_rules.kept_token_ids,
+            cache_salt=cache_salt,
         )
+
+    def _grammar_filter(self, checked: CheckedParams, rules: ReplyRules, prompt: list[int]) -> GrammarFilter | None:
+        params = checked.params
+        if not self._filters.are_needed(params, rules):
+            return None
+        phase = rules.phase_after(prompt, self._tokenizer)
+        if phase not in checked.grammar_filters:
+            checked.grammar_filters[phase] = self._filters.start(params, rules, phase)
+        return checked.grammar_filters[phase].for_request()
 
     def _rules_for(self, reasoning_parser: str | None) -> ReplyRules:
         if reasoning_parser is None:
@@ -155,27 +176,14 @@ class GenerationInputProcessor:
             raise limits.refuse(f"the prompt has {length} tokens and max_tokens is {params.max_tokens}", "max_tokens")
         return max_length
 
-    def _checked_params(self, params: object) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            reason = f"sampling_params must be a SamplingParams, not {type(params).__name__}"
-            raise InvalidRequestError(reason, "sampling_params")
-        # A copy, checked again: the user may have assigned to its fields, and may do so while it runs.
-        params = replace(params)
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            in_vocabulary(getattr(params, name) or (), self._vocab_size, name)
-        for name in ("logprobs", "prompt_logprobs"):
-            asked = getattr(params, name)
-            if asked is None:
-                continue
-            count = self._vocab_size if asked == -1 else min(asked, self._vocab_size)
-            if count > self._most_logprobs:
-                reason = f"{name}={asked} is more than the engine's max_logprobs of {self._most_logprobs}"
-                raise InvalidRequestError(reason, name)
-            setattr(params, name, count)
-        if params.min_tokens:
-            endings = self._eos_token_ids.union(params.stop_token_ids or ())
-            # Of the whole vocabulary, one token more than there are endings is enough to look at.
-            allowed = params.allowed_token_ids or range(min(self._vocab_size, len(endings) + 1))
-            if endings.issuperset(allowed):
-                raise InvalidRequestError("every allowed token would end the text before min_tokens", "min_tokens")
-        return params
+
+def _split_cache_salt(prompt: object) -> tuple[object, bytes]:
+    """Return a prompt without its `cache_salt`, and a digest of that, which is empty if it has none."""
+    if not isinstance(prompt, Mapping) or prompt.get("cache_salt") is None:
+        return prompt, b""
+    salt = prompt["cache_salt"]
+    if not isinstance(salt, str) or not salt:
+        raise InvalidRequestError(f"cache_salt must be a non-empty string, not {reprlib.repr(salt)}", "cache_salt")
+    # Blocks are hashed with SHA-256, so no salt can be chosen to stand for some blocks of a prompt.
+    digest = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=32).digest()
+    return {**prompt, "cache_salt": None}, digest

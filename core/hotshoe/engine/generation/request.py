@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from hotshoe._types.errors import EngineError
 from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
-from hotshoe._types.params import SamplingParams
+from hotshoe.engine.generation.checked_params import CheckedParams
 from hotshoe.engine.generation.grammar_filter import GrammarFilter
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter
 from hotshoe.engine.scheduling.sequence import PlacedImage, TokenSequence
+from hotshoe.engine.scheduling.share import COMMON_SHARE
 from hotshoe.plugin import TokenLogprobs
 from hotshoe.text.detokenizer import Detokenizer
 from hotshoe.text.stops import StopStrings
@@ -20,35 +21,29 @@ _NO_TOKENS: frozenset[int] = frozenset()
 
 
 class GenerationRequest:
-    """One prompt, and the `n` sequences that are generated from it, which are in `samples`.
-
-    `params` has been checked against the model, has no -1 left in it, and is never changed again.
-    """
+    """One prompt, and the `n` sequences that are generated from it, which are in `samples`."""
 
     def __init__(
         self,
         request_id: str,
         prompt: str | None,
         prompt_token_ids: list[int],
-        params: SamplingParams,
+        checked: CheckedParams,
         *,
         seed: int,
         max_length: int,
-        eos_token_ids: frozenset[int],
         tokenizer: Tokenizer,
         grammar_filter: GrammarFilter | None = None,
         images: Sequence[PlacedImage] = (),
         kept_token_ids: frozenset[int] = _NO_TOKENS,
+        cache_salt: bytes = b"",
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
-        self.params = params
-        self.eos_token_ids = eos_token_ids
-        self.endings = _NO_TOKENS if params.ignore_eos else eos_token_ids
-        """The tokens that end a sequence."""
-        if params.stop_token_ids:
-            self.endings = self.endings.union(params.stop_token_ids)
+        self.checked = checked
+        self.params = params = checked.params
+        self.share = COMMON_SHARE
         self.tokenizer = tokenizer
         self.kept_token_ids = kept_token_ids
         """The special tokens that stay in the text even under `skip_special_tokens`."""
@@ -60,6 +55,7 @@ class GenerationRequest:
         self.samples = [GenerationSequence(self, index, seed, max_length, grammar_filter) for index in range(params.n)]
         for sequence in self.samples:
             sequence.images = images
+            sequence.cache_salt = cache_salt
         self._prompt_reported = False
 
     @property
@@ -150,7 +146,7 @@ class GenerationSequence(TokenSequence):
         self.finish_reason: str | None = None
         self.has_delta = False
         self._stop_reason: int | str | None = None
-        self._endings = request.endings
+        self._endings = request.checked.endings
         self._stops = None
         if params.stop:
             self._stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output)
@@ -190,7 +186,7 @@ class GenerationSequence(TokenSequence):
                 text = self._cut_at_stop(stops, text)
             self._new_text.append(text)
         if ends or (stops and stops.matched):
-            is_eos = token_id in self.request.eos_token_ids and not self.params.ignore_eos
+            is_eos = token_id in self.request.checked.eos_token_ids and not self.params.ignore_eos
             self.finish("stop", None if is_eos else token_id)
         elif self.filter and not self.filter.advance(token_id):
             self.finish("stop")

@@ -97,21 +97,19 @@ def uniform(key: Any, position: Any) -> Any:
 
 
 def _bias(ruled: Sequence[Sample], too_short: Sequence[bool]) -> LogitBias | None:
-    samples: list[int] = []
-    token_ids: list[int] = []
-    values: list[float] = []
+    by_sample = {}
     for (number, sequence, _), must_go_on in zip(ruled, too_short, strict=True):
-        biases = sequence.params.logit_bias
-        if must_go_on:
-            endings = (*sequence.request.eos_token_ids, *sequence.request.endings)
-            biases = {**(biases or {}), **dict.fromkeys(endings, -np.inf)}
-        if biases:
-            samples += [number] * len(biases)
-            token_ids += biases.keys()
-            values += biases.values()
-    if not samples:
+        checked = sequence.request.checked
+        biases = checked.early_biases if must_go_on else checked.biases
+        if len(biases.token_ids):
+            by_sample[number] = biases
+    if not by_sample:
         return None
-    return LogitBias(samples=ints(samples), token_ids=ints(token_ids), values=_floats(values))
+    return LogitBias(
+        samples=np.repeat(ints(list(by_sample)), [len(biases.token_ids) for biases in by_sample.values()]),
+        token_ids=np.concatenate([biases.token_ids for biases in by_sample.values()]),
+        values=np.concatenate([biases.values for biases in by_sample.values()]),
+    )
 
 
 def _allowed(ruled: Sequence[Sample], vocab_size: int) -> AllowedTokens | None:
@@ -123,7 +121,7 @@ def _allowed(ruled: Sequence[Sample], vocab_size: int) -> AllowedTokens | None:
         if sequence.filter:
             mask[:] = sequence.filter.masks[length - len(sequence.tokens)]
         else:
-            mask[sequence.params.allowed_token_ids] = True
+            mask[:] = sequence.request.checked.allowed_mask
     return AllowedTokens(samples=ints([sample.number for sample in restricted]), mask=masks)
 
 

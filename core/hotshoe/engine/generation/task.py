@@ -12,6 +12,7 @@ from hotshoe.engine.generation.step_builder import StepBuilder, scored_positions
 from hotshoe.engine.loop import Cost, Work
 from hotshoe.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from hotshoe.engine.scheduling.sequence import Chunk
+from hotshoe.engine.scheduling.share import COMMON_SHARE
 from hotshoe.plugin import GenerationResult, TokenLogprobs
 from hotshoe.text.grammar import GrammarError
 
@@ -22,6 +23,9 @@ _NOT_FINITE = "the model's logits are NaN or infinite; `hotshoe verify` finds th
 _HOPELESS_ODDS = 0.85
 # A generous max_tokens says little about how long a reply will be.
 _USUAL_REPLY_TOKENS = 256
+# Each of these adds about as much to a step as one more decode does for a small model.
+_BIASES_PER_DECODE = 16384
+_MASK_SECONDS_PER_DECODE = 0.0005
 
 
 class GenerationHandler:
@@ -43,7 +47,9 @@ class GenerationHandler:
         return self.scheduler.busy
 
     def add(self, request: GenerationRequest) -> None:
+        _weigh(request)
         for sequence in request.samples:
+            sequence.share = request.share
             if self.scheduler.config.limits.penalties_on_device:
                 sequence.runs_ahead = not sequence.filter
             if not sequence.finish_reason:  # it may have run on another replica
@@ -106,6 +112,8 @@ class GenerationHandler:
                 )
             if sequence.finish_reason:
                 scheduler.remove(sequence)
+            elif sequence.filter:
+                _weigh(sequence.request, sequence.filter.seconds_per_mask)
         return list(changed)
 
     def recover(self, work: Work, reason: str) -> list[GenerationRequest]:
@@ -184,3 +192,10 @@ class GenerationHandler:
             self.scheduler.remove(sequence, failed=failure is not None)
             if not sequence.finish_reason:
                 sequence.finish(reason)
+
+
+def _weigh(request: GenerationRequest, seconds_per_mask: float = 0.0) -> None:
+    """Tell the scheduler what a call's samples cost, so that it can hold back those that slow the step for all."""
+    if request.share is not COMMON_SHARE:
+        biases = len(request.checked.early_biases.token_ids)
+        request.share.weight = 1 + biases / _BIASES_PER_DECODE + seconds_per_mask / _MASK_SECONDS_PER_DECODE

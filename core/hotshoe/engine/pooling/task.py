@@ -1,6 +1,5 @@
 """Pooling's side of the step loop: whole inputs, packed without padding, and no cache."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +10,8 @@ from numpy.typing import NDArray
 
 from hotshoe._types.errors import EngineError
 from hotshoe.engine.loop import Cost, Work
+from hotshoe.engine.scheduling.fair_queue import PoolingQueue
+from hotshoe.engine.scheduling.share import COMMON_SHARE, Share
 from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
 
 Vector = NDArray[np.float32]
@@ -37,6 +38,7 @@ class PoolingRequest:
     failure: EngineError | None = None
     suspect: bool = False
     """It was in a step that failed, so it runs alone."""
+    share: Share = COMMON_SHARE
 
     @property
     def finished(self) -> bool:
@@ -48,14 +50,14 @@ class PoolingRequest:
 
 
 class PoolingHandler:
-    """The `TaskHandler` for pooling: it packs waiting inputs into steps, oldest first."""
+    """The `TaskHandler` for pooling: it packs waiting inputs into steps, with calls taking turns."""
 
     def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits, *, per_token: bool = False) -> None:
         self._per_token = per_token
         self._step_tokens = step_tokens
         self._sequences = min(sequences, limits.prompts_per_step or sequences)
         self._limits = limits
-        self._waiting: OrderedDict[PoolingRequest, None] = OrderedDict()
+        self._waiting = PoolingQueue[PoolingRequest](self._sequences, step_tokens)
         self._submitted: dict[PoolingRequest, None] = {}
 
     @property
@@ -63,7 +65,7 @@ class PoolingHandler:
         return bool(self._waiting or self._submitted)
 
     def add(self, request: PoolingRequest) -> None:
-        self._waiting[request] = None
+        self._waiting.add(request)
 
     def abort(self, request: PoolingRequest, failure: EngineError | None = None) -> None:
         if not request.finished:
@@ -76,7 +78,7 @@ class PoolingHandler:
         return request in self._submitted
 
     def withdraw(self, request: PoolingRequest) -> None:
-        self._waiting.pop(request, None)
+        self._waiting.remove(request)
         self._submitted.pop(request, None)
 
     @property
@@ -85,17 +87,12 @@ class PoolingHandler:
         return len(self._submitted), len(self._waiting)
 
     def next_work(self, *, in_flight: bool) -> Work | None:
-        members: list[PoolingRequest] = []
-        left = self._step_tokens
-        for request in self._waiting:
-            left -= self._limits.prompt_cost(len(request.token_ids))
-            # The oldest always runs: alone, if it is over the budget or was in a step that failed.
-            if members and (left < 0 or len(members) == self._sequences or request.suspect or members[0].suspect):
-                break
-            members.append(request)
-        for request in members:
-            self._submitted[request] = self._waiting.pop(request)
-        return Work(_build_step(members), members) if members else None
+        if not self._waiting:
+            return None
+        members = self._next_members()
+        self._waiting.start_step(members)
+        self._submitted.update(dict.fromkeys(members))
+        return Work(_build_step(members), members)
 
     def update(self, work: Work, result: PoolingResult) -> list[PoolingRequest]:
         changed = []
@@ -114,8 +111,7 @@ class PoolingHandler:
     def recover(self, work: Work, reason: str) -> list[PoolingRequest]:
         while self._submitted:
             request, _ = self._submitted.popitem()
-            self._waiting[request] = None
-            self._waiting.move_to_end(request, last=False)
+            self._waiting.unseat(request)
         if len(work.members) == 1 and not work.members[0].finished:
             self._end(work.members[0], "error", EngineError(reason))
             return list(work.members)
@@ -124,8 +120,23 @@ class PoolingHandler:
         return []
 
     def reset(self) -> None:
-        self._waiting = OrderedDict()
+        self._waiting = PoolingQueue(self._sequences, self._step_tokens)
         self._submitted = {}
+
+    def _next_members(self) -> list[PoolingRequest]:
+        members: list[PoolingRequest] = []
+        tokens = 0
+        for call in self._waiting.turns():
+            # A small step is not filled up with part of a large call, which would keep its callers waiting for that.
+            small_step = members.copy() if tokens <= self._waiting.small_tokens else []
+            for request in call:
+                tokens += self._limits.prompt_cost(len(request.token_ids))
+                is_full = tokens > self._step_tokens or len(members) == self._sequences
+                # The first always runs: alone, if it is over the budget or was in a step that failed.
+                if members and (is_full or request.suspect or members[0].suspect):
+                    return small_step or members
+                members.append(request)
+        return members
 
     def _end(self, request: PoolingRequest, reason: str, failure: EngineError | None = None) -> None:
         self.withdraw(request)

@@ -1,12 +1,12 @@
 """Decides which tokens each generation step computes, and who holds which blocks. It needs no tensor library."""
 
 from array import array
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Generic
 
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe.engine.scheduling.block_pool import BlockPool
+from hotshoe.engine.scheduling.fair_queue import GenerationQueue
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
 from hotshoe.engine.scheduling.state_slots import StateSlots
 from hotshoe.engine.scheduling.step_budget import StepBudget
@@ -38,8 +38,8 @@ class SchedulerConfig:
 class Scheduler(Generic[SequenceT]):
     """Chooses the tokens of each step, and gives their sequences KV cache blocks.
 
-    First come, first served: every running sequence is older than every waiting one, and the youngest is preempted
-    first. A sequence's `max_length` must fit in the whole cache, so the oldest can always advance.
+    Within a call it is first come, first served, and the youngest is preempted first. `GenerationQueue` decides between
+    calls. A sequence's `max_length` must fit in the whole cache, so the oldest can always advance.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -53,7 +53,7 @@ class Scheduler(Generic[SequenceT]):
             )
         self.windows = WindowBlocks(config.windows, self.pool, config.block_size) if config.windows.groups else None
         self.preemptions = 0
-        self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        self._waiting = GenerationQueue[SequenceT](config.sequences, config.step_tokens, config.limits)
         self._running: dict[SequenceT, None] = {}
         self._unpublished: set[SequenceT] = set()
         """The running sequences whose full blocks are not all in the prefix cache yet."""
@@ -72,7 +72,7 @@ class Scheduler(Generic[SequenceT]):
         return len(self._running), len(self._waiting)
 
     def add(self, sequence: SequenceT) -> None:
-        self._waiting[sequence] = None
+        self._waiting.add(sequence)
 
     def schedule(self, *, in_flight: bool = False, drafts: bool = False) -> list[Chunk[SequenceT]]:
         """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
@@ -81,6 +81,8 @@ class Scheduler(Generic[SequenceT]):
         states = self.states
         if states and drafts:
             states.drop_drafts()
+        if self._waiting.contended and not self._admit_claimants(in_flight):
+            return []
         step = self._plan(in_flight, prompts_only=self._prompts_turn)
         if self._prompts_turn and not step.chunks:
             step = self._plan(in_flight, prompts_only=False)
@@ -122,7 +124,7 @@ class Scheduler(Generic[SequenceT]):
     def remove(self, sequence: SequenceT, *, failed: bool = False) -> None:
         """End a sequence, wherever it is. Steps run in order, so one still in flight cannot harm the next holder."""
         self._running.pop(sequence, None)
-        self._waiting.pop(sequence, None)
+        self._waiting.remove(sequence)
         self._release(sequence)
         if failed:
             self._forget(sequence.prefixes)
@@ -131,7 +133,7 @@ class Scheduler(Generic[SequenceT]):
         """Distrust all that was not confirmed: drop the steps in flight, and have every sequence recomputed."""
         self._swaps.clear()
         while self._running:
-            self._requeue(self._running.popitem()[0])
+            self._waiting.unseat(self._running.popitem()[0])
         for sequence in self._waiting:
             self._release(sequence)
             sequence.computed = sequence.awaited = 0
@@ -148,29 +150,57 @@ class Scheduler(Generic[SequenceT]):
             config.step_tokens, config.limits, config.block_size, prompts_only=prompts_only
         )
         preemptions = self.preemptions
-        running = list(self._running)
+        running = self._waiting.lineup() if self._waiting.contended else list(self._running)
         if in_flight:
             running = [each for each in running if each.runs_ahead or not each.awaited]
         decodes = 0 if self.windows else step.add_decodes(running, self.pool)
         for sequence in running[decodes:]:
             if sequence not in self._running:
-                break
+                continue
             if sequence.awaited and (sequence.length >= sequence.max_length or sequence.suspect):
                 continue
             if count := step.offer(sequence):
-                if not self._make_room(sequence, count, in_flight):
+                if self._make_room(sequence, count, step, in_flight):
+                    step.add(sequence, count)
+                elif in_flight or step.owes_prompts_a_turn:
                     return step
-                step.add(sequence, count)
 
         while self._waiting and step.takes_prompts and self.preemptions == preemptions:
-            sequence = next(iter(self._waiting))
-            if len(self._running) >= config.sequences or not self._admit(sequence):
+            newcomer = self._waiting.next_in_line() if len(self._running) < config.sequences else None
+            if newcomer is None or not self._admit(newcomer):
                 break
-            if count := step.offer(sequence):
-                if not self._make_room(sequence, count, in_flight):
+            if count := step.offer(newcomer):
+                if not self._make_room(newcomer, count, step, in_flight):
                     break
-                step.add(sequence, count)
+                step.add(newcomer, count)
         return step
+
+    def _admit_claimants(self, in_flight: bool) -> bool:
+        """Admit calls at the cost of those with more than their share. False: the step in flight must end first."""
+        blocked: list[SequenceT] = []
+        for sequence in self._waiting.claimants():
+            if not self._waiting.may_claim(sequence, blocked):
+                continue
+            while len(self._running) >= self.config.sequences or not self._admit(sequence):
+                victim = self._waiting.victim_for(sequence)
+                if victim is None:
+                    blocked.append(sequence)
+                if victim is None or self._awaits_prefix(sequence):
+                    break
+                if in_flight:
+                    return False
+                del self._running[victim]
+                self._preempt(victim)
+        self._running = self._waiting.running_in_order().copy()
+        return True
+
+    def _awaits_prefix(self, sequence: SequenceT) -> bool:
+        """Say whether a running sequence is computing blocks, or saving a state, that this one would reuse."""
+        cached = [] if sequence.host_blocks else self._cached_prefix(sequence)
+        if cached is None or not self.states:
+            return cached is None
+        prefixes = sequence.prefixes[: len(cached)]
+        return self.states.is_saving(prefixes, self.states.saved_blocks(prefixes))
 
     def _publish(self, sequence: SequenceT, length: int) -> None:
         full = length // self.config.block_size
@@ -186,7 +216,7 @@ class Scheduler(Generic[SequenceT]):
     def _missing_blocks(self, sequence: SequenceT) -> int:
         return ceil_div(sequence.length, self.config.block_size) - len(sequence.blocks)
 
-    def _make_room(self, sequence: SequenceT, count: int, in_flight: bool) -> bool:
+    def _make_room(self, sequence: SequenceT, count: int, step: StepBudget[SequenceT], in_flight: bool) -> bool:
         """Get the blocks that a running sequence lacks for `count` more tokens, preempting others if need be."""
         missing = max(0, self._missing_blocks(sequence))
         missing_in_windows = 0
@@ -198,7 +228,11 @@ class Scheduler(Generic[SequenceT]):
         while (blocks := self.pool.take(missing + missing_in_windows)) is None:
             if in_flight:  # its result may free blocks, and a victim may be part of it
                 return False
-            victim, _ = self._running.popitem()
+            victim = next(reversed(self._running))
+            if step.holds(victim):  # a prompt, whose window takes blocks as it goes, must come before the decodes
+                step.owes_prompts_a_turn = True
+                return False
+            del self._running[victim]
             self._preempt(victim)
             if victim is sequence:
                 return False
@@ -221,7 +255,7 @@ class Scheduler(Generic[SequenceT]):
                 self._swaps.append(states.swap_out(sequence, state_slot))
         else:
             sequence.computed = 0
-        self._requeue(sequence)
+        self._waiting.unseat(sequence)
 
     def _admit(self, sequence: SequenceT) -> bool:
         """Give a sequence blocks for all its tokens so far, so that a long prompt is not started only to be evicted."""
@@ -245,7 +279,7 @@ class Scheduler(Generic[SequenceT]):
         sequence.published = len(shared)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        del self._waiting[sequence]
+        self._waiting.seat(sequence)
         self._running[sequence] = None
         if len(shared) < len(sequence.prefixes):
             self._unpublished.add(sequence)
@@ -277,6 +311,9 @@ class Scheduler(Generic[SequenceT]):
         index = len(shared)
         if index < reusable:
             for other in self._unpublished:
+                # Another call's prompt is not worth waiting for if it is much longer.
+                if other.share is not sequence.share and other.length - other.computed > 2 * sequence.length:
+                    continue
                 if other.published <= index < len(other.prefixes) and other.prefixes[index] == sequence.prefixes[index]:
                     return None
         return shared
@@ -311,7 +348,3 @@ class Scheduler(Generic[SequenceT]):
         self.host_pool.release(sequence.host_blocks)
         sequence.blocks = array("i")
         sequence.host_blocks = []
-
-    def _requeue(self, sequence: SequenceT) -> None:
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)

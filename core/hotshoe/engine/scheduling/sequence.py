@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from hotshoe.engine.scheduling.share import COMMON_SHARE
+
 
 class PlacedImage(NamedTuple):
     """A piece of an image, and the placeholder tokens that its features replace."""
@@ -35,6 +37,7 @@ class TokenSequence:
     __slots__ = (
         "awaited",
         "blocks",
+        "cache_salt",
         "cached_tokens",
         "computed",
         "draft",
@@ -47,6 +50,7 @@ class TokenSequence:
         "published",
         "reuses_cache",
         "runs_ahead",
+        "share",
         "suspect",
         "tokens",
         "window_blocks",
@@ -63,6 +67,9 @@ class TokenSequence:
         self.reuses_cache = reuses_cache
         self.runs_ahead = runs_ahead
         """Whether its next step can be prepared before the host has seen its last token."""
+        self.share = COMMON_SHARE
+        self.cache_salt = b""
+        """Only sequences with the same salt share cached blocks."""
         self.images: Sequence[PlacedImage] = ()
         self.draft: list[int] = []
         """A guess at the tokens that follow `tokens`, which a step with room to spare will check."""
@@ -100,7 +107,7 @@ class TokenSequence:
             for image in self.images:  # their placeholders are all alike
                 if start <= image.start < end:
                     block += image.start.to_bytes(4, "little") + image.key
-            parent = self.prefixes[-1] if index else b""
+            parent = self.prefixes[-1] if index else self.cache_salt
             self.prefixes.append(hashlib.sha256(parent + block).digest())
 
 

@@ -12,7 +12,7 @@ from hotshoe.plugin import SchedulingLimits
 class StepBudget(Generic[SequenceT]):
     """The chunks of one step so far, and the room that is left for more.
 
-    Sequences apply oldest first. Once one prompt is turned away, so are all younger ones.
+    Sequences apply in the scheduler's order. Once one prompt is turned away, so are all later ones.
     """
 
     def __init__(self, budget: int, limits: SchedulingLimits, block_size: int, *, prompts_only: bool) -> None:
@@ -57,6 +57,9 @@ class StepBudget(Generic[SequenceT]):
         self._left -= len(chunks)
         self.takes_prompts = self._left > 0
         return len(chunks) + passed
+
+    def holds(self, sequence: SequenceT) -> bool:
+        return any(chunk.sequence is sequence for chunk in self.chunks)
 
     def offer(self, sequence: SequenceT) -> int:
         """Say how many tokens the sequence may compute."""

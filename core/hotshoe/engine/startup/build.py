@@ -37,6 +37,7 @@ class Runtime:
     input_processor: GenerationInputProcessor | PoolingInputProcessor
     engine: BaseEngine
     plan: MemoryPlan
+    takes_priorities: bool
 
     def generation(self) -> GenerationInputProcessor:
         if not isinstance(self.input_processor, GenerationInputProcessor):
@@ -128,7 +129,8 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
         engine = executor.engine(handler)
     else:
         engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
-    return Runtime(args.model, device, config.task, tokenizer, input_processor, engine, plan)
+    takes_priorities = args.scheduling_policy == "priority"
+    return Runtime(args.model, device, config.task, tokenizer, input_processor, engine, plan, takes_priorities)
 
 
 @contextmanager

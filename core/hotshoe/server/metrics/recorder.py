@@ -31,16 +31,21 @@ class Recorder(Observer):
         self._statistics = statistics
         self._prefix_caching = prefix_caching
         self._times: dict[AnyRequest, _Times] = {}
-        self._unscheduled: deque[tuple[GenerationRequest, _Times]] = deque()
+        self._arrivals: deque[deque[tuple[GenerationRequest, _Times]]] = deque()
+        self._unscheduled: list[deque[tuple[GenerationRequest, _Times]]] = []
+        """For each call, its requests that have not been admitted."""
         self._step_tokens = 0
 
     def follow(self, requests: Sequence[AnyRequest], arrival: float) -> None:
         """Expect requests that are about to be submitted."""
+        call: deque[tuple[GenerationRequest, _Times]] = deque()
         for request in requests:
             times = _Times(arrival, queued=time.monotonic())
             self._times[request] = times
             if isinstance(request, GenerationRequest):
-                self._unscheduled.append((request, times))
+                call.append((request, times))
+        if call:
+            self._arrivals.append(call)
 
     def advanced(self, request: AnyRequest, new_tokens: int, step_started: float) -> None:
         times = self._times[request]
@@ -57,7 +62,8 @@ class Recorder(Observer):
         if request.finished:
             del self._times[request]
             self._record_end(request, times)
-            self._note_scheduled(step_started)
+            if not self._times:  # no step may follow
+                self._note_scheduled(step_started)
 
     def stepped(self, step_started: float) -> None:
         self._note_scheduled(step_started)
@@ -66,13 +72,14 @@ class Recorder(Observer):
             self._step_tokens = 0
 
     def _note_scheduled(self, step_started: float) -> None:
-        """The scheduler admits in order of arrival, so only the head of the queue needs a look."""
-        while self._unscheduled:
-            request, times = self._unscheduled[0]
-            if request.samples[0].cached_tokens is None and not request.finished:
-                return
-            times.scheduled = times.scheduled or step_started
-            self._unscheduled.popleft()
+        """The scheduler admits a call's requests in order, so only the first of each call needs a look."""
+        while self._arrivals:
+            self._unscheduled.append(self._arrivals.popleft())
+        for call in self._unscheduled:
+            while call and (call[0][0].samples[0].cached_tokens is not None or call[0][0].finished):
+                _, times = call.popleft()
+                times.scheduled = times.scheduled or step_started
+        self._unscheduled = [call for call in self._unscheduled if call]
 
     def _record_prompt(self, request: AnyRequest, times: _Times) -> None:
         if _finish_reasons(request)[0] in _FAILED:

@@ -45,6 +45,8 @@ class Dispatcher:
             route, body = self._read(exchange.body, routes)
         else:
             route, body = await asyncio.to_thread(self._read, exchange.body, routes)
+        caller.priority = body.priority
+        caller.cache_salt = body.cache_salt
         model = self._models.choose(body.model, route.tasks)
         context = Context(body, model, caller, exchange.request_id, self._store)
         if self._settings.enable_log_requests:

@@ -58,6 +58,8 @@ class Body(Shape):
     model: str | None = None
     request_id: Annotated[str, Field(max_length=limits.REQUEST_ID_CHARACTERS)] | None = None
     user: str | None = None
+    priority: Whole | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=limits.CACHE_SALT_CHARACTERS)] | None = None
 
 
 class Function(Shape):

@@ -18,6 +18,8 @@ class Caller:
     body_bytes: int = 0
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Unwound once the reply has been sent or the client has gone, which ends whatever still runs."""
+    priority: int | None = None
+    cache_salt: str | None = None
     gone: bool = False
     """Tells a thread that prepares the call to stop."""
 

@@ -1,15 +1,18 @@
 """Turns calls into engine requests, within the server's limits. This takes time, so it runs off the event loop."""
 
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from pydantic_core import to_json
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._types.params import PoolingParams, SamplingParams, StructuredOutputsParams
+from hotshoe.engine.generation.checked_params import CheckedParams
 from hotshoe.engine.generation.reply_rules import ReplyParams
 from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.engine.pooling.task import PoolingRequest
@@ -46,6 +49,8 @@ class Preparation:
 
     def generation(self, call: GenerationCall, plan: ReplyPlan, caller: Caller) -> list[GenerationRequest]:
         params = self._sampling_params(call, plan)
+        checked = self._factory.checked_params(params)
+        unlimited = functools.cache(lambda: self._factory.checked_params(replace(params, max_tokens=None)))
         if isinstance(call.source, Conversation):
             sources: Sequence[object] = [self._showing_tools(call.source, plan.call_format)]
         else:
@@ -54,7 +59,13 @@ class Preparation:
         tokens = 0
         for index, source in enumerate(sources):
             with _preparing_one(caller, index, len(sources)):
-                request = self._generation_request(call, source, params)
+                try:
+                    request = self._generation_request(call, source, checked, caller)
+                except InvalidRequestError as error:
+                    if error.param != "max_tokens" or "max_tokens" in call.sampling or params.max_tokens is None:
+                        raise
+                    # A length that the client did not ask for is no reason to refuse.
+                    request = self._generation_request(call, source, unlimited(), caller)
             requests.append(request)
             tokens += len(request.prompt_token_ids)
             _check_generation_size(len(requests), tokens, request.params)
@@ -120,17 +131,14 @@ class Preparation:
         template = self._factory.runtime.generation().templates.get(own_template, with_tools=True)
         return with_tools_described(conversation, call_format, template)
 
-    def _generation_request(self, call: GenerationCall, source: object, params: SamplingParams) -> GenerationRequest:
-        try:
-            if isinstance(source, Conversation):
-                options = self._checked_template_options(source)
-                return self._factory.chat([source.messages], params, call.tokenization, **options)[0]
-            return self._factory.generate([source], params, call.tokenization)[0]
-        except InvalidRequestError as error:
-            if error.param != "max_tokens" or "max_tokens" in call.sampling or params.max_tokens is None:
-                raise
-        # A length that the client did not ask for is no reason to refuse.
-        return self._generation_request(call, source, replace(params, max_tokens=None))
+    def _generation_request(
+        self, call: GenerationCall, source: Any, params: CheckedParams, caller: Caller
+    ) -> GenerationRequest:
+        if isinstance(source, Conversation):
+            options = self._checked_template_options(source)
+            return self._factory.chat([source.messages], params, call.tokenization, caller.cache_salt, **options)[0]
+        prompt = {"prompt": source} if isinstance(source, str) else source
+        return self._factory.generate([{**prompt, "cache_salt": caller.cache_salt}], params, call.tokenization)[0]
 
     def _checked_template_options(self, conversation: Conversation) -> Object:
         options = template_options(conversation, self._settings)

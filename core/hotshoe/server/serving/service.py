@@ -139,6 +139,7 @@ class ModelService:
             raise InvalidRequestError(reason, param or None) from None
 
     def _submit(self, requests: Sequence[AnyRequest], caller: Caller, *, streams: bool = False) -> Job:
+        self._factory.prioritise(requests, caller.priority)
         self._admission.admit(requests)
         self._recorder.follow(requests, caller.arrival)
         output_limits = OutputLimits(self.settings.max_buffered_tokens, limits.UNSTREAMED_NUMBERS)
