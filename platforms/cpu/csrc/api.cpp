@@ -79,11 +79,14 @@ HOTSHOE_API hotshoe::Context* hotshoe_open(int threads) { return new (std::nothr
 
 HOTSHOE_API void hotshoe_close(hotshoe::Context* context) { delete context; }
 
+// For when a call hangs: later ones get other threads, and do not wait for it.
+HOTSHOE_API void hotshoe_replace_threads() { hotshoe::ThreadPool::replace_shared(); }
+
 // Runs `count` calls in order. Returns null, or a message that lasts until this thread's next call.
 HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Call* calls, int64_t count) {
   thread_local char message[256];
   try {
-    const auto turn = hotshoe::ThreadPool::shared().take_turn();
+    const auto turn = context->take_turn();
     for (int64_t i = 0; i < count; ++i) hotshoe::run(*context, calls[i]);
     return nullptr;
   } catch (const std::exception& error) {

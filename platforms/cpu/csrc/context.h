@@ -23,6 +23,12 @@ class Context {
 
   int threads() const { return threads_; }
 
+  // Hold this while running kernels. They keep to one pool, even if it is replaced meanwhile.
+  std::unique_lock<std::mutex> take_turn() {
+    pool_ = &ThreadPool::shared();
+    return pool_->take_turn();
+  }
+
   // Uninitialised memory that lasts until the next call. Keep offsets into it multiples of 16 floats.
   float* scratch(int64_t floats) {
 #if defined(__SANITIZE_ADDRESS__)
@@ -49,7 +55,7 @@ class Context {
     const auto call = [](const void* closure, int64_t task, int thread) {
       (*static_cast<const Body*>(closure))(task, thread);
     };
-    ThreadPool::shared().run(threads_, count, call, &body);
+    pool_->run(threads_, count, call, &body);
   }
 
   // Calls body(task, thread, alone) for every task. With `alone`, a task can call kernels on its own thread.
@@ -85,6 +91,7 @@ class Context {
   };
 
   int threads_;
+  ThreadPool* pool_ = nullptr;
   std::unique_ptr<float, Free> scratch_;
   int64_t scratch_floats_ = -1;
   std::vector<std::unique_ptr<Context>> alone_;

@@ -36,16 +36,20 @@ int64_t unclaimed(uint64_t offer) { return static_cast<uint32_t>(offer); }
 
 bool open_to(uint64_t offer, int thread) { return unclaimed(offer) > 0 && thread < static_cast<int>(offer >> 32); }
 
-}  // namespace
-
-ThreadPool& ThreadPool::shared() {
-  // Never destroyed, since its threads outlive main(). A forked child has none of them and starts afresh.
-  static ThreadPool* pool = [] {
-    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+std::atomic<ThreadPool*>& current_pool() {
+  // None is ever destroyed, since its threads outlive main(). A forked child has none of them and starts afresh.
+  static std::atomic<ThreadPool*> pool = [] {
+    pthread_atfork(nullptr, nullptr, ThreadPool::replace_shared);
     return new ThreadPool;
   }();
-  return *pool;
+  return pool;
 }
+
+}  // namespace
+
+ThreadPool& ThreadPool::shared() { return *current_pool(); }
+
+void ThreadPool::replace_shared() { current_pool() = new ThreadPool; }
 
 void ThreadPool::run(int threads, int64_t count, Task task, const void* closure) {
   threads = std::min(threads, kMostThreads);

@@ -21,6 +21,9 @@ class ThreadPool {
 
   static ThreadPool& shared();
 
+  // Leaves the shared pool to whoever has its turn, and starts another for later callers.
+  static void replace_shared();
+
   // Hold this while calling `run`.
   std::unique_lock<std::mutex> take_turn() { return std::unique_lock(turn_); }
 
