@@ -35,7 +35,7 @@ class BackgroundEngine:
         self._owner = os.getpid()
         self._wake = engine.wake
         self._stepping = False
-        self._last_seen_compiling = 0.0
+        self._last_excused = 0.0
         self._commands: queue.SimpleQueue[Callable[[BaseEngine], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
         self._ending = threading.Lock()
@@ -59,12 +59,12 @@ class BackgroundEngine:
         self._post(partial(self._abort, request))
 
     def stalled_for(self) -> float:
-        """Say how many seconds the current step has taken, not counting up to when it was last seen compiling."""
+        """Say how many seconds the step has taken, since it was last seen to compile or to wait for another engine."""
         if not self._stepping:
             return 0
-        if _is_compiling(self._thread):
-            self._last_seen_compiling = time.monotonic()
-        return time.monotonic() - max(self.step_started, self._last_seen_compiling)
+        if _is_excused(self._thread):
+            self._last_excused = time.monotonic()
+        return time.monotonic() - max(self.step_started, self._last_excused)
 
     def end(self, reason: str) -> None:
         """Give every request an error now, without waiting for the current step. Any thread may call it."""
@@ -136,9 +136,12 @@ class BackgroundEngine:
             listener(None)
 
 
-def _is_compiling(thread: threading.Thread) -> bool:
-    """No compiler announces itself, but torch's and the kernel languages' all work inside a function of this name."""
+def _is_excused(thread: threading.Thread) -> bool:
+    """No compiler announces itself, but torch's and the kernel languages' all work inside a function named `compile`.
+
+    A runner that shares its device with other engines waits for them in one named `wait_for_turn`.
+    """
     top = sys._current_frames().get(thread.ident or 0)
     return top is not None and any(
-        frame.f_code.co_name.strip("_") == "compile" for frame, _ in traceback.walk_stack(top)
+        frame.f_code.co_name.strip("_") in ("compile", "wait_for_turn") for frame, _ in traceback.walk_stack(top)
     )

@@ -180,5 +180,8 @@ class _FallbackRunner(ModelRunner[Any, Any]):
     def run(self, work: Callable[[], WorkT]) -> WorkT:
         return self._own_runner.run(work)
 
+    def abandon(self) -> None:
+        self._own_runner.abandon()
+
     def submit(self, step: Any) -> StepHandle[Any]:
         return self.run(partial(self._portable.submit, step))

@@ -267,6 +267,7 @@ class Worker:
 
     def close(self) -> None:
         """There is no process to end, and the memory goes with the last reference."""
+        self._runner.abandon()
 
     def _form_cache_groups(self, layers: Sequence[Attention]) -> WindowGroups:
         """Let the layers that have a window hold only that, if it pays and the platform's parts can."""

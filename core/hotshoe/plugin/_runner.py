@@ -162,6 +162,13 @@ class ModelRunner(_Part, ABC, Generic[StepT, ResultT]):
         """
         return work()
 
+    def abandon(self) -> None:
+        """Give up what other engines would wait for, such as a lock. The engine has ended, perhaps in mid-step.
+
+        Unlike the other methods, any thread may call it, at any time and more than once.
+        """
+        return
+
     @abstractmethod
     def submit(self, step: StepT) -> StepHandle[ResultT]:
         """Start a step. It should not wait for the device.

@@ -26,6 +26,8 @@ from hotshoe.server.settings import ModelSettings, ServerSettings
 
 _logger = logging.getLogger("hotshoe")
 _TICK_SECONDS = 1
+# Beside a busy thread, the event loop and the engines wait this long whenever they need the GIL. Python's own is 5 ms.
+_GIL_SECONDS = 0.0002
 _DRAIN_TICK_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 2
 _STATISTICS_SECONDS = 10
@@ -38,6 +40,7 @@ def serve(settings: ServerSettings, model_settings: Sequence[ModelSettings]) -> 
     """Serve until a signal comes. Raises what stopped the load if no model could be loaded."""
     models = Models(model_settings, settings)
     _route_uvicorns_logs(settings)
+    sys.setswitchinterval(_GIL_SECONDS)
     with suppress(ValueError, OSError):  # each client takes a file, and the usual soft limit is 1024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with listen(settings) as listener:

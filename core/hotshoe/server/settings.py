@@ -56,6 +56,9 @@ class ServerSettings:
     ssl_keyfile: str | None = option(None, TextOrPath(), "The certificate's key.")
     shutdown_timeout: float = option(25, Real(0, 1e6), "Seconds that running requests get after SIGTERM.")
     max_body_bytes: int = option(32 << 20, Size(1), "The largest request.")
+    max_request_memory: int | None = option(
+        None, Size(1), "What all requests together may take of the host's memory. Default: an eighth of it."
+    )
     allowed_media_domains: Sequence[str] = option((), Strings(), "Fetch images from these hosts. Default: none.")
     enable_request_id_headers: bool = option(False, Switch(), "Put X-Request-Id on every reply.")
     enable_log_requests: bool = option(False, Switch(), "Log each request's body, prompts included.")

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, safe to use from several threads."""
 
+import copy
 import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from hotshoe._types.errors import InvalidRequestError, ModelLoadError, one_line
 from hotshoe._util.lfs import refuse_lfs_pointer
 from hotshoe.text.control_tokens import BREAK
-from hotshoe.text.shared_setting import SharedSetting
+from hotshoe.text.truncation import kept_places
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 # Checkpoints' own tokenizer classes that add nothing to their files, and whose code is therefore never run.
@@ -53,8 +54,6 @@ class Tokenizer:
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.added_texts = {token.content: i for i, token in added.items()}
-        # Encoding sets the backend's truncation, which must not change under another thread.
-        self._truncation = SharedSetting()
         self._usual_truncation_side = self.transformers.truncation_side
         self.anchor = self.encode("a", add_special_tokens=False).token_ids
         """Any whole piece of text. Tokens that are decoded after it read as they do in mid-text."""
@@ -90,40 +89,38 @@ class Tokenizer:
             first, *others = text.split(BREAK)
             token_ids = self.encode(first, add_special_tokens=add_special_tokens).token_ids
             return Encoded([*token_ids, *itertools.chain.from_iterable(self.encode_in_mid_text(others))], None)
-        tokenise = partial(
-            self.transformers,
-            add_special_tokens=add_special_tokens,
-            truncation="longest_first" if max_length else False,
-            max_length=max_length,
-            return_attention_mask=False,
-            verbose=False,
-        )
         side = truncation_side or self._usual_truncation_side
-
-        def set_truncation() -> None:
-            self.transformers.truncation_side = side
-            tokenise([""])
-
-        with self._truncation.at((max_length, side), set_truncation):
-            # As a batch of one, because otherwise an empty second text would be taken for none.
-            batch = tokenise([text], None if pair is None else [pair])
-        if max_length and len(batch["input_ids"][0]) > max_length:
-            raise InvalidRequestError(f"a length of {max_length} leaves no room for the special tokens", "max_length")
+        # As a batch of one, because otherwise an empty second text would be taken for none.
+        tokenise = partial(_tokenise, [text], None if pair is None else [pair], add_special_tokens=add_special_tokens)
+        if max_length and self._backend is None:
+            own = copy.copy(self.transformers)
+            own.truncation_side = side
+            batch = tokenise(by=own, truncation="longest_first", max_length=max_length)
+        else:
+            # The backend's truncation is one setting for all threads. So it stays off, and no text waits for another.
+            batch = tokenise(by=self.transformers)
+        token_ids = batch["input_ids"][0]
         token_types = batch["token_type_ids"][0] if "token_type_ids" in batch else None
-        return Encoded(batch["input_ids"][0], token_types)
+        if max_length and len(token_ids) > max_length and self._backend is not None:
+            first_length = None if pair is None else len(self.encode(text, add_special_tokens=False).token_ids)
+            kept = kept_places(batch.encodings[0].special_tokens_mask, first_length, max_length, side)
+            token_ids = [token_ids[place] for place in kept]
+            token_types = token_types and [token_types[place] for place in kept]
+        if max_length and len(token_ids) > max_length:
+            raise InvalidRequestError(f"a length of {max_length} leaves no room for the special tokens", "max_length")
+        return Encoded(token_ids, token_types)
 
     def encode_in_mid_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenise each text without the space that some tokenizers put before a first word."""
         distinct = list(dict.fromkeys(texts))
-        tokenise = partial(self.transformers, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        with self._truncation.at(None, partial(tokenise, [""])):
-            line_break, *preceded = tokenise(["\n", *(f"\n{text}" for text in distinct)])["input_ids"]
-            encoded = {}
-            for text, token_ids in zip(distinct, preceded, strict=True):
-                if token_ids[: len(line_break)] == line_break:
-                    encoded[text] = token_ids[len(line_break) :]
-                else:  # the line break has merged with the text
-                    encoded[text] = tokenise([text])["input_ids"][0]
+        tokenise = partial(_tokenise, by=self.transformers, add_special_tokens=False)
+        line_break, *preceded = tokenise(["\n", *(f"\n{text}" for text in distinct)])["input_ids"]
+        encoded = {}
+        for text, token_ids in zip(distinct, preceded, strict=True):
+            if token_ids[: len(line_break)] == line_break:
+                encoded[text] = token_ids[len(line_break) :]
+            else:  # the line break has merged with the text
+                encoded[text] = tokenise([text])["input_ids"][0]
         return [encoded[text] for text in texts]
 
     def special_ids_in(self, markers: Collection[str]) -> frozenset[int]:
@@ -162,6 +159,10 @@ class Tokenizer:
             raise ModelLoadError("do_lower_case needs a tokenizer that the tokenizers library can run")
         existing = [self._backend.normalizer] if self._backend.normalizer is not None else []
         self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+
+
+def _tokenise(texts: list[str], pairs: list[str] | None = None, *, by: Any, **options: Any) -> Any:
+    return by(texts, pairs, **{"truncation": False, **options}, return_attention_mask=False, verbose=False)
 
 
 def _load(folder: Path, config: Any, settings: Mapping[str, Any], trusted: bool) -> Any:

@@ -48,6 +48,7 @@ class Kernels:
         self.threads = threads
         self.panel_columns: int = library.hotshoe_panel_columns()
         self.listener: Callable[[Sequence[Argument]], None] | None = None
+        self.replace_threads: Callable[[], None] = library.hotshoe_replace_threads
         self._run = library.hotshoe_run
         self._context = library.hotshoe_open(threads)
         if not self._context:

@@ -24,7 +24,7 @@ from hotshoe.plugin import (
 )
 from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
 from hotshoe_cpu._attention import step_layout
-from hotshoe_cpu._core_lock import with_core_lock
+from hotshoe_cpu._core_lock import holds_core_lock, replace_core_lock, with_core_lock
 from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._pages import return_freed_memory
 
@@ -42,7 +42,14 @@ class Cores:
         self._torch_threads = 1 if kernels else threads
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:
-        return with_core_lock(self._torch_threads, work)
+        return with_core_lock(self._torch_threads, work, self)
+
+    def abandon(self) -> None:
+        """Let other engines go on without the lock and the threads that this one's step may never give back."""
+        if holds_core_lock(self):
+            if self._kernels:
+                self._kernels.replace_threads()
+            replace_core_lock()
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
         """Return a replay of the model, which gives the same bits, or the model itself if that is all that works."""
@@ -90,6 +97,9 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def run(self, work: Callable[[], ResultT]) -> ResultT:
         return self._cores.run(work)
 
+    def abandon(self) -> None:
+        self._cores.abandon()
+
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
         return self._cores.run(partial(super().submit, step))
 
@@ -105,6 +115,9 @@ class CpuPoolingRunner(PortablePoolingRunner):
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:
         return self._cores.run(work)
+
+    def abandon(self) -> None:
+        self._cores.abandon()
 
     def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
         return self._cores.run(partial(super().submit, step))

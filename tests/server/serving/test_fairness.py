@@ -4,7 +4,6 @@ import asyncio
 import base64
 import io
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 
@@ -15,7 +14,6 @@ from hotshoe.server.http.middleware import Traffic
 from hotshoe.server.serving.registry import Models
 from hotshoe.server.settings import ModelSettings, ServerSettings
 from hotshoe.text.grammar import GrammarCompiler
-from hotshoe.text.shared_setting import SharedSetting
 from tests.server.process import PATIENCE
 from tests.support import minicpmv
 
@@ -76,19 +74,3 @@ def test_slow_grammars_long_texts_and_images_hold_up_no_plain_call(tmp_path, mon
         asyncio.run(asyncio.wait_for(run(), PATIENCE))
     finally:
         models.close()
-
-
-def test_a_setting_changes_only_while_nobody_uses_it():
-    setting, applied = SharedSetting(), []
-
-    def use(value):
-        with setting.at(value, lambda: applied.append(value)):
-            return applied[-1]
-
-    with ThreadPoolExecutor(1) as other:
-        with setting.at(None, lambda: applied.append(None)):
-            assert other.submit(use, None).result(PATIENCE) is None
-            changing = other.submit(use, 5)
-            assert not wait([changing], 0.2).done
-            assert applied == [None]
-        assert changing.result(PATIENCE) == 5

@@ -1,5 +1,6 @@
 """Parses a request's body into its schema, or into an error that names the field."""
 
+import itertools
 import logging
 import reprlib
 from typing import Any, NamedTuple
@@ -30,7 +31,8 @@ class BodyReader:
         except ValidationError as error:
             raise _name_the_field(error, document) from None
         # Clients send fields that are meant for other servers, so these cannot be refused.
-        for name in document.keys() - shape.model_fields.keys() - lacking.keys():
+        unknown = (name for name in document if name not in shape.model_fields and name not in lacking)
+        for name in itertools.islice(unknown, _MOST_UNKNOWN_FIELDS_LOGGED):
             if len(self._unknown_fields) >= _MOST_UNKNOWN_FIELDS_LOGGED:
                 break
             if (shown := name[:64]) not in self._unknown_fields:
@@ -42,6 +44,8 @@ class BodyReader:
 def parse_body(raw: bytes | bytearray) -> Object:
     if raw.count(b"[") + raw.count(b"{") > limits.CONTAINERS:
         raise InvalidRequestError(f"the body has more than {limits.CONTAINERS} opening brackets")
+    if raw.count(b":") > limits.KEYS and _count_keys(raw) > limits.KEYS:
+        raise InvalidRequestError(f"the body has more than {limits.KEYS} keys")
     try:
         document = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -50,6 +54,12 @@ def parse_body(raw: bytes | bytearray) -> Object:
     if not isinstance(document, dict):
         raise InvalidRequestError(f"the body must be a JSON object, not {reprlib.repr(document)}")
     return document
+
+
+def _count_keys(raw: bytes | bytearray) -> int:
+    """Count the colons that follow a quote which is not escaped, and so not those in text."""
+    unescaped = raw.replace(b"\\\\", b"_").replace(b'\\"', b"_")
+    return unescaped.translate(None, b" \t\r\n").count(b'":')
 
 
 class _Problem(NamedTuple):

@@ -8,7 +8,7 @@ from hotshoe._types.errors import InvalidRequestError
 from hotshoe._types.outputs import CompletionOutput, Logprob
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.choices import ChoicesReply, finite
-from hotshoe.server.routes.context import Context
+from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Message, Object, Tool
 from hotshoe.server.serving.calls import GenerationCall, NamedTool
 from hotshoe.server.serving.generation import ChoiceUpdate, Generation
@@ -18,7 +18,7 @@ from hotshoe.text.token_bytes import token_bytes
 
 async def chat_completions(context: Context[ChatBody]) -> Response:
     """Reply to a conversation."""
-    call = _call_of(context.body)
+    call = await off_the_loop_if_large(context.caller, _call_of, context.body)
     call.splits_reasoning = _splits_reasoning(context)
     generation = await context.model.generate(call, context.caller)
     return await _ChatCompletion(context, generation).send()

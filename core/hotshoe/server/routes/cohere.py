@@ -7,8 +7,9 @@ import numpy as np
 from starlette.responses import Response
 
 from hotshoe.engine.pooling.task import PoolingRequest, Vector
-from hotshoe.server.http.responses import json_reply
-from hotshoe.server.routes.context import Context, off_the_loop_if_large
+from hotshoe.server.http.responses import reply_of_size
+from hotshoe.server.routes.context import Context
+from hotshoe.server.routes.pooling import numbers_in, words_in
 from hotshoe.server.routes.schemas import CohereEmbedBody
 from hotshoe.server.serving.calls import PoolingCall
 
@@ -47,7 +48,7 @@ async def embed(context: Context[CohereEmbedBody]) -> Response:
         },
     )
     requests = await context.model.pool(call, context.caller)
-    return await off_the_loop_if_large(len(requests) * len(requests[0].vector), _reply, context, requests)
+    return _reply(context, requests)
 
 
 def _prompt_name(input_type: str | None, known: Collection[str]) -> str | None:
@@ -59,14 +60,15 @@ def _prompt_name(input_type: str | None, known: Collection[str]) -> str | None:
 
 def _reply(context: Context[CohereEmbedBody], requests: Sequence[PoolingRequest]) -> Response:
     kinds = set(context.body.embedding_types or ["float"])
+    vectors = [request.vector for request in requests]
     reply = {
         "id": f"embd-{context.request_id}",
         "response_type": "embeddings_by_type",
-        "embeddings": {kind: [_ENCODINGS[kind](request.vector) for request in requests] for kind in sorted(kinds)},
+        "embeddings": {kind: map(_ENCODINGS[kind], vectors) for kind in sorted(kinds)},
         "texts": context.body.texts,
         "meta": {
             "api_version": {"version": "2"},
             "billed_units": {"input_tokens": sum(len(request.token_ids) for request in requests)},
         },
     }
-    return json_reply(reply)
+    return reply_of_size(numbers_in(requests) + words_in(context.body.texts), reply)

@@ -20,7 +20,7 @@ async def completions(context: Context[CompletionBody]) -> Response:
     generation = await context.model.generate(_call_of(context.body), context.caller)
     echoes: list[str] = []
     if context.body.echo:
-        echoes = await off_the_loop_if_large(generation.usage.prompt_tokens, _prompt_texts, context.body, generation)
+        echoes = await off_the_loop_if_large(context.caller, _prompt_texts, context.body, generation)
     return await _Completion(context, generation, echoes).send()
 
 

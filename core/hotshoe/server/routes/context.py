@@ -1,17 +1,20 @@
 """What a route works with: one checked request, and the model that it is for."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Generic, ParamSpec, TypeVar
 
+from hotshoe.server import limits
 from hotshoe.server.routes.schemas import BodyT, Object
 from hotshoe.server.serving.calls import Caller
 from hotshoe.server.serving.response_store import ResponseStore
 from hotshoe.server.serving.service import ModelService
+from hotshoe.server.serving.thread_pools import run_to_its_end
 
-# Writing out more numbers than this would hold up other clients' streams.
-_MOST_NUMBERS_INLINE = 4096
+# They hold the GIL for most of their work, so more would only take more of it from the event loop.
+_BODY_THREADS = ThreadPoolExecutor(2, "hotshoe-body")
 
 Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
@@ -38,9 +41,9 @@ class Context(Generic[BodyT]):
 
 
 async def off_the_loop_if_large(
-    numbers: int, write: Callable[Arguments, ResultT], *args: Arguments.args, **kwargs: Arguments.kwargs
+    caller: Caller, work: Callable[Arguments, ResultT], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> ResultT:
-    """Call `write`, on another thread if it has many numbers to write out."""
-    if numbers <= _MOST_NUMBERS_INLINE:
-        return write(*args, **kwargs)
-    return await asyncio.to_thread(write, *args, **kwargs)
+    """Do work whose time grows with the body, on another thread if that is large."""
+    if caller.body_bytes <= limits.SMALL_BODY_BYTES:
+        return work(*args, **kwargs)
+    return await run_to_its_end(_BODY_THREADS, caller, partial(work, *args, **kwargs))

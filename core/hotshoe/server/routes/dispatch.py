@@ -1,6 +1,5 @@
 """Reads a request's body, finds its model, and hands both to a route."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -8,13 +7,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from fastapi import Request
 from starlette.responses import Response
 
-from hotshoe.server import limits
 from hotshoe.server.http.body_reader import BodyReader, parse_body
 from hotshoe.server.http.middleware import Exchange
-from hotshoe.server.routes.context import Context
+from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import Body, Object
 from hotshoe.server.routes.table import Route
+from hotshoe.server.serving import costs
 from hotshoe.server.serving.calls import Caller
+from hotshoe.server.serving.memory_budget import MemoryBudget, default_budget
 from hotshoe.server.serving.registry import Models
 from hotshoe.server.serving.response_store import ResponseStore
 from hotshoe.server.settings import ServerSettings
@@ -30,6 +30,7 @@ class Dispatcher:
         self._models = models
         self._store = store
         self._reader = BodyReader()
+        self._memory = MemoryBudget(settings.max_request_memory or default_budget())
 
     def endpoint(self, routes: Sequence[Route]) -> Callable[[Request], Awaitable[Response]]:
         """`routes` are those that share one path."""
@@ -40,17 +41,18 @@ class Dispatcher:
         return answer
 
     async def _answer(self, exchange: Exchange, routes: Sequence[Route]) -> Response:
-        caller = Caller(time.monotonic(), len(exchange.body), exchange.cleanup)
-        if len(exchange.body) <= limits.SMALL_BODY_BYTES:
-            route, body = self._read(exchange.body, routes)
-        else:
-            route, body = await asyncio.to_thread(self._read, exchange.body, routes)
+        memory = self._memory.open()
+        exchange.cleanup.callback(memory.release)
+        caller = Caller(time.monotonic(), len(exchange.body), exchange.cleanup, memory=memory)
+        caller.body_cost = await off_the_loop_if_large(caller, costs.of_body, exchange.body)
+        await caller.reserve(0)
+        route, body = await off_the_loop_if_large(caller, self._read, exchange.body, routes)
         caller.priority = body.priority
         caller.cache_salt = body.cache_salt
         model = self._models.choose(body.model, route.tasks)
         context = Context(body, model, caller, exchange.request_id, self._store)
         if self._settings.enable_log_requests:
-            _logger.info("request %a: %.4000a", context.request_id, body.model_dump(exclude_unset=True))
+            await off_the_loop_if_large(caller, _log, context.request_id, body)
         return await route.answer(context)
 
     def _read(self, raw: bytearray, routes: Sequence[Route]) -> tuple[Route, Body]:
@@ -66,6 +68,10 @@ class Dispatcher:
         named = self._models.by_name.get(name) if isinstance(name, str) else None
         candidates = [named] if named else self._models.all
         return any(model.service and model.service.task in route.tasks for model in candidates)
+
+
+def _log(request_id: str, body: Body) -> None:
+    _logger.info("request %a: %.4000a", request_id, body.model_dump(exclude_unset=True))
 
 
 def _has_fields(route: Route, document: Object) -> bool:

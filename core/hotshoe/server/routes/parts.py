@@ -1,14 +1,15 @@
 """The reply that Responses and Messages share: parts that open, grow and close, one after another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from starlette.responses import Response
 
+from hotshoe.server import limits
 from hotshoe.server.errors import HttpError
-from hotshoe.server.http.responses import NamedEventStream, json_reply
+from hotshoe.server.http.responses import NamedEventStream, reply_of_size
 from hotshoe.server.routes.schemas import Object
 from hotshoe.server.serving.generation import ChoiceUpdate, Generation
 from hotshoe.text.reply import Event, Reasoning, ToolCall
@@ -69,17 +70,25 @@ class PartsReply(ABC):
         if stream:
             return NamedEventStream(self._stream())
         self._take(await self.generation.whole())
-        return json_reply(await self.whole())
+        return reply_of_size(self._tokens(), await self.whole())
 
-    async def _stream(self) -> AsyncGenerator[list[Object], None]:
-        yield list(self.began())
+    async def _stream(self) -> AsyncGenerator[Iterable[Object], None]:
+        yield self._batch(self.began())
         try:
             async for updates in self.generation.updates():
                 yield self._take(updates)
         except Exception as error:
             yield list(self.failed(HttpError.of(error)))
         else:
-            yield list(self.ended(await self.whole()))
+            yield self._batch(self.ended(await self.whole()))
+
+    def _tokens(self) -> int:
+        """Say how large a description of the whole reply may be. It may repeat the instructions and the tools."""
+        usage = self.generation.usage
+        return usage.prompt_tokens + usage.generated_tokens
+
+    def _batch(self, events: Iterator[Object]) -> Iterable[Object]:
+        return events if self._tokens() > limits.NUMBERS_INLINE else list(events)
 
     def _take(self, updates: Sequence[ChoiceUpdate]) -> list[Object]:
         """Add to the parts, and return what a stream says of that."""

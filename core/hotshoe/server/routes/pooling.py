@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe.engine.pooling.task import PoolingRequest, Vector
-from hotshoe.server.http.responses import json_reply
+from hotshoe.server.http.responses import reply_of_size
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import (
@@ -25,24 +25,30 @@ from hotshoe.server.routes.schemas import (
 )
 from hotshoe.server.serving.calls import Conversation, PoolingCall, Prompt, ScoringCall
 
+_PACKED_NUMBERS_PER_NUMBER = 16  # in the time that they take to write
+_CHARACTERS_PER_NUMBER = 32
 _SCORE_FIELDS = (("text_1", "text_2"), ("data_1", "data_2"), ("queries", "documents"), ("queries", "items"))
 
 
 async def embeddings(context: Context[EmbeddingBody | ChatEmbeddingBody]) -> Response:
     """Embed one or more inputs, or a conversation in `messages`."""
-    call = pooling_call(context.body, "embed")
+    call = await off_the_loop_if_large(context.caller, pooling_call, context.body, "embed")
     call.pooling["dimensions"] = context.body.dimensions
     requests = await context.model.pool(call, context.caller)
-    numbers = len(requests)
-    if context.body.encoding_format != "base64":
-        numbers *= len(requests[0].vector)
-    return await off_the_loop_if_large(numbers, _embeddings_reply, context, requests)
+    data = (
+        {"index": index, "object": "embedding", "embedding": encoded(request.vector, context.body)}
+        for index, request in enumerate(requests)
+    )
+    numbers = numbers_in(requests)
+    if context.body.encoding_format == "base64":
+        numbers //= _PACKED_NUMBERS_PER_NUMBER
+    return reply_of_size(numbers, {**context.heading("embd", "list"), "data": data, "usage": usage(requests)})
 
 
 async def classify(context: Context[ClassifyBody]) -> Response:
     """Give each input a probability for every label."""
     requests = await context.model.pool(pooling_call(context.body, "classify"), context.caller)
-    return await off_the_loop_if_large(len(requests) * len(context.model.labels), _classify_reply, context, requests)
+    return _classify_reply(context, requests)
 
 
 async def score(context: Context[ScoreBody]) -> Response:
@@ -56,7 +62,7 @@ async def score(context: Context[ScoreBody]) -> Response:
     queries, documents = (_listed(getattr(body, name)) for name in names)
     scores, requests = await context.model.score(_scoring_call(body, queries, documents, names), context.caller)
     data = [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]
-    return json_reply({**context.heading("score", "list"), "data": data, "usage": usage(requests)})
+    return reply_of_size(len(data), {**context.heading("score", "list"), "data": data, "usage": usage(requests)})
 
 
 async def rerank(context: Context[RerankBody]) -> Response:
@@ -72,7 +78,8 @@ async def rerank(context: Context[RerankBody]) -> Response:
         if body.return_documents is not False:
             result["document"] = {"text": texts[index]}
         results.append(result)
-    return json_reply({**context.heading("rerank", "list"), "results": results, "usage": usage(requests)})
+    reply = {**context.heading("rerank", "list"), "results": iter(results), "usage": usage(requests)}
+    return reply_of_size(words_in(texts), reply)
 
 
 def pooling_call(body: EmbeddingBody | ChatEmbeddingBody | ClassifyBody, task: str | None) -> PoolingCall:
@@ -113,16 +120,6 @@ def _listed(given: str | list[Any]) -> list[Any]:
     return [given] if isinstance(given, str) else given
 
 
-def _embeddings_reply(
-    context: Context[EmbeddingBody | ChatEmbeddingBody], requests: Sequence[PoolingRequest]
-) -> Response:
-    data = [
-        {"index": index, "object": "embedding", "embedding": encoded(request.vector, context.body)}
-        for index, request in enumerate(requests)
-    ]
-    return json_reply({**context.heading("embd", "list"), "data": data, "usage": usage(requests)})
-
-
 def encoded(vector: Vector, body: VectorBody) -> object:
     if body.encoding_format != "base64":
         return vector.tolist()
@@ -132,7 +129,7 @@ def encoded(vector: Vector, body: VectorBody) -> object:
 
 def _classify_reply(context: Context[ClassifyBody], requests: Sequence[PoolingRequest]) -> Response:
     labels = context.model.labels
-    data = [
+    data = (
         {
             "index": index,
             "label": labels[int(request.vector.argmax())],
@@ -140,8 +137,17 @@ def _classify_reply(context: Context[ClassifyBody], requests: Sequence[PoolingRe
             "num_classes": len(labels),
         }
         for index, request in enumerate(requests)
-    ]
-    return json_reply({**context.heading("classify", "list"), "data": data, "usage": usage(requests)})
+    )
+    reply = {**context.heading("classify", "list"), "data": data, "usage": usage(requests)}
+    return reply_of_size(numbers_in(requests), reply)
+
+
+def numbers_in(requests: Sequence[PoolingRequest]) -> int:
+    return sum(request.vector.size for request in requests)
+
+
+def words_in(texts: Sequence[str]) -> int:
+    return sum(map(len, texts)) // _CHARACTERS_PER_NUMBER
 
 
 def usage(requests: Sequence[PoolingRequest]) -> Object:

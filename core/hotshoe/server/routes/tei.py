@@ -1,14 +1,13 @@
 """POST /embed and /rerank, as text-embeddings-inference has them."""
 
-from collections.abc import Sequence
 
 import numpy as np
 from starlette.responses import Response
 
-from hotshoe.engine.pooling.task import PoolingRequest
-from hotshoe.server.http.responses import json_reply
+from hotshoe.server.http.responses import reply_of_size
 from hotshoe.server.routes import fields
-from hotshoe.server.routes.context import Context, off_the_loop_if_large
+from hotshoe.server.routes.context import Context
+from hotshoe.server.routes.pooling import numbers_in, words_in
 from hotshoe.server.routes.schemas import Object, TeiBody, TeiEmbedBody, TeiRerankBody
 from hotshoe.server.serving.calls import PoolingCall, ScoringCall
 
@@ -27,7 +26,7 @@ async def embed(context: Context[TeiEmbedBody]) -> Response:
         field_names={"prompt": "inputs"},
     )
     requests = await context.model.pool(call, context.caller)
-    return await off_the_loop_if_large(len(requests) * len(requests[0].vector), _vectors_reply, requests)
+    return reply_of_size(numbers_in(requests), (request.vector.tolist() for request in requests))
 
 
 async def rerank(context: Context[TeiRerankBody]) -> Response:
@@ -50,13 +49,9 @@ async def rerank(context: Context[TeiRerankBody]) -> Response:
         if body.return_text:
             result["text"] = body.texts[index]
         results.append(result)
-    return json_reply(results)
+    return reply_of_size(words_in(body.texts), iter(results))
 
 
 def _tokenization_of(body: TeiBody) -> Object:
     side = body.truncation_direction and body.truncation_direction.lower()
     return {"truncation": body.truncate, "truncation_side": side}
-
-
-def _vectors_reply(requests: Sequence[PoolingRequest]) -> Response:
-    return json_reply([request.vector.tolist() for request in requests])

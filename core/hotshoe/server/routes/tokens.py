@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from hotshoe._types.errors import InvalidRequestError
-from hotshoe.server.http.responses import json_reply
+from hotshoe.server.http.responses import json_reply, reply_of_size
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
 from hotshoe.server.routes.schemas import DetokenizeBody, Templated, TokenizeBody
@@ -13,9 +13,10 @@ from hotshoe.server.serving.calls import Conversation, DetokenizeCall, TokenizeC
 async def tokenize(context: Context[TokenizeBody]) -> Response:
     """Return the token ids of a text, or of a conversation as the model would get it."""
     body = context.body
-    call = TokenizeCall(source=_source_of(body), tokenization={"add_special_tokens": body.add_special_tokens})
+    source = await off_the_loop_if_large(context.caller, _source_of, body)
+    call = TokenizeCall(source=source, tokenization={"add_special_tokens": body.add_special_tokens})
     token_ids = await context.model.tokenize(call, context.caller)
-    return await off_the_loop_if_large(len(token_ids), _tokens_reply, context, token_ids)
+    return await off_the_loop_if_large(context.caller, _tokens_reply, context, token_ids)
 
 
 async def detokenize(context: Context[DetokenizeBody]) -> Response:
@@ -41,4 +42,4 @@ def _tokens_reply(context: Context[TokenizeBody], token_ids: list[int]) -> Respo
     if context.body.return_token_strs:
         spelt = model.tokenizer.transformers.convert_ids_to_tokens(token_ids)
     reply = {"count": len(token_ids), "max_model_len": model.max_model_len, "tokens": token_ids, "token_strs": spelt}
-    return json_reply(reply)
+    return reply_of_size(len(token_ids), reply)

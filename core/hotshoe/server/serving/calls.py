@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hotshoe.server.serving.memory_budget import Reservation
+
 Object = dict[str, Any]
 Prompt = str | list[int]
 
@@ -22,6 +24,14 @@ class Caller:
     cache_salt: str | None = None
     gone: bool = False
     """Tells a thread that prepares the call to stop."""
+    memory: Reservation | None = None
+    body_cost: int = 0
+    """The part of `memory` that the body takes, for as long as the call lasts."""
+
+    async def reserve(self, size: int) -> None:
+        """Wait until the call may take this many bytes beside its body, in place of what it last reserved."""
+        if self.memory:
+            await self.memory.resize(self.body_cost + size)
 
 
 @dataclass(frozen=True)

@@ -34,17 +34,18 @@ async def inline_images(messages: list[Object], server: ServerSettings) -> None:
         part["image_url"] = {"url": url}
 
 
-def check_pixels(messages: list[Object]) -> None:
-    """A small file can hold a huge picture, so the headers are added up before any is decoded."""
-    pixels = 0
-    for part in image_parts(messages):
-        from PIL import Image
+def largest_image(messages: list[Object]) -> int:
+    """Return its pixels. A small file can hold a huge picture, so the headers are added up before any is decoded."""
+    from PIL import Image
 
+    pixels = [0]
+    for part in image_parts(messages):
         with suppress(Exception):  # the engine says what is wrong with it
             picture = Image.open(io.BytesIO(data_url_bytes(part["image_url"]["url"])), formats=FORMATS)
-            pixels += picture.width * picture.height
-        if pixels > limits.CALL_PIXELS:
+            pixels.append(picture.width * picture.height)
+        if sum(pixels) > limits.CALL_PIXELS:
             raise _refusal(f"the images in messages have more than {limits.CALL_PIXELS:,} pixels together")
+    return max(pixels)
 
 
 async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:

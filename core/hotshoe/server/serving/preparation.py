@@ -30,7 +30,6 @@ from hotshoe.server.serving.calls import (
     TokenizeCall,
 )
 from hotshoe.server.serving.conversations import characters_in, template_options
-from hotshoe.server.serving.images import check_pixels
 from hotshoe.server.serving.reply_format import ReplyPlan
 from hotshoe.server.serving.tool_prompts import with_tools_described
 from hotshoe.server.settings import ModelSettings
@@ -43,6 +42,7 @@ class Preparation:
     """Makes one model's requests through its `RequestFactory`, with the operator's defaults."""
 
     def __init__(self, factory: RequestFactory, settings: ModelSettings) -> None:
+        self.most_characters = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * factory.max_model_len)
         self._factory = factory
         self._settings = settings
         self._warned_of_foreign_ids = False
@@ -143,7 +143,6 @@ class Preparation:
     def _checked_template_options(self, conversation: Conversation) -> Object:
         options = template_options(conversation, self._settings)
         self._check_length(characters_in(conversation), "messages")
-        check_pixels(conversation.messages)
         return options
 
     def _engine_prompts(self, prompts: Sequence[Prompt], param: str) -> list[object]:
@@ -179,7 +178,7 @@ class Preparation:
 
     def _check_length(self, length: int, param: str, unit: str = "characters") -> None:
         """Tokenising takes time in proportion to the text, so one that could never fit is refused before that."""
-        limit = max(limits.TEXT_CHARACTERS, limits.CHARACTERS_PER_TOKEN * self._factory.max_model_len)
+        limit = self.most_characters
         if length > limit:
             raise InvalidRequestError(f"{param} has {length} {unit}, and the limit is {limit}", param)
 

@@ -44,6 +44,10 @@ class ResponseStore:
             self._entries.move_to_end(response_id)
         return StoredResponse(*from_json(entry))
 
+    def json_of(self, response_id: str | None) -> bytes:
+        """Return an entry as it is held, or nothing."""
+        return self._entries.get(response_id or "", b"")
+
     def delete(self, response_id: str) -> bool:
         """Return whether it was there."""
         with self._lock:

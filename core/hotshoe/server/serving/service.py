@@ -1,6 +1,5 @@
 """What routes call: one loaded model, which prepares, admits and runs their calls."""
 
-import asyncio
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -8,10 +7,12 @@ from hotshoe._api.async_engine import AsyncEngine
 from hotshoe._api.job import AnyRequest, Job, OutputLimits
 from hotshoe._api.request_factory import RequestFactory, distinct_requests, scoring_output
 from hotshoe._types.errors import ContextLengthError, InvalidRequestError
+from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.engine.pooling.task import PoolingRequest
 from hotshoe.server import limits
 from hotshoe.server.metrics.recorder import Recorder
 from hotshoe.server.metrics.statistics import Statistics
+from hotshoe.server.serving import costs
 from hotshoe.server.serving.admission import Admission
 from hotshoe.server.serving.calls import (
     Caller,
@@ -19,11 +20,12 @@ from hotshoe.server.serving.calls import (
     DetokenizeCall,
     GenerationCall,
     PoolingCall,
+    Prompt,
     ScoringCall,
     TokenizeCall,
 )
 from hotshoe.server.serving.generation import Generation
-from hotshoe.server.serving.images import image_parts, inline_images
+from hotshoe.server.serving.images import image_parts, inline_images, largest_image
 from hotshoe.server.serving.preparation import Preparation
 from hotshoe.server.serving.reply_format import ReplyFormat
 from hotshoe.server.serving.thread_pools import Pool, ThreadPools
@@ -68,21 +70,32 @@ class ModelService:
 
     async def generate(self, call: GenerationCall, caller: Caller) -> Generation:
         """Start a call. Whatever is wrong with it is raised here, before a stream's headers are sent."""
-        plan = self._reply_format.plan(call)
+        if caller.body_bytes > limits.SMALL_BODY_BYTES:
+            plan = await self._threads.run("bulk", caller, self._reply_format.plan, call)
+        else:
+            plan = self._reply_format.plan(call)
         # The engine's complaints about a grammar name the field that it came from.
         field_names = {**call.field_names, "structured_outputs": next(iter(plan.constraints), "structured_outputs")}
-        with self._preparing(caller, field_names):
+        with self._preparing(field_names):
             has_images = await self._inline_images(call.source)
+            reading = await self._cost_of_reading(call.source, caller, has_images=has_images)
+            samples = max(1, call.sampling.get("n", 1))
+            await caller.reserve(reading + costs.of_prompts(self._most_tokens(call.source, caller), samples))
             pool = "grammar" if plan.constraints else _pool_for(caller, bulky=has_images)
-            requests = await self._threads.run(pool, self._preparation.generation, call, plan, caller)
+            requests = await self._threads.run(pool, caller, self._preparation.generation, call, plan, caller)
+            buffered_tokens = self.settings.max_buffered_tokens if call.stream else None
+            await caller.reserve(costs.of_generating(requests, buffered_tokens))
+        caller.cleanup.callback(_drop_prompt_logprobs, requests)
         job = self._submit(requests, caller, streams=call.stream)
         parallel = not isinstance(call.source, Conversation) or call.source.parallel_tool_calls
         return Generation(job, requests, plan, parallel_tool_calls=parallel)
 
     async def pool(self, call: PoolingCall, caller: Caller) -> list[PoolingRequest]:
         """Return a finished request for each prompt."""
-        with self._preparing(caller, call.field_names):
-            requests = await self._threads.run(_pool_for(caller), self._preparation.pooling, call, caller)
+        with self._preparing(call.field_names):
+            reading = await self._cost_of_reading(call.prompts, caller)
+            await caller.reserve(reading + self._cost_of_pooling(self._most_tokens(call.prompts, caller)))
+            requests = await self._threads.run(_pool_for(caller), caller, self._preparation.pooling, call, caller)
         await self._submit(requests, caller).wait()
         return requests
 
@@ -94,23 +107,46 @@ class ModelService:
             query_field = call.field_names["data_1"]
             reason = f"{query_field} is too long for so many {call.field_names['prompt']}"
             raise InvalidRequestError(reason, query_field)
-        with self._preparing(caller, call.field_names):
+        with self._preparing(call.field_names):
+            texts = [*call.queries, *call.documents]
+            lengths = self._most_tokens([*texts, *[call.queries[0]] * len(call.documents)], caller)
+            await caller.reserve(await self._cost_of_reading(texts, caller) + self._cost_of_pooling(lengths))
             pool = _pool_for(caller, bulky=repeated > limits.SMALL_BODY_BYTES)
-            pairs = await self._threads.run(pool, self._preparation.scoring, call)
+            pairs = await self._threads.run(pool, caller, self._preparation.scoring, call)
         requests = distinct_requests(pairs)
         await self._submit(requests, caller).wait()
         return [scoring_output(pair).outputs.score for pair in pairs], requests
 
     async def tokenize(self, call: TokenizeCall, caller: Caller) -> list[int]:
-        with self._preparing(caller, call.field_names):
+        with self._preparing(call.field_names):
             has_images = await self._inline_images(call.source)
+            await caller.reserve(await self._cost_of_reading(call.source, caller, has_images=has_images))
             call_format = self._reply_format.calls if self.task == "generate" else None
             pool = _pool_for(caller, bulky=has_images)
-            return await self._threads.run(pool, self._preparation.tokenize, call, call_format)
+            return await self._threads.run(pool, caller, self._preparation.tokenize, call, call_format)
 
     async def detokenize(self, call: DetokenizeCall, caller: Caller) -> str:
-        with self._preparing(caller, call.field_names):
-            return await self._threads.run(_pool_for(caller), self._preparation.detokenize, call)
+        with self._preparing(call.field_names):
+            return await self._threads.run(_pool_for(caller), caller, self._preparation.detokenize, call)
+
+    async def _cost_of_reading(
+        self, source: str | Sequence[Prompt] | Conversation, caller: Caller, *, has_images: bool = False
+    ) -> int:
+        if not isinstance(source, Conversation):
+            characters = costs.longest_text([source] if isinstance(source, str) else source)
+            return costs.of_reading(min(characters, self._preparation.most_characters))
+        pixels = await self._threads.run("bulk", caller, largest_image, source.messages) if has_images else 0
+        return costs.of_reading(min(caller.body_bytes, self._preparation.most_characters), pixels)
+
+    def _most_tokens(self, source: Sequence[Prompt] | Conversation, caller: Caller) -> list[int]:
+        """Guess each prompt's length from above, at a token for each character."""
+        lengths = [caller.body_bytes] if isinstance(source, Conversation) else map(len, source)
+        return [min(length, self.max_model_len) for length in lengths]
+
+    def _cost_of_pooling(self, lengths: Sequence[int]) -> int:
+        inputs = self._factory.runtime.pooling(None)
+        vectors = sum(lengths) if inputs.task == "token_classify" else len(lengths)
+        return costs.of_prompts(lengths) + costs.of_vectors(vectors, inputs.output_size)
 
     async def _inline_images(self, source: object) -> bool:
         """Return whether there are any. Those for a model that takes none are left for the engine to refuse."""
@@ -122,14 +158,11 @@ class ModelService:
         return True
 
     @contextmanager
-    def _preparing(self, caller: Caller, field_names: Mapping[str, str]) -> Iterator[None]:
+    def _preparing(self, field_names: Mapping[str, str]) -> Iterator[None]:
         """Hold a place in the queue, and have errors name the protocol's fields."""
         try:
             with self._admission.preparing():
                 yield
-        except asyncio.CancelledError:
-            caller.gone = True
-            raise
         except InvalidRequestError as error:
             param = (error.param or "").partition(".")[0]
             param = field_names.get(param, param)
@@ -144,6 +177,13 @@ class ModelService:
         self._recorder.follow(requests, caller.arrival)
         output_limits = OutputLimits(self.settings.max_buffered_tokens, limits.UNSTREAMED_NUMBERS)
         return caller.cleanup.enter_context(self.engine.submit(requests, streams=streams, limits=output_limits))
+
+
+def _drop_prompt_logprobs(requests: Sequence[GenerationRequest]) -> None:
+    """A request and its sequences refer to each other, so they outlast the call's part of the memory budget."""
+    for request in requests:
+        if request.finished:
+            request.prompt_logprobs = None
 
 
 def _pool_for(caller: Caller, *, bulky: bool = False) -> Pool:

@@ -3,7 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Literal, ParamSpec, TypeVar, get_args
+
+from hotshoe.server.serving.calls import Caller
 
 _THREADS_PER_POOL = 4
 
@@ -22,7 +26,24 @@ class ThreadPools:
         self._threads = {pool: ThreadPoolExecutor(_THREADS_PER_POOL, f"hotshoe-{pool}") for pool in get_args(Pool)}
 
     async def run(
-        self, pool: Pool, work: Callable[Arguments, ResultT], *args: Arguments.args, **kwargs: Arguments.kwargs
+        self,
+        pool: Pool,
+        caller: Caller,
+        work: Callable[Arguments, ResultT],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
     ) -> ResultT:
-        """Work that is cancelled before its turn is never begun."""
-        return await asyncio.wrap_future(self._threads[pool].submit(work, *args, **kwargs))
+        return await run_to_its_end(self._threads[pool], caller, partial(work, *args, **kwargs))
+
+
+async def run_to_its_end(threads: ThreadPoolExecutor, caller: Caller, work: Callable[[], ResultT]) -> ResultT:
+    """Work that is cancelled before its turn is never begun. Once begun it takes memory, so it is awaited."""
+    future = threads.submit(work)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        caller.gone = True
+        if not future.cancel():
+            with suppress(Exception):
+                await asyncio.wrap_future(future)
+        raise
