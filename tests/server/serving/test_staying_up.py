@@ -65,7 +65,8 @@ def test_a_reader_that_stops_holds_up_nobody_and_is_cut_off(server):
 def test_too_many_requests_get_503_until_there_is_room(server):
     rejected = server.metric("vllm:admission_rejections_total", "slow")
     with ExitStack() as clients:
-        clients.enter_context(server.send(COMPLETE, **ENDLESS, n=6))
+        for _ in range(6):  # one call with six samples would have to give up a seat
+            clients.enter_context(server.send(COMPLETE, **ENDLESS))
         eventually(lambda: under_way(server) == 6)
         for stream in (False, True):
             reply = server.post(COMPLETE, **ENDLESS, n=3, stream=stream)
@@ -76,7 +77,7 @@ def test_too_many_requests_get_503_until_there_is_room(server):
         clients.enter_context(server.send(COMPLETE, **ENDLESS | {"prompt": [9] * 400, "max_tokens": 1}))
         eventually(lambda: under_way(server) == 7)
         reply = server.post(COMPLETE, model="slow", prompt=[9] * 201)
-        assert "400 prompt tokens are waiting" in refusal(reply, 503)["message"]
+        assert "406 prompt tokens are waiting" in refusal(reply, 503)["message"]  # with two of three tokens
     server.wait_until_idle("slow")
     assert server.metric("vllm:admission_rejections_total", "slow") - rejected == 3
     # Larger than either bound, but the queue is empty.

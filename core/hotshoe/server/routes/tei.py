@@ -1,6 +1,5 @@
 """POST /embed and /rerank, as text-embeddings-inference has them."""
 
-
 import numpy as np
 from starlette.responses import Response
 
