@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer, models
 from transformers import AutoModel, AutoModelForMaskedLM
 from transformers import AutoModelForSequenceClassification as ForSequences
 from transformers import AutoModelForTokenClassification as ForTokens
@@ -77,6 +76,9 @@ def test_a_reranker_reads_token_types(tmp_path):
 
 @slow
 def test_embedding_gemma_with_its_modules(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules as models
+
     layers = {"layer_types": ["sliding_attention", "full_attention"], "use_bidirectional_attention": True}
     body = families.save_as(tmp_path / "body", "gemma3_text", AutoModel, **_GEMMA, **layers)
     dense = [
@@ -120,3 +122,10 @@ def test_an_encoder_whose_attention_is_its_own_is_refused_for_that(tmp_path):
     checkpoints.edit_json(tmp_path / "config.json", architectures=["DebertaV2Model"], model_type="deberta-v2")
     with pytest.raises(ModelLoadError, match="does not let its attention be replaced"):
         LLM(tmp_path, hf_overrides={"num_hidden_layers": 1})
+
+
+@slow
+def test_mpnet_shares_its_position_bias_among_two_ranks(tmp_path):
+    families.save(tmp_path, "mpnet", ForTokens, num_labels=3)
+    with families.load(tmp_path, tensor_parallel_size=2) as llm:
+        families.assert_labels_tokens_like_transformers(llm, tmp_path)
