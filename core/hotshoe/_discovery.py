@@ -5,7 +5,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import pluggy
 
 from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, one_line
 from hotshoe._util.validation import did_you_mean
-from hotshoe._util.vendor_packages import PACKAGES, unclaimed_accelerator
+from hotshoe._util.vendor_packages import PACKAGES, torchs_accelerator, unclaimed_accelerator
 from hotshoe.plugin import (
     API_VERSION,
     Availability,
@@ -30,6 +30,8 @@ DEVICE_VARIABLE = "HOTSHOE_DEVICE"
 
 _logger = logging.getLogger("hotshoe")
 _OLDEST_API_VERSION = 1
+# The platform for whatever torch reports. Its probe imports torch, so it runs only for a name that no other has.
+_ANY_ACCELERATOR = "accelerator"
 _DEVICE_PATTERN = re.compile(r"([a-z][a-z0-9_-]*)(?:\s*:\s*([0-9]{1,6}))?")
 # Vendor libraries are known to call exit() when they miss their driver.
 _PLUGIN_FAULTS = (Exception, SystemExit)
@@ -93,6 +95,8 @@ class Plugins:
     def devices(self, name: str | None = None) -> list[Device]:
         """Probe every platform, or those of one name. The most preferred come first."""
         offered = sorted(self._platforms, key=lambda entry: (-entry[0].priority, entry[0].name))
+        if name is None:
+            offered = [(spec, package) for spec, package in offered if spec.name != _ANY_ACCELERATOR]
         probed = [
             Device(spec.name, package, _probe(spec), spec) for spec, package in offered if name in (None, spec.name)
         ]
@@ -113,6 +117,8 @@ class Plugins:
 
         name = match[1]
         candidates = [device for device in probed or self.devices(name) if device.name == name]
+        if not candidates and name not in PACKAGES:
+            candidates = self._as_any_accelerator(name)
         usable = [device for device in candidates if device.availability.usable]
         if len(usable) > 1:
             packages = " and ".join(device.package for device in usable)
@@ -121,14 +127,21 @@ class Plugins:
             raise DeviceError(f"{origin} {name!r} is not available: {self._why_not(name, candidates)}")
         return Choice(usable[0].spec, None if match[2] is None else int(match[2]))
 
+    def _as_any_accelerator(self, name: str) -> list[Device]:
+        if name not in (_ANY_ACCELERATOR, torchs_accelerator()):
+            return []
+        devices = self.devices(_ANY_ACCELERATOR)
+        return [replace(each, name=name, spec=each.spec and replace(each.spec, name=name)) for each in devices]
+
     def _why_not(self, name: str, candidates: list[Device]) -> str:
         if candidates:
             return "; ".join(f"{device.availability.detail} ({device.package})" for device in candidates)
-        names = sorted({spec.name for spec, _ in self._platforms})
+        names = sorted({spec.name for spec, _ in self._platforms} - {_ANY_ACCELERATOR})
         broken = "".join(f"; {device.package} {device.availability.detail}" for device in self.broken)
         if name in PACKAGES:
             return f"its plugin is not installed (pip install {PACKAGES[name]}){broken}"
-        return f"no plugin provides it{did_you_mean(name, [*names, *PACKAGES])}; installed: {', '.join(names)}{broken}"
+        installed = f"installed: {', '.join(names)}; torch's own accelerator: {torchs_accelerator() or 'none'}"
+        return f"no plugin provides it{did_you_mean(name, [*names, *PACKAGES])}; {installed}{broken}"
 
     def open(
         self,

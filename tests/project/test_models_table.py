@@ -56,7 +56,7 @@ def test_each_cell_follows_from_the_checks_that_ci_runs(monkeypatch):
     names = [check.name for check in _list_checks(open_subject("cpu", None)) if check.run]
     platforms = []
     for folder in (ROOT / "platforms").iterdir():
-        if folder.name != "triton":
+        if folder.name not in ("triton", "accelerator", "xla"):  # the last two run whatever the portable parts do
             monkeypatch.syspath_prepend(folder)
             platforms += importlib.import_module(f"hotshoe_{folder.name}").hotshoe_platforms()
     for row in ROWS:

@@ -57,6 +57,16 @@ def test_a_new_plugin_installs_and_conforms_at_once(hotshoe, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_new_compiler_plugin_runs_models_at_once(hotshoe, tmp_path, install_plugin, monkeypatch):
+    assert hotshoe("new-plugin", "graphs", "--kind", "compiler", "--path", tmp_path / "new").status == 0
+    python("ruff", "check", "--no-cache", tmp_path / "new", site=tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "new")
+    install_plugin("hotshoe-graphs", "from hotshoe_graphs import hotshoe_platforms")
+    outcome = hotshoe("conformance", "--device", "graphs", "--only", "models/Llama/*", "--only", "ops/rms_norm/*")
+    assert "graphs was checked in part: 4 passed, 0 failed" in outcome.out
+
+
+@pytest.mark.slow
 def test_the_example_plugin_installs_and_passes_its_own_tests(tmp_path):
     site = tmp_path / "site"
     install(site, ROOT / "examples/acme")

@@ -2,7 +2,15 @@
 
 from collections.abc import Collection
 
-PACKAGES = {"cuda": "hotshoe-cuda", "rocm": "hotshoe-rocm", "hpu": "hotshoe-hpu"}
+PACKAGES = {"cuda": "hotshoe-cuda", "rocm": "hotshoe-rocm", "hpu": "hotshoe-hpu", "xla": "hotshoe-xla"}
+
+
+def torchs_accelerator() -> str | None:
+    """Name the kind of accelerator that torch was built or extended for."""
+    import torch
+
+    device = torch.accelerator.current_accelerator()
+    return None if device is None else device.type
 
 
 def unclaimed_accelerator(claimed: Collection[str]) -> str | None:

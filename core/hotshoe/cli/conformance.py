@@ -17,7 +17,10 @@ _DEVICE_FLAGS = {name: options.ENGINE_FLAGS[name] for name in ("device", "additi
 
 @with_flags(chosen=_DEVICE_FLAGS)
 def conformance(
-    only: Annotated[str, typer.Option(metavar="PATTERN", help="Run only the checks that match, as in 'ops/*'.")] = "*",
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Run only the checks that match, as in 'ops/*'. It may be repeated."),
+    ] = None,
     benchmark: Annotated[
         bool, typer.Option("--benchmark", help="If all pass, time a model with random weights.")
     ] = False,
@@ -26,7 +29,7 @@ def conformance(
     chosen: dict[str, Any],
 ) -> None:
     """Check every part of a device's plugin against the portable path on the host. Needs no network."""
-    report = run_checks(**chosen, only=only, on_result=None if as_json else _print_result)
+    report = run_checks(**chosen, only=only or "*", on_result=None if as_json else _print_result)
     counts = Counter(result.status for result in report.results)
     if not as_json:
         if report.conforms:

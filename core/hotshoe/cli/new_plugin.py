@@ -3,6 +3,7 @@
 import re
 import shlex
 import string
+from enum import Enum
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -23,9 +24,17 @@ _FILES = {
 }
 
 
+class _Kind(str, Enum):
+    TORCH = "torch"
+    COMPILER = "compiler"
+
+
 def new_plugin(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The device's name, as users will type it.")],
     path: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write it. Default: hotshoe-NAME.")] = None,
+    kind: Annotated[
+        _Kind, typer.Option(help="A torch device, or a chip that takes a graph at fixed shapes.")
+    ] = _Kind.TORCH,
 ) -> None:
     """Write an installable plugin that works at once on the host, to grow into a real device's."""
     if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name):
@@ -47,6 +56,8 @@ def new_plugin(
         raise HotshoeError(f"{existing[0]} exists already; nothing was written")
 
     for template, target in targets.items():
+        if kind is _Kind.COMPILER and template == "platform.py":
+            template = "compiler_platform.py"
         text = (resources.files("hotshoe.cli") / "plugin_template" / f"{template}.in").read_text(encoding="utf-8")
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(string.Template(text).substitute(values), encoding="utf-8")

@@ -65,7 +65,7 @@ def plan(
 
     falls_short = problem or not found or found.max_model_len < requested_max_model_len
     # More ranks bring no more memory if they all live on the host's.
-    ranks_add_memory = device_memory or platform.device.type != "cpu"
+    ranks_add_memory = device_memory or not platform._shares_host_memory
     enough_ranks = _enough_ranks(estimator, ranks, memory) if falls_short and ranks_add_memory else None
     report = {
         "model": model,

@@ -9,6 +9,7 @@ from hotshoe.conformance import _feature_model
 from hotshoe.conformance._attention_checks import cache_group_checks, method_checks, spec_checks
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._engine_checks import Scenarios
+from hotshoe.conformance._op_by_op import op_by_op
 from hotshoe.conformance._subject import Check, Subject
 from hotshoe.engine.features import MissingFeatureError
 from hotshoe.layers import Model
@@ -66,7 +67,7 @@ def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check
         return
     choice = worker.parts
     on_chosen_parts = copy(subject)
-    on_chosen_parts.platform = choice.platform
+    on_chosen_parts.platform = op_by_op(choice.platform)
     provided = "portable" if choice.fallback_notice else "native"
     for name, run in part_checks(on_chosen_parts, task):
         yield Check(f"{prefix}/{name}", run, note=provided)

@@ -49,7 +49,9 @@ class Simulator:
         _setup_privateuseone_for_python_backend(name)
         self.device = torch.device(name, 0)
         self._library = torch.library.Library("aten", "IMPL")
-        for factory in (_aten.empty.memory_format, _aten.empty_strided.default):
+        # `arange` would otherwise resize an empty tensor, which a replay cannot repeat.
+        ranges = (_aten.arange.default, _aten.arange.start, _aten.arange.start_step)
+        for factory in (_aten.empty.memory_format, _aten.empty_strided.default, *ranges):
             self._library.impl(factory, self._kernel(factory), "PrivateUse1")
         self._library.impl("_copy_from", self._copy_from, "PrivateUse1")
 

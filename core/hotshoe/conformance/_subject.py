@@ -16,6 +16,7 @@ from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.conformance._compare import MismatchError
+from hotshoe.conformance._op_by_op import op_by_op
 from hotshoe.conformance._platforms import ReferencePlatform
 from hotshoe.engine.features import MissingFeatureError
 from hotshoe.engine.startup.build import start
@@ -39,7 +40,9 @@ class Subject:
 
     def __init__(self, name: str, platform: Platform, plugins: Plugins) -> None:
         self.name = name
-        self.platform = platform
+        self.platform = op_by_op(platform)
+        """For the checks of single parts."""
+        self._whole_platform = platform
         self.plugins = plugins
         self.reference = ReferencePlatform()
         self.capabilities = platform.capabilities()
@@ -55,7 +58,7 @@ class Subject:
     def engine(
         self, config: Mapping[str, Any], task: Task, *, on_reference: bool = False, **options: Any
     ) -> RequestFactory:
-        platform = self.reference if on_reference else self.platform
+        platform = self.reference if on_reference else self._whole_platform
         return RequestFactory(start(self._arguments(config, task, options), self.name, platform, self.plugins))
 
     def limits(self, task: Task) -> SchedulingLimits:
@@ -69,7 +72,7 @@ class Subject:
         model_config = ModelConfig(source, args, self.plugins)
         rules = None if task == "generate" else PoolingRules()
         try:
-            return Worker(self.platform, source, model_config, args, rules)
+            return Worker(self._whole_platform, source, model_config, args, rules)
         except MissingFeatureError:
             raise
         except Exception as error:

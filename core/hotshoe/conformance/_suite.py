@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -47,15 +47,17 @@ def run_checks(
     device: str | None = None,
     *,
     additional_config: Mapping[str, Any] | None = None,
-    only: str = "*",
+    only: str | Sequence[str] = "*",
     on_result: Callable[[CheckResult], None] | None = None,
 ) -> Report:
-    """Check a device against the portable path on the host. `only` is a shell-style pattern of names."""
+    """Check a device against the portable path on the host. `only` is a shell-style pattern of names, or several."""
     subject = open_subject(device, additional_config)
     checks = _list_checks(subject)
-    chosen = [check for check in checks if fnmatch.fnmatchcase(check.name, only)]
-    if not chosen:
-        raise ConfigurationError(f"no check matches {only!r}; names look like {checks[-1].name!r}")
+    patterns = [only] if isinstance(only, str) else only
+    chosen = [check for check in checks if any(fnmatch.fnmatchcase(check.name, each) for each in patterns)]
+    for pattern in patterns or [""]:
+        if not any(fnmatch.fnmatchcase(check.name, pattern) for check in chosen):
+            raise ConfigurationError(f"no check matches {pattern!r}; names look like {checks[-1].name!r}")
     results = []
     for check in chosen:
         results.append(_run(check))

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._discovery import Plugins
@@ -30,6 +31,7 @@ from hotshoe.conformance._compare import (
     require_close,
     value_tolerance,
 )
+from hotshoe.conformance._op_by_op import op_by_op
 from hotshoe.conformance._op_checks import _matrix
 from hotshoe.conformance._platforms import ReferencePlatform
 from hotshoe.engine.prompts import Tokenization
@@ -85,10 +87,10 @@ def verify(
     # Watch the parts that an engine would choose, which are the portable ones if the plugin lacks a feature.
     with explaining_failure(args, name):
         chosen = ModelFiles(args, plugins).worker(name, platform).parts.platform
-    watcher = _Watcher(chosen, platform.precision(args.dtype))
+    watcher = _Watcher(op_by_op(chosen), platform.precision(args.dtype))
     watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
     prompt = text if image is None else _with_image(watched, text, image)
-    watcher.enabled = True
+    watcher.enable()
     watcher.rows = sys.maxsize  # an image's encoder starts before any step is prepared
     try:
         _answer(watched, prompt)
@@ -149,7 +151,7 @@ class _Watcher:
     """Stands in for a platform, and compares each op that the model calls with the reference's."""
 
     def __init__(self, platform: Platform, precision: Precision) -> None:
-        self.enabled = False
+        self._enabled = False
         self.count = 0
         self.rows = 0
         """How many of the step's rows are the prompt's own, and not padding."""
@@ -161,6 +163,16 @@ class _Watcher:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._platform, name)
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    @property
+    def enabled(self) -> bool:
+        """Whether to compare ops. Those of a runner that traces even with `enforce_eager` are not the device's."""
+        if torch.compiler.is_compiling():
+            return False
+        return self._enabled and not (torch.jit.is_tracing() or is_in_torch_dispatch_mode())  # type: ignore[attr-defined, no-untyped-call]
 
     def ops(self, precision: Precision) -> Any:
         reference = self._reference.ops(self._reference.precision("auto"))

@@ -54,7 +54,15 @@ from hotshoe.plugin import (
     StepHandle,
     StepSize,
 )
-from hotshoe.portable import Pooler, PortableAttention, PortableOps, Sampler, blank_generation_step, blank_pooling_step
+from hotshoe.portable import (
+    CompilerPlatform,
+    Pooler,
+    PortableAttention,
+    PortableOps,
+    Sampler,
+    blank_generation_step,
+    blank_pooling_step,
+)
 from hotshoe.portable._penalties import TokenCounts
 
 _logger = logging.getLogger("hotshoe")
@@ -170,7 +178,11 @@ class Worker:
             host_blocks=self.host_blocks,
             host_state_slots=self._host_state_slots,
             windows=self.windows,
-            limits=replace(self.limits, chunked_prefill=self.footprint().chunks_prompts),
+            limits=replace(
+                self.limits,
+                chunked_prefill=self.footprint().chunks_prompts,
+                prompt_buckets=() if self.limits.packs_prompts else self.limits.prompt_buckets,
+            ),
             number_types=f"{precision.activations} activations and a {precision.cache} cache",
             images=self._image_processor,
             fallback_notice=self.parts.fallback_notice,
@@ -179,7 +191,7 @@ class Worker:
     def footprint(self) -> Footprint:
         cache = self._cache
         swap = 0
-        if cache and self._context.device.type == "cpu":
+        if cache and self._platform._shares_host_memory:
             swap = self.host_blocks * cache.block_bytes + self._host_state_slots * self._states.slot_bytes
         return Footprint(
             weights=self._weight_bytes,
@@ -223,7 +235,7 @@ class Worker:
     @torch.no_grad()
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
-            self._cache.allocate(plan.blocks * (1 + self.windows.groups), self.host_blocks)
+            _allocate(self._cache, plan.blocks * (1 + self.windows.groups), self.host_blocks)
         if self._sampler and self.limits.penalties_on_device:
             self._sampler._allocate(plan.size, self._context.device)
         self._states.allocate(plan.state_slots, self._host_state_slots)
@@ -291,7 +303,7 @@ class Worker:
         if self._cache is None:
             self.submit(blank_pooling_step(lengths), ()).result()
             return
-        self._cache.allocate(1, 0)
+        _allocate(self._cache, 1, 0)
         step = blank_generation_step(lengths, [size.context, *lengths[1:]], self._cache.spec.block_size)
         self.submit(
             replace(step, sampling=replace(step.sampling, temperature=step.sampling.top_p, logprobs=1)), ()
@@ -356,6 +368,8 @@ class Worker:
         return size.tokens * self._bytes_per_token + layers + sampling + feeders
 
     def _portable_parts(self) -> list[str]:
+        if isinstance(self._platform, CompilerPlatform):
+            return []  # its compiler takes every op
         ops = type(self._context.ops)
         names = sorted({*Ops.__abstractmethods__, "route", "routed_experts"})
         parts = [name for name in names if getattr(ops, name, None) is getattr(PortableOps, name)]
@@ -376,6 +390,12 @@ class _SharedSampler(Sampler):
         self._ranks.before_collective()
         torch.distributed.broadcast(samples.token_ids, 0, group=self._ranks.group)
         return samples
+
+
+def _allocate(cache: CacheEngine, blocks: int, host_blocks: int) -> None:
+    cache.allocate(blocks, host_blocks)
+    if getattr(cache, "blocks", None) != blocks:  # the plugin has forgotten to, and padding would go to a live block
+        cache.blocks = blocks
 
 
 def _width_on_rank(layer: Linear) -> int:

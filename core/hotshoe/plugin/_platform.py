@@ -59,6 +59,11 @@ class Capabilities:
 
     Say False if eager torch cannot run on the device. A model that needs such a feature is then refused.
     """
+    shares_host_memory: bool | None = None
+    """Whether `memory()` is the host's own, so that swap space comes out of it and more ranks bring no more.
+
+    None means that it is if `device` is the host.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +109,11 @@ class Platform(ABC):
     @abstractmethod
     def memory(self) -> DeviceMemory:
         """Measure the device's memory."""
+
+    @property
+    def _shares_host_memory(self) -> bool:
+        declared = self.capabilities().shares_host_memory
+        return self.device.type == "cpu" if declared is None else declared
 
     def peak_bytes(self, work: Callable[[], object]) -> int | None:
         """Run `work` and return the most memory that it took beyond what was in use, counting no other process.

@@ -96,6 +96,10 @@ class SchedulingLimits:
 
     If not, the host lists each sequence's penalties anew for every step, and must have seen its latest token.
     """
+    packs_prompts: bool = False
+    """Whether a step's prompts are padded together to one of `prompt_buckets`. Each is then charged its length."""
+    prompt_blocks: int | None = None
+    """The most cache blocks that a step's prompts may read between them. The oldest runs even if it needs more."""
 
     @property
     def splits_drafts(self) -> bool:

@@ -1,7 +1,10 @@
 """Every plugin interface in plain torch: the default on any device, and the reference for faster parts."""
 
 from hotshoe.portable._attention import PortableAttention, masked_attention, visible_keys
+from hotshoe.portable._bucketed_attention import BucketedAttention, BucketedCache
+from hotshoe.portable._bucketed_runners import BucketedGenerationRunner, BucketedPoolingRunner
 from hotshoe.portable._cache import PortableCache
+from hotshoe.portable._compiler import CompilerPlatform
 from hotshoe.portable._matrices import PortableMatrix, dequantize
 from hotshoe.portable._ops import PortableOps
 from hotshoe.portable._platform import PortablePlatform
@@ -10,17 +13,25 @@ from hotshoe.portable._runners import PortableGenerationRunner, PortablePoolingR
 from hotshoe.portable._sampler import PendingSamples, Sampler
 from hotshoe.portable._shapes import (
     Buckets,
+    StepBuckets,
     blank_generation_step,
     blank_pooling_step,
     pad_decodes,
     pad_inputs,
     pad_prompts,
 )
-from hotshoe.portable._transfer import PortableTransfer
+from hotshoe.portable._tracing import TracedGraph
+from hotshoe.portable._transfer import PinnedTransfer, PortableTransfer
 
 __all__ = [
+    "BucketedAttention",
+    "BucketedCache",
+    "BucketedGenerationRunner",
+    "BucketedPoolingRunner",
     "Buckets",
+    "CompilerPlatform",
     "PendingSamples",
+    "PinnedTransfer",
     "Pooler",
     "PortableAttention",
     "PortableCache",
@@ -31,6 +42,8 @@ __all__ = [
     "PortablePoolingRunner",
     "PortableTransfer",
     "Sampler",
+    "StepBuckets",
+    "TracedGraph",
     "blank_generation_step",
     "blank_pooling_step",
     "dequantize",

@@ -6,23 +6,24 @@ the step as it came, and tell them the padded size.
 
 import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hotshoe.plugin import CacheEngine, GenerationStep, PoolingStep, Sampling
+from hotshoe._util.arithmetic import ceil_div
+from hotshoe.plugin import CacheEngine, GenerationStep, PoolingStep, Sampling, StepSize
 
 
 class Buckets:
-    """The sizes that something is padded to: `smallest`, doubled again and again, and ending on `largest`.
+    """The sizes that something is padded to: `smallest`, times `growth` again and again, and ending on `largest`.
 
     With `most_step`, sizes never lie further apart than that, which bounds the padding.
     """
 
-    def __init__(self, smallest: int, largest: int, *, most_step: int | None = None) -> None:
+    def __init__(self, smallest: int, largest: int, *, most_step: int | None = None, growth: int = 2) -> None:
         sizes = [min(smallest, largest)]
         while sizes[-1] < largest:
-            sizes.append(min(largest, sizes[-1] + min(max(sizes[-1], 1), most_step or largest)))
+            sizes.append(min(largest, sizes[-1] + min(max(sizes[-1] * (growth - 1), 1), most_step or largest)))
         self.sizes = tuple(sizes)
 
     def fit(self, size: int) -> int:
@@ -38,6 +39,49 @@ class Buckets:
     def __iter__(self) -> Iterator[int]:
         """Largest first: the order to warm up in, so that smaller graphs reuse the memory of larger ones."""
         return reversed(self.sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepBuckets:
+    """The shapes of the bucketed runners and of `BucketedAttention`. Only those that an engine can reach are run.
+
+    A step's keys are the cache slots that it reads: whole blocks, added up over its sequences.
+    """
+
+    tokens: Buckets = Buckets(32, 1 << 24, most_step=2048)  # noqa: RUF009
+    """Of a step of prompts, or of inputs to pool, packed end to end."""
+    sequences: Buckets = Buckets(1, 1 << 16, most_step=64)  # noqa: RUF009
+    """Of a step of decodes."""
+    keys: Buckets = Buckets(256, 1 << 27, most_step=1 << 15)  # noqa: RUF009
+    prompts_per_step: int = 8
+    prompt_keys: int = 1 << 12
+    """The most keys that several prompts in a step read. Each of their tokens scores them all."""
+    decode_keys: int = 1 << 18
+    """The most keys that several decodes in a step read, which bounds the memory that they are gathered into."""
+
+    def _blocks(self, count: int, block_size: int) -> int:
+        """Return the length that a list of so many blocks is padded to."""
+        return self.keys.fit(count * block_size) // block_size
+
+    def _block_counts(self, least: int, most: int, block_size: int) -> list[int]:
+        counts = {keys // block_size for keys in self.keys.up_to(most * block_size)}
+        return sorted((count for count in counts if least <= count <= most), reverse=True)
+
+    def _most_prompt_blocks(self, size: StepSize, block_size: int) -> int:
+        own = ceil_div(size.context, block_size)
+        shared = min(min(self.prompts_per_step, size.sequences) * own, ceil_div(self.prompt_keys, block_size))
+        return self._blocks(max(own, shared), block_size)
+
+    def _most_decode_blocks(self, size: StepSize, sequences: int, block_size: int) -> int:
+        own = ceil_div(size.context, block_size)
+        # Prompts of one token have the shape of decodes, and each sequence of padding has a block.
+        limit = max(own, ceil_div(max(self.decode_keys, self.prompt_keys), block_size)) + sequences - 1
+        return self._blocks(min(sequences * own, limit), block_size)
+
+
+def is_decode(step: GenerationStep) -> bool:
+    """Say whether each row is a sequence of its own."""
+    return len(step.token_ids) == len(step.query_lens)
 
 
 def pad_decodes(step: GenerationStep, sequences: int, cache: CacheEngine) -> GenerationStep:
@@ -109,4 +153,6 @@ def blank_pooling_step(lengths: Sequence[int]) -> PoolingStep:
 def _spare_block(cache: CacheEngine) -> int:
     if cache.spare_blocks < 1:
         raise ValueError("padding needs a cache engine with spare_blocks of at least 1")
+    if not cache.blocks:
+        raise ValueError(f"padding needs {type(cache).__name__}.allocate to have set `blocks`")
     return cache.blocks

@@ -1,15 +1,16 @@
 """The ops that Gaudi has fused kernels for. Its compiler does well enough with the portable rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import EightBitWeight, Matrix, Precision
-from hotshoe.portable import PortableMatrix, PortableOps
+from hotshoe.plugin import EightBitWeight, ExpertsSpec, FourBitWeight, Matrix, Precision, StackedExperts
+from hotshoe.portable import PortableOps
 from hotshoe_hpu._bridge import FusedRMSNorm, RotaryPosEmbeddingMode, apply_rotary_pos_emb
+from hotshoe_hpu._matrices import FP8, Fp8Matrix, FusedExperts, Int4Matrix, WidenedMatrix
 
-_FP8 = torch.float8_e4m3fn
 _FP8_LARGEST = 448.0
 _GAUDI2_FP8_LARGEST = 240.0  # it has the same type, but reads the top exponent as infinity and NaN
 
@@ -31,30 +32,22 @@ class HpuOps(PortableOps):
         return rotated if size == x.shape[-1] else torch.cat((rotated, x[..., size:]), dim=-1)
 
     def eight_bit(self, weight: EightBitWeight) -> Matrix:
-        if weight.values.dtype != _FP8:
-            return super().eight_bit(weight)
+        if weight.values.dtype != FP8:
+            return WidenedMatrix(weight, self.device, self.precision.activations)
         largest = _GAUDI2_FP8_LARGEST if self._chip == "GAUDI2" else _FP8_LARGEST
         if largest < _FP8_LARGEST:
-            weight = replace(weight, values=(weight.values.float() / 2).to(_FP8), scales=weight.scales * 2)
+            weight = replace(weight, values=(weight.values.float() / 2).to(FP8), scales=weight.scales * 2)
         has_row_scales = weight.block[0] == 1 and weight.scales.shape[1] == 1
         if has_row_scales and self.precision.activations != torch.float32:
-            return _Fp8Matrix(weight, self.device, self.precision.activations, largest)
-        return super().eight_bit(weight)
+            return Fp8Matrix(weight, self.device, self.precision.activations, largest)
+        return WidenedMatrix(weight, self.device, self.precision.activations)
 
+    def four_bit(self, weight: FourBitWeight) -> Matrix:
+        if Int4Matrix.takes(weight, self.precision.activations):
+            return Int4Matrix(weight, self.device)
+        return WidenedMatrix(weight, self.device, self.precision.activations)
 
-class _Fp8Matrix(PortableMatrix):
-    """Multiplies on the fp8 units, with each token's activations scaled to their range."""
-
-    weight: EightBitWeight
-
-    def __init__(self, weight: EightBitWeight, device: torch.device, activations: torch.dtype, largest: float) -> None:
-        super().__init__(weight, device, activations)
-        self._largest = largest
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / self._largest
-        narrow = torch.ops.hpu.cast_to_fp8_v2(x, 1 / scales, False, False, _FP8)[0]
-        product: Tensor = torch.ops.hpu.fp8_gemm_v2(
-            narrow, False, self.weight.values, True, None, x.dtype, scales, self.weight.scales[:, 0], bias, False
-        )
-        return product
+    def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        if self._chip != "GAUDI" and FusedExperts.takes(spec, weights):
+            return FusedExperts(spec, weights, self.device, self.precision.activations)
+        return super().routed_experts(spec, weights)

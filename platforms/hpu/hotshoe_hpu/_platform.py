@@ -14,14 +14,15 @@ from hotshoe.plugin import (
     PoolingSetup,
     Precision,
 )
-from hotshoe.portable import PortablePlatform
+from hotshoe.portable import BucketedCache, PortablePlatform
 from hotshoe_hpu._attention import HpuAttention
 from hotshoe_hpu._bridge import hpu, is_lazy, mark_step
-from hotshoe_hpu._cache import HpuCache
 from hotshoe_hpu._ops import HpuOps
-from hotshoe_hpu._runners import HpuGenerationRunner, HpuPoolingRunner
+from hotshoe_hpu._runners import BUCKETS, HpuGenerationRunner, HpuPoolingRunner
+from hotshoe_hpu._transfer import HpuTransfer
 
 _CARD_VARIABLE = "HLS_MODULE_ID"
+_CARDS_IN_A_SERVER = 8
 
 
 class HpuPlatform(PortablePlatform):
@@ -36,7 +37,7 @@ class HpuPlatform(PortablePlatform):
             raise ConfigurationError(
                 f"graph_memory must be a share of the free memory, from 0 to under 1, not {share!r}"
             )
-        _bind_card(config.index)
+        _bind_card(config.index, config.host_ranks)
         self._is_lazy = is_lazy()
         self._graph_bytes = int(share * self.memory().available)
 
@@ -66,14 +67,17 @@ class HpuPlatform(PortablePlatform):
             collectives="hccl",
         )
 
+    def transfer(self) -> HpuTransfer:
+        return HpuTransfer(self.device)
+
     def ops(self, precision: Precision) -> HpuOps:
         return HpuOps(self.device, precision, hpu.get_device_name())
 
     def attention(self, precision: Precision) -> HpuAttention:
-        return HpuAttention(self.transfer())
+        return HpuAttention(self.transfer(), BUCKETS)
 
-    def cache_engine(self, spec: CacheSpec) -> HpuCache:
-        return HpuCache(spec)
+    def cache_engine(self, spec: CacheSpec) -> BucketedCache:
+        return BucketedCache(spec)
 
     def generation_runner(self, setup: GenerationSetup) -> HpuGenerationRunner:
         return HpuGenerationRunner(setup, self._graph_bytes)
@@ -82,7 +86,7 @@ class HpuPlatform(PortablePlatform):
         return HpuPoolingRunner(setup, self._graph_bytes)
 
 
-def _bind_card(index: int | None) -> None:
+def _bind_card(index: int | None, ranks: int) -> None:
     """A process gets one card for good, the first time that it touches the device."""
     if index is None:
         return
@@ -90,6 +94,16 @@ def _bind_card(index: int | None) -> None:
     modules = listed or [str(module) for module in range(hpu.device_count())]
     if index >= len(modules):
         raise DeviceError(f"there is no hpu:{index}; {len(modules)} Gaudi card(s) are visible")
+    if len(modules) == 1 and not listed:
+        return
+    if not listed and len(modules) < _CARDS_IN_A_SERVER:
+        # A container's cards keep the server's numbers, and for a wrong one the bridge takes any free card.
+        if ranks > 1:
+            return  # which does for ranks, since each only needs a card of its own
+        raise DeviceError(
+            f"only {len(modules)} of the server's Gaudi cards are visible, so hpu:{index} could be any of them; "
+            "set HABANA_VISIBLE_MODULES to their module ids, which `hl-smi -Q module_id -f csv` lists"
+        )
     bound = os.environ.get(_CARD_VARIABLE)
     if bound != modules[index] and (bound is not None or hpu.is_initialized()):
         raise DeviceError(f"this process is bound to another Gaudi card; hpu:{index} needs a process of its own")

@@ -16,11 +16,10 @@ from hotshoe.plugin import (
     PlatformConfig,
     Precision,
 )
-from hotshoe.portable import PortablePlatform
+from hotshoe.portable import PinnedTransfer, PortablePlatform
 from hotshoe_triton._attention import TritonAttention, TritonCache
 from hotshoe_triton._ops import TritonOps
 from hotshoe_triton._runner import GraphRunner
-from hotshoe_triton._transfer import PinnedTransfer
 from hotshoe_triton.chip import Chip
 
 

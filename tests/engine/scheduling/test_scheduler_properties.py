@@ -24,6 +24,7 @@ LIMITS = st.builds(
     prompts_per_step=st.sampled_from([None, 1, 2]),
     prompt_buckets=st.sampled_from([(), (4, 8), (16,)]),
     decode_blocks=st.sampled_from([None, 5]),
+    prompt_blocks=st.sampled_from([None, 4]),
     overlaps_steps=st.booleans(),
     drafts_as_decodes=st.booleans(),
 )
@@ -222,6 +223,8 @@ class Simulation:
         ends = [chunk.end + i for chunk in chunks if chunk not in prompts for i in range(1 + len(chunk.draft))]
         decodes = [-(-end // config.block_size) for end in ends]
         assert len(decodes) <= 1 or sum(decodes) <= (limits.decode_blocks or sum(decodes))
+        read = sum(-(-chunk.end // config.block_size) for chunk in prompts)
+        assert len(prompts) <= 1 or read <= (limits.prompt_blocks or read)
         if not limits.mixed_steps:
             assert len(prompts) in (0, len(chunks))
 

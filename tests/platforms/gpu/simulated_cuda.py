@@ -63,7 +63,6 @@ class SimulatedCuda(TorchFunctionMode):
             "Stream": lambda: self._new_stream(self._current, side=True),
             "current_stream": lambda device=None: self._new_stream(device.index if device else self._current),
             "stream": self._on_stream,
-            "Event": self._event,
             "CUDAGraph": self._graph,
             "graph": self._capture,
             "graph_pool_handle": object,
@@ -75,6 +74,8 @@ class SimulatedCuda(TorchFunctionMode):
         }
         for name, member in members.items():
             monkeypatch.setattr(torch.cuda, name, member)
+        monkeypatch.setattr(torch, "Event", lambda device: self._event())
+        monkeypatch.setattr(torch.accelerator, "current_stream", members["current_stream"])
         monkeypatch.setattr(torch.version, "hip" if hasattr(properties, "gcnArchName") else "cuda", "simulated")
         monkeypatch.setattr(JITFunction, "run", lambda *args, **options: self._launch(*args, **options))
 

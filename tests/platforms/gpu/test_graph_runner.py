@@ -7,9 +7,9 @@ from transformers import AutoModel
 
 from hotshoe import LLM, EngineError
 from hotshoe.plugin import StepSize
+from hotshoe.portable import PinnedTransfer
 from hotshoe_triton import _graphs
 from hotshoe_triton._runner import GraphRunner
-from hotshoe_triton._transfer import PinnedTransfer
 from hotshoe_triton.platform import TritonPlatform
 from tests.support import families, mechanisms
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, reference_logits

@@ -24,7 +24,7 @@ class StepBudget(Generic[SequenceT]):
         self._limits = limits
         self._block_size = block_size
         self._left = budget
-        self._prompts = self._samples = self._decode_blocks = 0
+        self._prompts = self._samples = self._decode_blocks = self._prompt_blocks = 0
 
     def add_decodes(self, sequences: Sequence[SequenceT], pool: BlockPool) -> int:
         """Start the step with the leading sequences that plainly decode, and say how many were dealt with.
@@ -70,6 +70,9 @@ class StepBudget(Generic[SequenceT]):
         if not self.takes_prompts:
             return 0
         count = self._keeping_images_whole(sequence, self._prefill_tokens(sequence))
+        if self._prompts and self._limits.prompt_blocks:
+            blocks = self._prompt_blocks + ceil_div(sequence.computed + count, self._block_size)
+            count = count if blocks <= self._limits.prompt_blocks else 0
         if not count:
             self.takes_prompts = False
             self.owes_prompts_a_turn = bool(self.chunks) and not self._prompts
@@ -79,6 +82,7 @@ class StepBudget(Generic[SequenceT]):
         """Take up an offer, and advance the sequence as if the step had run."""
         if self._is_prefill(sequence):
             self._prompts += 1
+            self._prompt_blocks += ceil_div(sequence.computed + count, self._block_size)
             self._left = 0 if sequence.suspect else self._left - self._limits.prompt_cost(count)
             self._takes_decodes &= self._limits.mixed_steps
         else:

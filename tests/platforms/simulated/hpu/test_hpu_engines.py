@@ -48,7 +48,6 @@ def test_it_conforms_when_compiled_and_each_block_is_one_graph(bridge, only):
 
 def test_a_side_buffer_compiles_nothing_after_warm_up(mode, bridge, shallow_llama, install_plugin):
     install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
-    # A step of 70 tokens is padded to 128, which is more rows than the buffer has.
     options = {"max_model_len": 80, "max_num_seqs": 2, "max_num_batched_tokens": 80, "block_size": 128}
     llm = LLM(shallow_llama, **SMALL, **options, **mechanisms.SIDE_BUFFERED, enable_chunked_prefill=False)
     compiled = compiled_so_far(bridge)
@@ -75,11 +74,12 @@ def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass
 
 def test_embedding_compiles_nothing_new(mode, bridge, tiny_bert):
     bridge.simulator.shapes.clear()
-    llm = LLM(tiny_bert, **SMALL, pooler_config={"pooling_type": "MEAN"})
+    llm = LLM(tiny_bert, **SMALL, pooler_config={"pooling_type": "MEAN"}, max_num_batched_tokens=128)
     warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
     llm.embed(random_prompts(*range(1, 65, 3), vocabulary=range(5, 100)))
     assert compiled_so_far(bridge) == warm
     assert set(syncs) == {0}
+    assert len(syncs) < 10  # 22 inputs, several to a step
 
 
 def test_gte_qwen2_embeds_as_on_the_host(mode, bridge, tmp_path):
@@ -87,15 +87,26 @@ def test_gte_qwen2_embeds_as_on_the_host(mode, bridge, tmp_path):
     texts = ["the cat sat on the mat", "", "the cat " * 30]
     folder = layouts.save_gte_qwen2(tmp_path / "gte")
     expected = LLM(folder, device="cpu", dtype="float32").embed(texts)
-    for ours, theirs in zip(LLM(folder, **SMALL).embed(texts), expected, strict=True):
+    for ours, theirs in zip(
+        LLM(folder, **SMALL, max_num_batched_tokens=128, max_model_len=128).embed(texts), expected, strict=True
+    ):
         assert ours.outputs.embedding == pytest.approx(theirs.outputs.embedding, abs=1e-5)
 
 
 def test_warm_up_does_not_grow_with_depth(bridge, tmp_path):
     checkpoints.save_llama(tmp_path, num_hidden_layers=7, intermediate_size=11)
     before = bridge.calls["compilations"]
-    LLM(tmp_path, **SMALL, runner="pooling", max_model_len=32)
+    LLM(tmp_path, **SMALL, runner="pooling", max_model_len=32, max_num_batched_tokens=32)
     assert bridge.calls["compilations"] - before == 2  # the first block has no residual yet
+
+
+def test_lazy_mode_marks_a_step_after_each_layer_and_batches_prompts(bridge, tmp_path):
+    bridge.Machine.lazy = True
+    checkpoints.save_llama(tmp_path, num_hidden_layers=5)
+    llm = LLM(tmp_path, **SMALL, enforce_eager=True, max_model_len=16, max_num_seqs=3, max_num_batched_tokens=32)
+    bridge.calls.clear()
+    llm.generate(random_prompts(9, 4, 12), greedy(1))
+    assert bridge.calls["mark_step"] == 5 + 2  # one step, with a mark on each side of the model
 
 
 def test_enforce_eager_compiles_and_captures_nothing(mode, bridge, tiny_gpt2):
@@ -107,7 +118,12 @@ def test_enforce_eager_compiles_and_captures_nothing(mode, bridge, tiny_gpt2):
 
 def test_a_bidirectional_decoder_embeds_as_on_the_host(llama_copy):
     checkpoints.edit_json(llama_copy / "config.json", is_causal=False)
-    options = {"runner": "pooling", "max_model_len": 64, "pooler_config": {"pooling_type": "MEAN"}}
+    options = {
+        "runner": "pooling",
+        "max_model_len": 64,
+        "max_num_batched_tokens": 64,
+        "pooler_config": {"pooling_type": "MEAN"},
+    }
     ours, hosts = (
         LLM(llama_copy, **SMALL | {"device": device}, **options).embed(random_prompts(40, 7))
         for device in ("hpu", "cpu")
@@ -131,7 +147,9 @@ def test_smollm2_generates_as_on_the_host(bridge):
 @pytest.mark.slow
 def test_minilm_embeds_as_on_the_host():
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Hello, this is a test", "", "a long text " * 200]
-    ours, hosts = (LLM(name, **SMALL | {"device": device}).embed(texts) for device in ("hpu", "cpu"))
+    ours, hosts = (
+        LLM(name, **SMALL | {"device": device}, max_num_batched_tokens=256).embed(texts) for device in ("hpu", "cpu")
+    )
     np.testing.assert_allclose(
         [each.outputs.embedding for each in ours], [each.outputs.embedding for each in hosts], atol=1e-5
     )

@@ -6,7 +6,7 @@ import torch
 from hotshoe import LLM, ConfigurationError, DeviceError, InsufficientMemoryError
 from hotshoe._discovery import Plugins
 from hotshoe.conformance import run_checks
-from hotshoe.plugin import EightBitWeight
+from hotshoe.plugin import AttentionSpec, EightBitWeight, ExpertsSpec, FourBitWeight, StackedExperts, StepSize
 
 
 def open_platform(device="hpu", **options):
@@ -38,6 +38,33 @@ def test_a_process_is_bound_to_one_card():
     assert os.environ["HLS_MODULE_ID"] == "6"
     with pytest.raises(DeviceError, match="hpu:0 needs a process of its own"):
         open_platform("hpu:0")
+
+
+def test_a_card_is_not_guessed_when_only_some_are_visible(bridge):
+    with pytest.raises(DeviceError, match="set HABANA_VISIBLE_MODULES"):
+        open_platform("hpu:1")
+    bridge.Machine.cards = 8
+    open_platform("hpu:1")
+    assert os.environ["HLS_MODULE_ID"] == "1"
+
+
+def test_attention_at_a_context_of_128k_holds_back_a_few_gibibytes():
+    platform = open_platform()
+    spec = AttentionSpec(heads=32, kv_heads=8, head_size=128, scale=1)
+    attention = platform.attention(platform.precision("auto"))
+    assert attention.workspace_bytes(spec, StepSize(tokens=2048, sequences=1, context=1 << 17)) < 2 << 30
+
+
+def test_int4_weights_and_plain_experts_take_the_bridges_own_ops():
+    platform = open_platform()
+    ops = platform.ops(platform.precision("auto"))
+    codes = torch.zeros(8, 16, dtype=torch.uint8)
+    weight = FourBitWeight(codes=codes, scales=torch.ones(8, 1), group_size=32, zeros=codes[:, :1])
+    assert type(ops.four_bit(weight)).__name__ == "Int4Matrix"
+    stacks = StackedExperts(up=torch.ones(32, 4).bfloat16(), down=torch.ones(8, 8).bfloat16())
+    for changes, kind in (({}, "FusedExperts"), ({"limit": 7.0}, "TiledExperts")):
+        spec = ExpertsSpec(count=2, chosen=1, size=4, inner_size=8, **changes)
+        assert type(ops.routed_experts(spec, stacks)).__name__ == kind
 
 
 def test_memory_is_held_back_for_graphs(tiny_llama):

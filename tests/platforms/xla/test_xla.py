@@ -1,0 +1,117 @@
+import os
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import hotshoe_xla
+from hotshoe import LLM, SamplingParams
+from hotshoe._discovery import Plugins
+from hotshoe.conformance import run_checks
+from tests.server.process import Server
+from tests.support import hybrids
+from tests.support.reference import assert_matches_reference, greedy, random_prompts, tokens
+from tests.support.watching import mixed_requests
+
+FEW_BUCKETS = {"bucket_growth": 16}
+SMALL = {"device": "xla", "additional_config": FEW_BUCKETS, "max_model_len": 60, "max_num_batched_tokens": 32}
+# Compiling is slow, so these stand for the rest.
+PARTS = [
+    "platform/*",
+    "ops/sample",
+    "ops/rotary/float32",
+    "ops/routed_experts/4bit/float32",
+    "ops/add_*/*",
+    "weights/*/float32",
+    "attention/paged/stale-slots",
+    "cache/swap",
+    "models/Llama/generate/bfloat16",
+    "models/Mixtral/generate/*",
+    "models/Bert/*/float32",
+]
+
+
+def test_it_is_chosen_by_itself_only_where_there_is_a_tpu(monkeypatch, tmp_path):
+    assert Plugins().choose(None).spec.name == "cpu"
+    (tmp_path / "libtpu.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(hotshoe_xla, "_DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("JAX_PLATFORMS")
+    assert Plugins().choose(None).spec.name == "cpu"
+    (tmp_path / "accel0").touch()
+    assert Plugins().choose(None).spec.name == "xla"
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert Plugins().choose(None).spec.name == "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_it_conforms(cache_home):
+    report = run_checks(
+        "xla", additional_config=FEW_BUCKETS, only="*" if os.environ.get("HOTSHOE_WHOLE_SUITE") else PARTS
+    )
+    assert [result for result in report.results if result.status != "passed"] == []
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warm_up_and_the_cache_is_written_in_place(cache_home, tiny_llama, llm, caplog):
+    import jax
+
+    engine = LLM(tiny_llama, **SMALL, max_num_seqs=3, num_gpu_blocks_override=5, swap_space=0.001)
+    layer = vars(engine._factory.runtime.engine._executor._cache.layers[0])["_hotshoe_device_copy"]
+    address = layer.value.unsafe_buffer_pointer()
+    prompts, params = mixed_requests(40, 50)
+    with jax.log_compiles():
+        assert tokens(engine.generate(prompts, params)) == tokens(llm.generate(prompts, params))
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(np.ones(3))
+        assert "Compiling" in caplog.text
+    assert layer.value.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.slow
+def test_a_hybrid_keeps_its_state_through_swaps(cache_home, tmp_path):
+    folder = hybrids.save(tmp_path, next(iter(hybrids.HYBRIDS)))
+    engine = LLM(
+        folder,
+        **SMALL | {"max_model_len": 32},
+        max_num_seqs=2,
+        num_gpu_blocks_override=2,
+        swap_space=0.01,
+        enforce_eager=True,
+    )
+    for result in engine.generate(random_prompts(14, 13), greedy(8)):
+        assert_matches_reference(folder, result)
+    assert engine._factory.runtime.engine.handler.scheduler.preemptions
+
+
+def serving(folder, model, *flags):
+    plugin = Path(hotshoe_xla.__file__).parents[1]
+    environment = {
+        "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{plugin}",
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        "HF_HOME": huggingface_hub.constants.HF_HOME,
+    }
+    return Server(folder, model, "--device", "xla", "--enforce-eager", *flags, environment=environment)
+
+
+@pytest.mark.slow
+def test_smollm2_is_served_with_the_cpus_answer(tmp_path):
+    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is"
+    with serving(tmp_path, name, "--max-model-len", 64, "--max-num-seqs", 1) as server:
+        server.ready()
+        text = server.client.completions.create(model=name, prompt=prompt, max_tokens=12, temperature=0).choices[0].text
+    params = SamplingParams(max_tokens=12, temperature=0)
+    assert text == LLM(name, device="cpu", dtype="float32").generate(prompt, params)[0].outputs[0].text
+    assert len(list((tmp_path / "cache/hotshoe/xla").glob("*-cache"))) == 2  # a prompt's program, and a decode's
+
+
+@pytest.mark.slow
+def test_minilm_is_served_with_the_cpus_vectors(tmp_path):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Hello, this is a test", "a long text " * 20]
+    with serving(tmp_path, name) as server:
+        server.ready()
+        ours = [each.embedding for each in server.client.embeddings.create(model=name, input=texts).data]
+    hosts = [each.outputs.embedding for each in LLM(name, device="cpu", dtype="float32").embed(texts)]
+    np.testing.assert_allclose(ours, hosts, atol=1e-5)
