@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import chart, features, quality, speed
+from benchmarks import chart, features, quality, speed, wide_tier
 from benchmarks.contestant import ROOT
 from benchmarks.limits import Machine
 from benchmarks.peers.install import Peers
 
-_PARTS = ("16", "8", "4", "embed", "1b", "moe", "hybrid", "gguf", "quality", "features", "core")
+_PARTS = ("16", "8", "4", "embed", "1b", "moe", "hybrid", "gguf", "quality", "features", "wide", "core")
 
 
 def main() -> None:
@@ -50,6 +50,9 @@ def main() -> None:
     if "features" in args.only:
         print()
         features.report(args.threads, max(5, args.rounds))  # it looks for small differences
+    if "wide" in args.only:
+        print()
+        wide_tier.report(args.threads, max(5, args.rounds))
     if "core" in args.only:
         print(flush=True)
         subprocess.run([sys.executable, "-m", "benchmarks.core_overhead"], check=True, cwd=ROOT)

@@ -61,7 +61,7 @@ def report(threads: int, rounds: int) -> None:
         timers = {name: partial(_through_http, server, workload) for name, workload in WORKLOADS.items()}
         with LLM(str(model), device="cpu", max_num_seqs=16, additional_config={"threads": threads}) as llm:
             for name, timer in timers.items():
-                table.compare(f"HTTP against in process, `{name}`", partial(_in_process, llm, WORKLOADS[name]), timer)
+                table.compare(f"HTTP against in process, `{name}`", partial(in_process, llm, WORKLOADS[name]), timer)
         table.row("Resident memory after `serve`, with a 256 MiB cache", f"{process.memory_info().rss / 1e6:.0f} MB")
         # These differences are smaller than a shared machine's drift, so they get more and shorter rounds.
         brief = partial(_through_http, server, replace(WORKLOADS["single"], requests=1, new_tokens=(48, 48)))
@@ -100,7 +100,7 @@ def _through_http(server: HotshoeServer, workload: Workload, **fields: Any) -> f
     return server.generate(workload.jobs(next(_fresh_rounds)), workload.clients, **fields).seconds
 
 
-def _in_process(llm: LLM, workload: Workload) -> float:
+def in_process(llm: LLM, workload: Workload) -> float:
     jobs, start = workload.jobs(next(_fresh_rounds)), time.perf_counter()
     for together in [jobs] if workload.clients > 1 else [[job] for job in jobs]:
         params = [SamplingParams(temperature=0, max_tokens=job.new_tokens, ignore_eos=True) for job in together]

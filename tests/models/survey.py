@@ -20,7 +20,8 @@ from transformers.models.auto import modeling_auto
 from hotshoe import ModelLoadError
 from tests.support import tiny
 
-PAGE = Path(__file__).parents[2] / "docs/families.md"
+PAGE = Path(__file__).parents[2] / "docs/models.md"
+HEADING = "## Every family\n"
 TOLERANCE = 1e-3
 _MOST_WEIGHTS = 60e6
 
@@ -66,25 +67,22 @@ def _one_line(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
-def page(outcomes):
+def section(outcomes):
     def names(kind, reason=None):
         chosen = [name for name, (each, why) in outcomes.items() if each == kind and reason in (None, _plain(why))]
         return ", ".join(f"`{name}`" for name in chosen)
 
     reasons = sorted({_plain(why) for kind, why in outcomes.values() if kind == "refused"})
     paragraphs = [
-        "# Families",
-        f"`python -m tests.models.survey --write` makes this page. It tries a tiny random copy of each decoder in "
+        f"`python -m tests.models.survey --write` makes this section. It tries a tiny random copy of each decoder in "
         f"transformers {transformers.__version__}, alone or inside a model with images, on text. Families are named "
         f"by `model_type`. {summary(outcomes)}",
-        "## Right",
-        f"Every log-probability is within {TOLERANCE} of transformers' in float32, for prompts that are batched, "
-        "chunked, and longer than the model's windows.",
+        f"**Right:** every log-probability is within {TOLERANCE} of transformers' in float32, for prompts that are "
+        "batched, chunked, and longer than the model's windows.",
         names("right"),
-        "## Untried",
-        "transformers itself could not build or run the tiny copy, so nothing is known of these.",
+        "**Untried:** transformers itself could not build the tiny copy, or run it on text alone.",
         names("untried"),
-        "## Refused",
+        "**Refused:**",
     ]
     text = "\n\n".join(textwrap.fill(each, 120, break_on_hyphens=False) for each in paragraphs)
     rows = "".join(f"| {reason} | {names('refused', reason)} |\n" for reason in reasons)
@@ -94,6 +92,8 @@ def page(outcomes):
 def _plain(reason):
     """Leaves out what tells one family's refusal from another's of the same kind."""
     reason = re.sub(r" \(.*", "", reason, flags=re.DOTALL)
+    reason = re.sub(r"^it (lacks|has no place).*", "its tensors are not those that the model needs", reason)
+    reason = re.sub(r"^\S+ is a stack", "it has a stack", reason)
     return re.sub(r"only \d+ of its \d+ layers", "not all its layers", reason)
 
 
@@ -106,23 +106,25 @@ def summary(outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", default=model_types())
-    parser.add_argument("--write", action="store_true", help=f"Rewrite docs/{PAGE.name}.")
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--write", action="store_true", help=f"Rewrite the last section of docs/{PAGE.name}.")
     args = parser.parse_args()
+    if args.write and args.model_types:
+        parser.error("--write needs every family")
     warnings.simplefilter("ignore")
-    logging.getLogger("hotshoe").setLevel(logging.WARNING)
+    logging.getLogger("hotshoe").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     outcomes = {}
-    for name in args.model_types:
+    for name in args.model_types or model_types():
         outcomes[name] = try_family(name, additional_config={"threads": 1}, use_tqdm_on_load=False)
         print(name, *outcomes[name], flush=True)
     print(summary(outcomes))
     if any(kind in ("wrong", "crashed") for kind, _ in outcomes.values()):
         sys.exit(1)
     if args.write:
-        PAGE.write_text(page(outcomes))
+        PAGE.write_text(f"{PAGE.read_text().partition(HEADING)[0]}{HEADING}\n{section(outcomes)}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ GEMMA4_MIXTURE = dict(
 @pytest.mark.parametrize(
     ("model_type", "fields"),
     [
-        ("gemma3", {}),
         ("gemma4", GEMMA4_MIXTURE),
         ("gpt_oss", {"swiglu_limit": 1.0}),
         ("llama4", {}),
@@ -118,6 +117,13 @@ def test_gemma_3n_needs_no_package_for_its_tower(tmp_path):
 def test_a_wrapper_may_be_named_as_its_decoder(tmp_path):
     reference = tiny.save(tmp_path, "qwen3_5")
     assert_right(tmp_path, reference, hf_overrides={"architectures": ["Qwen3_5ForCausalLM"]})
+
+
+def test_an_override_changes_only_its_own_field_of_the_decoder(tmp_path):
+    reference = tiny.save(tmp_path, "gemma3", sliding_window=5)
+    text_config = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    checkpoints.edit_json(tmp_path / "config.json", text_config={**text_config, "sliding_window": 20})
+    assert_right(tmp_path, reference, hf_overrides={"text_config": {"sliding_window": 5}})
 
 
 def test_a_config_may_spell_infinity_as_transformers_does(tmp_path):

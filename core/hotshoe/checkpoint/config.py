@@ -126,7 +126,8 @@ class ModelConfig:
     def eos_token_ids(self) -> set[int]:
         """Collect every id that either file declares; chat models often end a turn with one that the other lacks."""
         token_ids: set[int] = set()
-        for fields in (self.fields, self.fields.get("text_config") or {}, self._generation):
+        text = self.fields.get("text_config")
+        for fields in (self.fields, text if isinstance(text, dict) else {}, self._generation):
             declared = fields.get("eos_token_id")
             if not isinstance(declared, list):
                 declared = [declared]
@@ -156,7 +157,9 @@ class ModelConfig:
 def _with_quantization_config(stored: dict[str, Any], source: ModelSource) -> dict[str, Any]:
     if stored.get("quantization_config"):
         return stored
-    if settings := stored.get("compression_config"):
+    text = stored.get("text_config")
+    in_wrapper = text.get("quantization_config") if isinstance(text, dict) else None
+    if settings := stored.get("compression_config") or in_wrapper:
         return {**stored, "quantization_config": settings}
     for file, method in _QUANTISERS_FILES.items():
         if settings := source.read_json(file):
@@ -170,6 +173,8 @@ def _with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     RoPE has an old and a new spelling. An override in one must not hide, or be hidden by, the other.
     """
     fields = {**stored, **overrides}
+    if isinstance(stored.get("text_config"), dict) and isinstance(overrides.get("text_config"), dict):
+        fields["text_config"] = _with_overrides(stored["text_config"], overrides["text_config"])
     if not overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
         return fields
 

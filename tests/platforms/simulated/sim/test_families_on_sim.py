@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from hotshoe.conformance import simulate
-from tests.support import families, hybrids
+from tests.support import families, hybrids, tiny
 from tests.support.reference import greedy, random_prompts, reference_logits
 from tests.support.watching import syncs_in_forward_passes
 
@@ -25,6 +25,17 @@ def test_a_hybrid(tmp_path, name):
     syncs = syncs_in_forward_passes(llm, simulator)
     families.assert_generates_like_transformers(llm, tmp_path)
     assert set(syncs) == {0}
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4", "gemma4", "glm4_moe"])
+def test_a_family_of_the_wide_tier(tmp_path, model_type):
+    """In half precision every expert is chosen, so that rounding cannot change the choice."""
+    reference = tiny.save(tmp_path, model_type, num_experts_per_tok=8, topk_group=2)
+    llm = tiny.load(tmp_path, device="sim")
+    syncs = syncs_in_forward_passes(llm, simulator)
+    assert tiny.largest_error(llm, reference) < 1e-3
+    assert set(syncs) == {0}
+    assert tiny.largest_error(tiny.load(tmp_path, device="sim", dtype="float16"), reference) < 0.2
 
 
 @pytest.mark.parametrize("name", families.ENCODERS)
