@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hotshoe.layers import Embedding, Linear, ModelContext, OutputHead
@@ -53,6 +54,7 @@ def delegate(module: nn.Module, layer: nn.Module, skeleton: Skeleton, *, keep_bi
     module.add_module(OURS, layer)
     del module.weight
     module.weight = skeleton.placeholder()
+    vars(module)["hotshoe_dtype"] = skeleton.dtype
     if isinstance(module, nn.Linear) and not keep_bias:
         module.register_parameter("bias", None)
 
@@ -60,8 +62,10 @@ def delegate(module: nn.Module, layer: nn.Module, skeleton: Skeleton, *, keep_bi
 class _DelegatingLinear(nn.Linear):
     """A linear module whose product is done by one of our layers."""
 
+    hotshoe_dtype: torch.dtype
+
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(self.weight.dtype)  # a model may keep a few of its layers in float32
+        rows = x.reshape(-1, x.shape[-1]).to(self.hotshoe_dtype)  # a model may keep a few of its layers in float32
         result: Tensor = getattr(self, OURS)(rows).view(*x.shape[:-1], -1).to(x.dtype)
         return result if self.bias is None else result + self.bias
 

@@ -114,6 +114,7 @@ def _bare_forward(kind: Any) -> Any:
 def _calling(kind: type, rotate: Callable[..., Any]) -> Any:
     forward = _bare_forward(kind)
     names = {**forward.__globals__, _FUNCTION: rotate}
+    del names["__name__"]  # or torch.compile would look the function up in that module
     copied = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
     copied.__kwdefaults__ = forward.__kwdefaults__
     return copied
