@@ -66,7 +66,9 @@ def test_the_loader_is_as_strict_as_ever(tmp_path):
         ("MptForCausalLM", "mpt", "does not let its attention be replaced"),
         ("RwkvForCausalLM", "rwkv", "does not let its attention be replaced"),
         ("Gemma2ForQuestionAnswering", "gemma2", "not one that generates text"),
-        ("AcmeForCausalLM", "acme", "own model code is never run"),
+        ("ViTModel", "vit", "not a model that generates text"),
+        ("WhisperForConditionalGeneration", "whisper", "an encoder-decoder"),
+        ("AcmeForCausalLM", "acme", "does not know its model_type, .* own model code is never run"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(tmp_path, architecture, model_type, reason):

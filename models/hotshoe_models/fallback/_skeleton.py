@@ -6,8 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 
 from hotshoe.plugin import ModelLoadError
 
@@ -25,8 +31,10 @@ def model_class(config: Any) -> Any:
     for mapping in mappings:
         if type(config) in mapping:
             return mapping[type(config)]
+    if type(config) is not PretrainedConfig:
+        raise ModelLoadError("it is not a model that generates text from text")
     own_code = ", and a checkpoint's own model code is never run" if hasattr(config, "auto_map") else ""
-    raise ModelLoadError(f"transformers has no such decoder{own_code}")
+    raise ModelLoadError(f"transformers {transformers.__version__} does not know its model_type{own_code}")
 
 
 class Skeleton:
