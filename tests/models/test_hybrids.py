@@ -22,6 +22,7 @@ from tests.support.reference import (
 )
 
 PROMPTS = random_prompts(30, 14, 29)
+QUICK = ("qwen3.5", "lfm2", "granite-4-h")
 BLOCKS_OF_16 = {"block_size": 16}
 
 
@@ -36,7 +37,9 @@ def one_at_a_time(qwen):
     return LLM(qwen, dtype="float32", max_num_seqs=1, enable_prefix_caching=False, enforce_eager=True)
 
 
-@pytest.mark.parametrize("name", hybrids.HYBRIDS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in hybrids.HYBRIDS]
+)
 def test_it_generates_like_transformers(tmp_path, caplog, name):
     families.assert_generates_like_transformers(families.load(hybrids.save(tmp_path, name), max_model_len=64), tmp_path)
     assert not [record for record in caplog.records if record.name.startswith("hotshoe")]

@@ -321,3 +321,15 @@ def test_a_next_turn_resumes_from_the_end_of_the_reply_or_from_near_the_end_of_t
 def test_a_shared_prefix_gets_a_saved_state_once_a_second_prompt_has_shown_where_it_ends():
     system = list(range(100, 122))
     assert run_together(recurrent_scheduler(), [system + [user] * 20 for user in range(4)]) == [0, 0, 20, 20]
+
+
+def test_a_short_prompt_does_not_wait_for_the_state_that_another_calls_long_one_will_save():
+    scheduler = recurrent_scheduler()
+    system = list(range(100, 122))
+    run_together(scheduler, [system + [1] * 20])
+    for length in (600, 20):
+        sequence = TokenSequence(system + [length] * length, 700)
+        sequence.share = Share()
+        scheduler.add(sequence)
+        scheduler.schedule()
+    assert scheduler.counts == (2, 0)

@@ -200,7 +200,7 @@ class Scheduler(Generic[SequenceT]):
         if cached is None or not self.states:
             return cached is None
         prefixes = sequence.prefixes[: len(cached)]
-        return self.states.is_saving(prefixes, self.states.saved_blocks(prefixes))
+        return self.states.is_saving(sequence, prefixes, self.states.saved_blocks(prefixes))
 
     def _publish(self, sequence: SequenceT, length: int) -> None:
         full = length // self.config.block_size
@@ -311,8 +311,7 @@ class Scheduler(Generic[SequenceT]):
         index = len(shared)
         if index < reusable:
             for other in self._unpublished:
-                # Another call's prompt is not worth waiting for if it is much longer.
-                if other.share is not sequence.share and other.length - other.computed > 2 * sequence.length:
+                if not other.is_worth_waiting_for(sequence):
                     continue
                 if other.published <= index < len(other.prefixes) and other.prefixes[index] == sequence.prefixes[index]:
                     return None
@@ -327,7 +326,7 @@ class Scheduler(Generic[SequenceT]):
         if not states:
             return cached
         count = states.saved_blocks(prefixes)
-        if states.is_saving(prefixes, count) or not states.has_room(prefixes[:count]):
+        if states.is_saving(sequence, prefixes, count) or not states.has_room(prefixes[:count]):
             return None
         return cached[:count]
 

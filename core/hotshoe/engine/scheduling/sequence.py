@@ -98,6 +98,10 @@ class TokenSequence:
     def length(self) -> int:
         return len(self.tokens) + self.awaited
 
+    def is_worth_waiting_for(self, other: "TokenSequence") -> bool:
+        """Say whether `other` should wait to reuse this one's prefix. Not for another call's far longer prompt."""
+        return self.share is other.share or self.length - self.computed <= 2 * other.length
+
     def hash_full_blocks(self, block_size: int) -> None:
         """Extend `prefixes`, whose entry i identifies all the tokens up to the end of block i."""
         for index in range(len(self.prefixes), len(self.tokens) // block_size):

@@ -62,12 +62,13 @@ class StateSlots:
         """Say how many of these blocks lie before the last saved state among them."""
         return next((count for count in range(len(prefixes), 0, -1) if self.pool.match([prefixes[count - 1]])), 0)
 
-    def is_saving(self, prefixes: Sequence[bytes], beyond: int) -> bool:
+    def is_saving(self, waiting: TokenSequence, prefixes: Sequence[bytes], beyond: int) -> bool:
         """Say whether a running prompt is about to save its state after more than `beyond` of these blocks."""
         for sequence, holding in self._holdings.items():
             for length in holding.save_points:
                 index = length // self._block_size - 1
-                if beyond <= index < len(prefixes) and sequence.prefixes[index] == prefixes[index]:
+                is_shared = beyond <= index < len(prefixes) and sequence.prefixes[index] == prefixes[index]
+                if is_shared and sequence.is_worth_waiting_for(waiting):
                     return True
         return False
 
