@@ -151,6 +151,7 @@ class Plugins:
         ranks: int = 1,
         host_ranks: int = 1,
         host_share: int | None = None,
+        under_test: bool = False,
     ) -> tuple[str, Platform]:
         """Choose a device and construct its platform."""
         choice = self.choose(requested)
@@ -162,7 +163,12 @@ class Plugins:
                 raise ConfigurationError(f"the device {name!r} has no option {unknown[0]!r}; its options: {known}")
             platform = platform_class(
                 PlatformConfig(
-                    index=choice.index, options=options, ranks=ranks, host_ranks=host_ranks, host_share=host_share
+                    index=choice.index,
+                    options=options,
+                    ranks=ranks,
+                    host_ranks=host_ranks,
+                    host_share=host_share,
+                    under_test=under_test,
                 )
             )
         except HotshoeError:

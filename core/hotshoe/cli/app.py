@@ -18,6 +18,7 @@ from hotshoe.cli.embed import embed
 from hotshoe.cli.generate import generate
 from hotshoe.cli.new_plugin import new_plugin
 from hotshoe.cli.plan import plan
+from hotshoe.cli.report import report
 from hotshoe.cli.run_batch import run_batch
 from hotshoe.cli.serve import ServeCommand, serve
 from hotshoe.cli.verify import verify
@@ -35,7 +36,7 @@ app = typer.Typer(
     },
 )
 app.command(cls=ServeCommand)(serve)
-for _command in (generate, chat, embed, run_batch, devices, plan, verify, bench, conformance, new_plugin):
+for _command in (generate, chat, embed, run_batch, devices, plan, verify, bench, conformance, report, new_plugin):
     app.command()(_command)
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.params import SamplingParams
@@ -143,6 +142,8 @@ class Scenarios:
 
     def images(self) -> None:
         """Features stand in for tokens with negative ids, in a prompt that is cut into chunks."""
+        from PIL import Image
+
         ours = self._engine(max_num_seqs=2, max_model_len=48)
         text = f"{ours.runtime.generation().image_marker}" * 2
         noise = [torch.randint(256, shape, dtype=torch.uint8).numpy() for shape in ((60, 80, 3), (90, 50, 3))]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import psutil
 import torch
 
 from hotshoe.conformance._simulator import Simulator
@@ -23,6 +22,8 @@ class ReferencePlatform(PortablePlatform):
         return torch.device("cpu")
 
     def memory(self) -> DeviceMemory:
+        import psutil
+
         host = psutil.virtual_memory()
         return DeviceMemory(
             total=host.total, available=host.available, source="host memory", default_cache_limit=_CACHE_LIMIT
@@ -30,6 +31,13 @@ class ReferencePlatform(PortablePlatform):
 
     def precision(self, dtype: str) -> Precision:
         return Precision(weights=None, activations=torch.float32, cache=torch.float32)
+
+
+class SmallReferencePlatform(ReferencePlatform):
+    """The reference for the suite's narrow models. It measures nothing, so `hotshoe report` needs no psutil."""
+
+    def memory(self) -> DeviceMemory:
+        return DeviceMemory(total=4 << 30, available=4 << 30, source="host memory", default_cache_limit=_CACHE_LIMIT)
 
 
 class SimulatedPlatform(PortablePlatform):

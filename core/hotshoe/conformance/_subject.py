@@ -17,7 +17,7 @@ from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._op_by_op import op_by_op
-from hotshoe.conformance._platforms import ReferencePlatform
+from hotshoe.conformance._platforms import SmallReferencePlatform
 from hotshoe.engine.features import MissingFeatureError
 from hotshoe.engine.startup.build import start
 from hotshoe.engine.worker import Worker
@@ -44,7 +44,7 @@ class Subject:
         """For the checks of single parts."""
         self._whole_platform = platform
         self.plugins = plugins
-        self.reference = ReferencePlatform()
+        self.reference = SmallReferencePlatform()
         self.capabilities = platform.capabilities()
         self._scratch = tempfile.TemporaryDirectory(prefix="hotshoe-")
 
@@ -85,10 +85,14 @@ class Subject:
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
         special = {"bos_token_id": 1, "eos_token_id": 2}
         (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, **special, **config}))
-        # Any tokenizer will do. In a folder of its own, it is not taken for the kind that the model's type has.
-        (words := folder / "tokenizer").mkdir()
-        Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).save(str(words / "tokenizer.json"))
-        (words / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+        save_any_tokenizer(words := folder / "tokenizer")
         return EngineArgs(
             str(folder), tokenizer=str(words), task=task, load_format="dummy", **{"use_tqdm_on_load": False, **options}
         )
+
+
+def save_any_tokenizer(folder: Path) -> None:
+    """In a folder of its own, it is not taken for the kind that the model's type has."""
+    folder.mkdir()
+    Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))

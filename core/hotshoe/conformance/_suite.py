@@ -83,7 +83,7 @@ def pytest_suite(device: str, *, additional_config: Mapping[str, Any] | None = N
 
 def open_subject(device: str | None, options: Mapping[str, Any] | None) -> Subject:
     plugins = Plugins()
-    name, platform = plugins.open(device, options or {})
+    name, platform = plugins.open(device, options or {}, under_test=True)
     # This imports torch, so it comes after the platform has set its environment.
     from hotshoe.conformance._subject import Subject
 

@@ -35,6 +35,8 @@ class PlatformConfig:
     """How many ranks are on this host, and so share its cores and memory. Those of other replicas count too."""
     host_share: int | None = None
     """Which of the `host_ranks` shares is this worker's, if it is a replica's and may bind its process to that."""
+    under_test: bool = False
+    """Whether the conformance suite opened it. A kernel that is wrong must then be left to fail, and not replaced."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +116,10 @@ class Platform(ABC):
     def _shares_host_memory(self) -> bool:
         declared = self.capabilities().shares_host_memory
         return self.device.type == "cpu" if declared is None else declared
+
+    def description(self) -> str:
+        """Name the hardware and its driver, for `hotshoe report`."""
+        return f"{type(self).__name__} on the torch device {self.device}"
 
     def peak_bytes(self, work: Callable[[], object]) -> int | None:
         """Run `work` and return the most memory that it took beyond what was in use, counting no other process.

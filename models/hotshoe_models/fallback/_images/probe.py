@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
@@ -43,6 +42,8 @@ class ImageFindings(NamedTuple):
 def probe_images(config: Any, processor: TransformersProcessor) -> ImageFindings:
     """Raise ModelLoadError, with the reason as a clause, unless `ImageInputs` would do what the wrapper does."""
     skeleton = _hollow(config)
+    from PIL import Image
+
     batch = processor.process(Image.new("RGB", _IMAGE_SIZE, "grey"))
     del batch["text_replacement_offsets"]
     is_image = batch["input_ids"][0] == processor.placeholder_id

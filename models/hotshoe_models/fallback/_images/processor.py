@@ -5,13 +5,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from PIL.Image import Image
 from torch import Tensor
 from transformers.models.auto import processing_auto
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -19,6 +18,9 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from hotshoe.layers import ImageProcessor, ProcessedImage
 from hotshoe.plugin import ConfigurationError, ModelLoadError
 from hotshoe_models.fallback._images.pixtral import PixtralProcessor
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _LARGEST_SIDE = 8192
 
@@ -51,7 +53,7 @@ class TransformersProcessor(ImageProcessor):
             config=config,
         )
 
-    def expand(self, image: Image, index: int) -> ProcessedImage:
+    def expand(self, image: "Image", index: int) -> ProcessedImage:
         batch = self.process(image)
         (replaced,) = batch.pop("text_replacement_offsets")[0]
         if self.placeholder not in replaced["replacement"]:
@@ -63,7 +65,7 @@ class TransformersProcessor(ImageProcessor):
             two_sided=self.two_sided,
         )
 
-    def process(self, image: Image) -> dict[str, Any]:
+    def process(self, image: "Image") -> dict[str, Any]:
         """Return the model's arguments for a prompt of this image between two words."""
         batch = self.processor(
             text=f"a {self.marker} b",

@@ -1,0 +1,204 @@
+"""Shares the report's time among the checks and the timings. It imports no torch, so the device cannot harm it."""
+
+import fnmatch
+import json
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotshoe._types.errors import ConfigurationError, DeviceError
+from hotshoe.conformance._report import models
+from hotshoe.conformance._report.isolation import CallError, Child
+
+ENGINES = ("hotshoe", "transformers", "vllm")
+NOT_RUN = "not run"
+
+_ON_DEVICE = "hotshoe.conformance._report.on_device"
+_CHECKS_SHARE = 0.45
+_CORES_FOR_A_CHECKER = 2
+_MOST_CHECKERS = 6
+_TIME_TO_FINISH = 0.03
+_OUT_OF_TIME = "the time ran out; --minutes gives more"
+
+
+class Workload(NamedTuple):
+    name: str
+    batch: int
+    prompt_tokens: int
+    steps: int
+    """How many decode steps are timed. With none, the prompt is."""
+
+
+_WORKLOADS = (Workload("batch 1", 1, 1024, 64), Workload("batch 64", 64, 1024, 64), Workload("4k prompt", 1, 4096, 0))
+_SMALL_WORKLOADS = (Workload("batch 1", 1, 8, 16), Workload("batch 4", 4, 8, 16), Workload("prompt", 1, 64, 0))
+
+
+class Reporter:
+    """Fills `findings`, which is whole and can be saved at any moment, and says each result as it comes."""
+
+    def __init__(
+        self, options: Mapping[str, Any], *, seconds: float, check_seconds: float, say: Callable[[str], None]
+    ) -> None:
+        self._options = json.dumps(dict(options))
+        self._deadline = time.monotonic() + seconds * (1 - _TIME_TO_FINISH)
+        self._check_seconds = check_seconds
+        self._say = say
+        self._device = ""
+        self.findings: dict[str, Any] = {"machine": None, "limits": None, "checks": {}, "timings": []}
+
+    def open(self, device: str | None) -> None:
+        with closing(Child()) as child:
+            try:
+                machine = child.call(f"{_ON_DEVICE}:describe", device, self._options, seconds=self._left())
+            except CallError as error:
+                self.findings["error"] = str(error)
+                raise DeviceError(f"opening the device {error.status}: {error}") from error
+        self.findings["machine"] = {**machine, "additional_config": json.loads(self._options)}
+        self._device = machine["device"]
+
+    def check(self, only: str, *, then_timings: bool) -> None:
+        """Run conformance, in several processes if the device can be shared, since compiling takes most of the time."""
+        deadline = time.monotonic() + self._left() * (_CHECKS_SHARE if then_timings else 1)
+        count = max(1, min(_MOST_CHECKERS, (os.cpu_count() or 1) // _CORES_FOR_A_CHECKER))
+        children = [Child() for _ in range(1 if self.findings["machine"]["exclusive"] else count)]
+        pool = ThreadPoolExecutor(len(children))
+        waiting: deque[str] = deque()
+        try:
+            waiting.extend(self._list_checks(children[0], only, deadline))
+            for each in [pool.submit(self._run_checks, child, waiting, deadline) for child in children]:
+                each.result()
+        finally:
+            waiting.clear()
+            for child in children:
+                child.close()
+            pool.shutdown()
+
+    def _list_checks(self, child: Child, only: str, deadline: float) -> list[str]:
+        """Order the checks so that the parts take turns: a run that is cut short has then seen some of each."""
+        try:
+            names = self._call(child, "list_checks", seconds=deadline - time.monotonic())
+        except CallError as error:
+            self._record_check("listing the checks", error.status, str(error))
+            return []
+        parts: dict[str, list[str]] = {}
+        for name in names:
+            if fnmatch.fnmatchcase(name, only):
+                parts.setdefault(name.partition("/")[0], []).append(name)
+                self.findings["checks"][name] = {"status": NOT_RUN, "detail": _OUT_OF_TIME}
+        if not parts:
+            raise ConfigurationError(f"no check matches {only!r}; names look like {names[-1]!r}")
+        return [name for name in chain(*zip_longest(*parts.values())) if name]
+
+    def _run_checks(self, child: Child, waiting: deque[str], deadline: float) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                name = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._call(child, "list_checks", seconds=left)  # a new process's imports are not the check's fault
+                seconds = min(self._check_seconds, deadline - time.monotonic())
+                result = self._call(child, "run_check", name, seconds=seconds)
+            except CallError as error:
+                if error.status != "timed out" or time.monotonic() < deadline:
+                    self._record_check(name, error.status, str(error))
+                continue
+            lacks_package = result.status == "failed" and result.detail.startswith("ModuleNotFoundError")
+            self._record_check(name, NOT_RUN if lacks_package else result.status, result.detail, result.seconds)
+            if result.status == "failed" and not self._is_sound(child):
+                child.close()
+
+    def _is_sound(self, child: Child) -> bool:
+        try:
+            return bool(self._call(child, "is_sound", seconds=min(self._check_seconds, self._left())))
+        except CallError:
+            return False
+
+    def _record_check(self, name: str, status: str, detail: str, seconds: float = 0) -> None:
+        self.findings["checks"][name] = {"status": status, "detail": detail, "seconds": round(seconds, 2)}
+        if status not in ("passed", "skipped"):
+            self._say(f"{status}: {name}: {detail.splitlines()[0]}")
+
+    def time(self, chosen: list[str], *, small: bool) -> None:
+        """Time each engine on each model, ours first. One that hangs loses no more than half the time left."""
+        with closing(Child()) as child:
+            try:
+                self.findings["limits"] = self._call(child, "measure_limits", small, seconds=self._left() / 4)
+            except CallError as error:
+                self._say(f"{error.status}: measuring the device's limits: {error}")
+        shapes = {name: model for name, model in models.models(small=small).items() if name in chosen}
+        self.findings["models"] = {name: asdict(model) for name, model in shapes.items()}
+        with tempfile.TemporaryDirectory(prefix="hotshoe-") as scratch:
+            for engine in ENGINES:
+                for name, model in shapes.items():
+                    self._time_model(engine, model, Path(scratch, name), _SMALL_WORKLOADS if small else _WORKLOADS)
+
+    def _time_model(
+        self, engine: str, model: models.RandomModel, folder: Path, workloads: tuple[Workload, ...]
+    ) -> None:
+        machine = self.findings["machine"]
+        rows: list[dict[str, Any]] = [
+            {"engine": engine, "model": folder.name, "workload": each.name, "status": NOT_RUN, "detail": _OUT_OF_TIME}
+            for each in workloads
+        ]
+        self.findings["timings"] += rows
+        if reason := self._reason_to_skip(engine, model):
+            for row in rows:
+                row["detail"] = reason
+            return
+        self._say(f"timing {engine} on the {folder.name} model")
+        deadline = time.monotonic() + self._left() / (2 if engine == "hotshoe" else 1)
+        sizes = (max(each.batch for each in workloads), max(each.prompt_tokens + 2 * each.steps for each in workloads))
+        with closing(Child()) as child:
+
+            def call(function: str, *arguments: Any) -> Any:
+                return child.call(function, *arguments, seconds=deadline - time.monotonic())
+
+            try:
+                if not folder.exists():
+                    call(f"{models.__name__}:save", model, folder)
+                warnings = call(f"{_ON_DEVICE}:load", engine, folder, machine, self._options, sizes[0], sizes[1] + 2)
+                for workload, row in zip(workloads, rows, strict=True):
+                    seconds = call(f"{_ON_DEVICE}:time_workload", *workload[1:], model.vocab_size)
+                    row.update(self._rates(model, workload, seconds), status="measured", detail="; ".join(warnings))
+            except CallError as error:
+                if error.status == "timed out" and self._left() <= 0:
+                    return
+                self._say(f"{error.status}: {str(error).splitlines()[0]}")
+                for row in rows:
+                    if row["status"] == NOT_RUN:
+                        row.update(status=error.status, detail=str(error))
+
+    def _reason_to_skip(self, engine: str, model: models.RandomModel) -> str | None:
+        if self.findings["machine"]["versions"][engine] is None:
+            return "not installed"
+        if engine == "transformers" and model.weights != "dense":
+            return "it needs other packages for quantised weights"
+        return _OUT_OF_TIME if self._left() <= 0 else None
+
+    def _rates(self, model: models.RandomModel, workload: Workload, seconds: float) -> dict[str, Any]:
+        if workload.steps:
+            tokens = workload.batch
+            limit = "bytes_per_second"
+            work = model.decode_bytes(workload.batch, workload.prompt_tokens + workload.steps * 3 // 2)
+        else:
+            tokens = workload.prompt_tokens
+            limit = "flops_per_second"
+            work = model.prompt_flops(tokens)
+        limits = self.findings["limits"]
+        share = work / seconds / limits[limit] if limits else None
+        return {"tokens_per_second": tokens / seconds, "share": share, "share_of": limit}
+
+    def _call(self, child: Child, function: str, *arguments: Any, seconds: float) -> Any:
+        return child.call(f"{_ON_DEVICE}:{function}", self._device, self._options, *arguments, seconds=seconds)
+
+    def _left(self) -> float:
+        return self._deadline - time.monotonic()
