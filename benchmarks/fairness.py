@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 def completion(**fields: Any) -> Call:
     body = {"model": "llama", "prompt": "Once upon a time", "ignore_eos": True, **fields}
-    return Call("/v1/completions", json.dumps(body).encode())
+    return Call("/v1/completions", json.dumps(body, separators=(",", ":")).encode())
 
 
 def embedding(texts: list[str]) -> Call:
@@ -79,8 +79,8 @@ def heavy_and_small_calls() -> dict[str, tuple[Call, Call]]:
         "An ambiguous grammar, `n=8`": (completion(n=8, max_tokens=200, guided_grammar=ambiguous), generate),
         "`logit_bias` for every token, `n=128`": (completion(n=128, max_tokens=50, logit_bias=biases), generate),
         "524,288 `allowed_token_ids`, `n=128`": (completion(n=128, allowed_token_ids=[5] * (1 << 19)), generate),
-        "2.4 million unknown keys": (completion(**dict.fromkeys(map(hex, range(2_400_000)), 0)), generate),
-        "990,000 unknown keys": (completion(**dict.fromkeys(map(hex, range(990_000)), 0)), generate),
+        "2.4 million unknown keys": (completion(**dict.fromkeys(map(str, range(2_400_000)), 0)), generate),
+        "990,000 unknown keys": (completion(**dict.fromkeys(map(str, range(990_000)), 0)), generate),
         "`/tokenize` of 1 MB": (tokenize, embed),
         "`prompt_logprobs=20`, `n=256`": (prompt_logprobs(), generate),
     }

@@ -9,6 +9,7 @@ from hotshoe.text.images import MOST_PIXELS
 
 # Roughly what CPython, Pillow and the tokenizers library take for each.
 _BODY_BYTE = 4
+_FETCHED_BYTE = 3
 _JSON_VALUE = 96
 _JSON_CONTAINER = 256
 _CHARACTER_BEING_TOKENISED = 160
@@ -30,6 +31,11 @@ def of_body(raw: bytes | bytearray) -> int:
     if len(raw) > limits.SMALL_BODY_BYTES:
         size += _JSON_VALUE * raw.count(b",") + _JSON_CONTAINER * (raw.count(b"[") + raw.count(b"{"))
     return size
+
+
+def of_fetching(size: int) -> int:
+    """A file, and the data URL that it becomes."""
+    return _FETCHED_BYTE * size
 
 
 def of_reading(characters: int, pixels: int = 0) -> int:

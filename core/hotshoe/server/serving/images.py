@@ -9,12 +9,13 @@ from contextlib import suppress
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._util.units import format_bytes
 from hotshoe.server import limits
-from hotshoe.server.serving.calls import Object
+from hotshoe.server.serving import costs
+from hotshoe.server.serving.calls import Caller, Object
 from hotshoe.server.settings import ServerSettings
 from hotshoe.text.images import FORMATS, data_url_bytes
 
 
-async def inline_images(messages: list[Object], server: ServerSettings) -> None:
+async def inline_images(messages: list[Object], server: ServerSettings, caller: Caller) -> None:
     parts = list(image_parts(messages))
     if len(parts) > limits.IMAGES:
         raise _refusal(f"messages hold {len(parts)} images, and the limit is {limits.IMAGES}")
@@ -26,7 +27,10 @@ async def inline_images(messages: list[Object], server: ServerSettings) -> None:
         if not isinstance(url, str):
             raise _refusal("an image_url in messages must be {'url': ...}")
         if url[:5].lower() != "data:":
-            data = await fetch(url, server.allowed_media_domains, min(room, limits.IMAGE_BYTES))
+            most_bytes = min(room, limits.IMAGE_BYTES)
+            await caller.reserve(costs.of_fetching(most_bytes))
+            data = await fetch(url, server.allowed_media_domains, most_bytes)
+            caller.body_cost += costs.of_fetching(len(data))
             room -= len(data)
             url = "data:image/*;base64," + base64.b64encode(data).decode()
         elif len(url) * 3 // 4 > limits.IMAGE_BYTES:

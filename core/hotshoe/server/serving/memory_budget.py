@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import ctypes
 import itertools
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,12 @@ def default_budget() -> int:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             memory = min(memory, int(Path(path).read_text()))
     return memory // 8
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so calls that take turns would still add up."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class MemoryBudget:

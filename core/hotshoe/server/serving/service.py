@@ -77,7 +77,7 @@ class ModelService:
         # The engine's complaints about a grammar name the field that it came from.
         field_names = {**call.field_names, "structured_outputs": next(iter(plan.constraints), "structured_outputs")}
         with self._preparing(field_names):
-            has_images = await self._inline_images(call.source)
+            has_images = await self._inline_images(call.source, caller)
             reading = await self._cost_of_reading(call.source, caller, has_images=has_images)
             samples = max(1, call.sampling.get("n", 1))
             await caller.reserve(reading + costs.of_prompts(self._most_tokens(call.source, caller), samples))
@@ -119,7 +119,7 @@ class ModelService:
 
     async def tokenize(self, call: TokenizeCall, caller: Caller) -> list[int]:
         with self._preparing(call.field_names):
-            has_images = await self._inline_images(call.source)
+            has_images = await self._inline_images(call.source, caller)
             await caller.reserve(await self._cost_of_reading(call.source, caller, has_images=has_images))
             call_format = self._reply_format.calls if self.task == "generate" else None
             pool = _pool_for(caller, bulky=has_images)
@@ -148,13 +148,13 @@ class ModelService:
         vectors = sum(lengths) if inputs.task == "token_classify" else len(lengths)
         return costs.of_prompts(lengths) + costs.of_vectors(vectors, inputs.output_size)
 
-    async def _inline_images(self, source: object) -> bool:
+    async def _inline_images(self, source: object, caller: Caller) -> bool:
         """Return whether there are any. Those for a model that takes none are left for the engine to refuse."""
         if not isinstance(source, Conversation) or not any(image_parts(source.messages)):
             return False
         if not self.takes_images:
             return False
-        await inline_images(source.messages, self._server)
+        await inline_images(source.messages, self._server, caller)
         return True
 
     @contextmanager

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Literal, ParamSpec, TypeVar, get_args
 
 from hotshoe.server.serving.calls import Caller
+from hotshoe.server.serving.memory_budget import return_freed_memory
 
 _THREADS_PER_POOL = 4
+_WORTH_RETURNING_BYTES = 64 << 20
 
 Pool = Literal["quick", "bulk", "grammar"]
 Arguments = ParamSpec("Arguments")
@@ -38,7 +40,15 @@ class ThreadPools:
 
 async def run_to_its_end(threads: ThreadPoolExecutor, caller: Caller, work: Callable[[], ResultT]) -> ResultT:
     """Work that is cancelled before its turn is never begun. Once begun it takes memory, so it is awaited."""
-    future = threads.submit(work)
+
+    def work_and_tidy() -> ResultT:
+        try:
+            return work()
+        finally:
+            if caller.memory and caller.memory.size > _WORTH_RETURNING_BYTES:
+                return_freed_memory()
+
+    future = threads.submit(work_and_tidy)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
