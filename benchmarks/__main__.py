@@ -13,7 +13,7 @@ from benchmarks.contestant import ROOT
 from benchmarks.limits import Machine
 from benchmarks.peers.install import Peers
 
-_PARTS = ("16", "8", "4", "embed", "1b", "moe", "hybrid", "gguf", "quality", "features", "wide", "core")
+_PARTS = ("16", "8", "4", "embed", "long", "1b", "1b-4", "moe", "hybrid", "gguf", "quality", "features", "wide", "core")
 
 
 def main() -> None:
@@ -23,15 +23,18 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="Where the peers and their models go.")
     parser.add_argument("--chart", type=Path, help="Write the speed table to this file as an SVG chart.")
+    parser.add_argument("--earlier", type=Path, help="The python of a venv with an earlier release, to run as well.")
     args = parser.parse_args()
 
     peers, machine = Peers(args.peers.resolve(), args.threads), Machine.measure(args.threads)
     gigabytes, gigaflops = machine.bytes_per_second / 1e9, machine.flops / 1e9
     print(f"{args.threads} threads read {gigabytes:.0f} GB/s and do {gigaflops:.0f} GFLOP/s.")
-    race = speed.Race(peers, machine, args.threads, args.rounds)
+    race = speed.Race(peers, machine, args.threads, args.rounds, args.earlier)
     races = [race.small(bits) for bits in (16, 8, 4) if str(bits) in args.only]
-    races += [race.embedding()] if "embed" in args.only else []
-    races += [race.large(args.peers.resolve() / "large")] if "1b" in args.only else []
+    races += [race.embedding(bits) for bits in (32, 8) if "embed" in args.only]
+    races += [race.long_context(bits) for bits in (16, 4) if "long" in args.only]
+    races += [race.large(args.peers.resolve() / "large", 16)] if "1b" in args.only else []
+    races += [race.large(args.peers.resolve() / "large", 4)] if "1b-4" in args.only else []
     races += [race.gguf(args.peers.resolve() / "large")] if "gguf" in args.only else []
     races += [race.mixture(args.peers.resolve() / "moe", bits) for bits in (16, 4) if "moe" in args.only]
     races += [race.hybrid(args.peers.resolve() / "hybrid", bits) for bits in (16, 4) if "hybrid" in args.only]

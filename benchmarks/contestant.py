@@ -32,6 +32,11 @@ class Contestant:
             raise SystemExit(f"{self.name} generated another number of tokens than it was asked for")
         return outcome
 
+    def time_phases(self, job: Job) -> tuple[float, float]:
+        """Return the seconds to the first token and from there to the last."""
+        first, rest = self.call("time_phases", *job).result
+        return first, rest
+
     def embed(self, batches: Sequence[Sequence[str]]) -> Outcome:
         """The result is the first text's vector."""
         return self.call("embed", batches)

@@ -16,18 +16,29 @@ import numpy as np
 
 from benchmarks.contestant import Job, Outcome
 
+EARLIER = "earlier Hotshoe"
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class HotshoeServer:
-    name = "Hotshoe"
-
-    def __init__(self, model: Path, threads: int, *flags: str) -> None:
+    def __init__(self, model: Path, threads: int, *flags: str, python: str | Path | None = None) -> None:
+        """`python` is an interpreter that has another release installed."""
+        self.name = EARLIER if python else "Hotshoe"
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, start = f"http://127.0.0.1:{port}", time.perf_counter()
         device = ("--device", "cpu", "--additional-config", json.dumps({"threads": threads}))
-        command = (sys.executable, "-m", "hotshoe", "serve", model, "--host", "127.0.0.1", "--port", str(port))
+        command = (
+            python or sys.executable,
+            "-m",
+            "hotshoe",
+            "serve",
+            model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        )
         self.process = subprocess.Popen([*command, *device, "--disable-log-stats", *flags], stdout=sys.stderr)
         while not self._is_ready():
             if self.process.poll() is not None:
@@ -55,6 +66,12 @@ class HotshoeServer:
         with ThreadPoolExecutor(clients) as pool:
             outputs = list(pool.map(complete, jobs))
         return Outcome(time.perf_counter() - start, outputs)
+
+    def time_phases(self, job: Job) -> tuple[float, float]:
+        """Return the seconds to the first token and from there to the last. The prefix cache holds the prompt."""
+        prompt, count = job
+        first, again, whole = (self.generate([(prompt, new)], 1).seconds for new in (1, 1, count))
+        return first, whole - again
 
     def embed(self, batches: Sequence[Sequence[str]]) -> Outcome:
         """The result is the first text's vector."""

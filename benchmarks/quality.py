@@ -1,4 +1,4 @@
-"""How far quantised models stray from the float32 one: mean KL divergence over every position of real text."""
+"""How far models stray from the float32 one: mean KL divergence over every position of real text."""
 
 import tempfile
 from contextlib import closing
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import models
+from benchmarks.contestant import Contestant
 from benchmarks.peers.install import Peers
 from hotshoe import EngineArgs, SamplingParams
 from hotshoe._api.request_factory import RequestFactory
@@ -30,16 +31,21 @@ def report(peers: Peers) -> None:
         return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
 
     print(f"Mean KL divergence from transformers in float32, over {_PASSAGES} passages of {_TOKENS} tokens.\n")
-    print("| Weights | Hotshoe | llama.cpp |\n|---|---|---|")
-    for bits in (8, 4):
-        with tempfile.TemporaryDirectory() as folder, closing(peers.llama_cpp(model, "small", bits)) as peer:
+
+    def divergence_of(peer: Contestant) -> float:
+        with tempfile.TemporaryDirectory() as folder, closing(peer):
             peer.call("save_logits", passages, f"{folder}/logits.npy")
-            theirs = divergence(torch.from_numpy(np.load(f"{folder}/logits.npy"))[:, :-1])
-        ours = divergence(own_logprobs(model, f"int{bits}", passages))
-        print(f"| {bits}-bit | {ours:.4f} | {theirs:.4f} (Q{bits}_0) |", flush=True)
+            return divergence(torch.from_numpy(np.load(f"{folder}/logits.npy"))[:, :-1])
+
+    print("| Weights | Hotshoe | llama.cpp | OpenVINO, default precision |\n|---|---|---|---|")
+    for bits in (16, 8, 4):
+        ours = divergence(own_logprobs(model, None if bits == 16 else f"int{bits}", passages))
+        llama_cpp = divergence_of(peers.llama_cpp(model, "small", bits))
+        openvino = divergence_of(peers.openvino(model, "small", bits, "default"))
+        print(f"| {bits}-bit | {ours:.3g} | {llama_cpp:.3g} | {openvino:.3g} |", flush=True)
 
 
-def own_logprobs(model: Path, quantization: str, passages: list[list[int]]) -> Tensor:
+def own_logprobs(model: Path, quantization: str | None, passages: list[list[int]]) -> Tensor:
     """Read whole distributions from the steps' results, since the API would make an object of every logprob."""
     factory = RequestFactory.load(EngineArgs(str(model), device="cpu", quantization=quantization, max_logprobs=-1))
     engine, rows = factory.runtime.engine, []

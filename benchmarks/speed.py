@@ -14,12 +14,16 @@ import psutil
 
 from benchmarks import models
 from benchmarks.contestant import Contestant, Outcome
-from benchmarks.hotshoe_server import HotshoeServer
+from benchmarks.hotshoe_server import EARLIER, HotshoeServer
 from benchmarks.limits import Machine
 from benchmarks.peers.install import Peers
 from hotshoe.conformance._workloads import WORKLOADS, Workload
 
-HEADER = "| Workload | Weights | Hotshoe | Best peer | Ratio | Share of the limit |\n|---|---|---|---|---|---|"
+HEADER = (
+    "| Workload | Weights | Hotshoe | Best peer | Ratio | Share of the limit | Over the earlier release |\n"
+    "|---|---|---|---|---|---|---|"
+)
+_LONG = Workload("long", requests=1, clients=1, prompt_tokens=(8192, 8192), new_tokens=(129, 129))
 
 Engine = HotshoeServer | Contestant
 
@@ -37,14 +41,16 @@ class Cell(NamedTuple):
 
     @property
     def best_peer(self) -> tuple[str, float]:
-        return max(((name, median(rates)) for name, rates in list(self.rates.items())[1:]), key=lambda each: each[1])
+        peers = [(name, median(rates)) for name, rates in self.rates.items() if name not in ("Hotshoe", EARLIER)]
+        return max(peers, key=lambda each: each[1])
 
     def row(self) -> str:
         (name, rate), own = self.best_peer, self.rates["Hotshoe"]
         digits, share = int(rate < 50), f"{self.ours / self.limit:.0%}" if self.limit else ""
         ours = f"{self.ours:.{digits}f} ({min(own):.{digits}f}-{max(own):.{digits}f})"
         peer = f"{rate:.{digits}f}, {name}"
-        return f"| `{self.workload}` | {self.weights} | {ours} | {peer} | {self.ours / rate:.2f} | {share} |"
+        gain = f"{self.ours / median(self.rates[EARLIER]):.2f}" if EARLIER in self.rates else ""
+        return f"| `{self.workload}` | {self.weights} | {ours} | {peer} | {self.ours / rate:.2f} | {share} | {gain} |"
 
 
 class Race(NamedTuple):
@@ -52,14 +58,37 @@ class Race(NamedTuple):
     machine: Machine
     threads: int
     rounds: int
+    earlier: Path | None = None
+    """An interpreter that has an earlier release installed, which then takes its turns too."""
 
     def small(self, bits: int) -> Iterator[Cell]:
         return self._generation(models.small_model(), "small", bits, list(WORKLOADS.values()))
 
-    def large(self, folder: Path) -> Iterator[Cell]:
+    def large(self, folder: Path, bits: int) -> Iterator[Cell]:
         # With half the requests, since the peers take minutes over each round.
-        halved = [replace(WORKLOADS[name], requests=WORKLOADS[name].requests // 2) for name in ("single", "serve")]
-        return self._generation(models.large_model(folder), "large", 16, halved)
+        halved = [replace(workload, requests=workload.requests // 2) for workload in WORKLOADS.values()]
+        return self._generation(models.large_model(folder), "large", bits, halved)
+
+    def long_context(self, bits: int) -> Iterator[Cell]:
+        """An 8,192-token prompt and the decoding after it, timed apart."""
+        model = models.small_model()
+        # The prompt alone fills the model's context. Only the speed counts here.
+        longer = ("--hf-overrides", '{"max_position_embeddings": 16384}')
+        with ExitStack() as stack:
+            engines = self._our_servers(stack, model, bits, *longer)
+            engines += [stack.enter_context(closing(peer)) for peer in self.peers.generating(model, "small", bits)]
+            prefill: dict[str, list[float]] = {engine.name: [] for engine in engines}
+            decode: dict[str, list[float]] = {engine.name: [] for engine in engines}
+            for engine in engines:
+                engine.generate([(list(range(300, 556)), 2)], 1)  # pages the weights in, off the clock
+            for round_number in range(self.rounds):
+                (job,) = _LONG.jobs(round_number)
+                for engine in engines:
+                    first, rest = engine.time_phases(job)
+                    prefill[engine.name].append(len(job.prompt) / first)
+                    decode[engine.name].append((job.new_tokens - 1) / rest)
+            yield Cell("long prefill", f"{bits}-bit", prefill, None)
+            yield Cell("long decode", f"{bits}-bit", decode, None)
 
     def gguf(self, folder: Path) -> Iterator[Cell]:
         """Both engines on one Q4_K_M file that llama.cpp quantised. It has no vocabulary."""
@@ -97,28 +126,43 @@ class Race(NamedTuple):
                 rates = self._take_turns(engines, count, partial(_run, workload))
                 yield Cell(workload.name, f"{bits}-bit, {title}", rates, None)
 
-    def embedding(self) -> Iterator[Cell]:
+    def embedding(self, bits: int) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)
         with ExitStack() as stack:
-            engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads)))]
+            engines = self._our_servers(stack, model, bits)
             engines += [stack.enter_context(closing(peer)) for peer in self.peers.embedding(model)]
             ours, *theirs = (engine.embed(batches[:1]).result for engine in engines)
-            if not np.allclose(theirs, ours, atol=1e-3):
-                raise SystemExit("the engines disagree on an embedding")
+            for engine, vector in zip(engines[1:], theirs, strict=True):
+                is_exact = bits == 32 and "default" not in engine.name
+                if not (np.allclose(vector, ours, atol=1e-3) if is_exact else np.dot(vector, ours) > 0.99):
+                    raise SystemExit(f"{engine.name} disagrees on an embedding")
             texts = [text for batch in batches for text in batch]
             lengths = [min(256, len(each)) for each in models.tokenizer(model).encode_batch(texts)]
             rates = self._take_turns(engines, len(texts), lambda engine, i: engine.embed(models.embedding_batches(i)))
-            yield Cell("embed", "float32", rates, len(texts) / self.machine.embedding_seconds(model, lengths))
+            if bits == 32:
+                yield Cell("embed", "float32", rates, len(texts) / self.machine.embedding_seconds(model, lengths))
+            else:
+                yield Cell("embed", f"{bits}-bit", rates, None)
+
+    def _our_servers(self, stack: ExitStack, model: Path, bits: int, *flags: str) -> list[Engine]:
+        if bits < 16:
+            flags += ("--quantization", f"int{bits}")
+        servers: list[Engine] = []
+        for python in (None, self.earlier) if self.earlier else (None,):
+            server = stack.enter_context(closing(HotshoeServer(model, self.threads, *flags, python=python)))
+            print(f"{server.name} at {bits} bits: ready in {server.seconds_to_ready:.1f} s", file=sys.stderr)
+            servers.append(server)
+        return servers
 
     def _generation(self, model: Path, name: str, bits: int, workloads: Sequence[Workload]) -> Iterator[Cell]:
         with ExitStack() as stack:
-            flags = ("--quantization", f"int{bits}") if bits < 16 else ()
-            engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads, *flags)))]
+            engines = self._our_servers(stack, model, bits)
             engines += [stack.enter_context(closing(peer)) for peer in self.peers.generating(model, name, bits)]
             prompt = models.tokenizer(model).encode("The capital of France is").ids
             ours, *theirs = (engine.generate([(prompt, 8)], 1).result for engine in engines)
             # Rounding may rightly change the choice of a quantised model, or of one with random weights.
-            if (name, bits) == ("small", 16) and any(other != ours for other in theirs):
+            # So may bfloat16 arithmetic, after some tokens.
+            if (name, bits) == ("small", 16) and any(other[0][:2] != ours[0][:2] for other in theirs):
                 raise SystemExit(f"the engines disagree on a simple prompt: {ours} and {theirs}")
             for workload in workloads:
                 jobs = workload.jobs(0)

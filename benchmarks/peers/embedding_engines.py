@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO as contestants, in float32. One text a call needs no padding, and is their fastest."""
+"""ONNX Runtime and OpenVINO as contestants. One text a call needs no padding, and is their fastest."""
 
 import sys
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from benchmarks.contestant import serve
 
 
 def _open(name: str, model: str, threads: int) -> Callable[[dict[str, Any]], Any]:
-    if name == "OpenVINO":
+    if name.startswith("OpenVINO"):
         import openvino
 
-        properties = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        hint = {"INFERENCE_PRECISION_HINT": "f32"} if name.endswith("(f32)") else {}
+        properties = {"INFERENCE_NUM_THREADS": threads, **hint}
         compiled: Callable[[dict[str, Any]], Any] = openvino.Core().compile_model(model, "CPU", properties)
         return compiled
 

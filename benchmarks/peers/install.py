@@ -35,13 +35,12 @@ class Peers:
             stamp.touch()
 
     def generating(self, model: Path, name: str, bits: int) -> list[Contestant]:
+        precisions = ("f32", "default")
+        return [self.llama_cpp(model, name, bits), *(self.openvino(model, name, bits, each) for each in precisions)]
+
+    def openvino(self, model: Path, name: str, bits: int, precision: str) -> Contestant:
         folder = self._export(model, f"{name}-openvino-{bits}", _OPENVINO_FORMATS[bits])
-        # Beside 16-bit weights every engine computes in float32. With fewer bits OpenVINO may also choose for itself.
-        precisions = ["f32"] if bits == 16 else ["f32", "default"]
-        return [self.llama_cpp(model, name, bits)] + [
-            self._start(f"OpenVINO {_OPENVINO_FORMATS[bits][0]} ({each})", "openvino_engine", folder, each)
-            for each in precisions
-        ]
+        return self._start(f"OpenVINO {_OPENVINO_FORMATS[bits][0]} ({precision})", "openvino_engine", folder, precision)
 
     def llama_cpp(self, model: Path, name: str, bits: int, writer: str = "write_gguf") -> Contestant:
         return self.llama_cpp_on(model, name, _GGUF_TYPES[bits], writer)
@@ -60,7 +59,7 @@ class Peers:
         onnx = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
         return [
             self._start(name, "embedding_engines", name, onnx, model / "tokenizer.json")
-            for name in ("ONNX Runtime", "OpenVINO")
+            for name in ("ONNX Runtime", "OpenVINO (f32)", "OpenVINO (default)")
         ]
 
     def _export(self, model: Path, name: str, weights: list[str]) -> Path:

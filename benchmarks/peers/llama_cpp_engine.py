@@ -2,9 +2,11 @@
 
 import ctypes
 import sys
+import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -33,11 +35,9 @@ class LlamaCpp:
         model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
         if not model:
             raise SystemExit(f"llama.cpp could not load {path}")
-        options = llama_cpp.llama_context_default_params()
-        options.n_batch, options.n_seq_max, options.n_ctx = _STEP_TOKENS, _SEATS, _SEATS * _SEAT_TOKENS
-        options.n_threads = options.n_threads_batch = threads
-        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        self._context = llama_cpp.llama_init_from_model(model, options)
+        self._model = model
+        self._threads = threads
+        self._context = self._new_context(_SEATS, _SEAT_TOKENS)
         self._batch = llama_cpp.llama_batch_init(_STEP_TOKENS, 0, 1)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
@@ -56,6 +56,21 @@ class LlamaCpp:
                 del seated[client.seat]
         return outputs
 
+    def time_phases(self, prompt: list[int], new_tokens: int) -> list[float]:
+        """Return the seconds to the first token and from there to the last, in a context of its own."""
+        usual = self._context
+        self._context = self._new_context(1, len(prompt) + new_tokens)
+        client = _Client(0, prompt, new_tokens, [])
+        seconds = []
+        for wanted in (1, new_tokens):
+            start = time.perf_counter()
+            while len(client.output) < wanted:
+                self._step([client])
+            seconds.append(time.perf_counter() - start)
+        llama_cpp.llama_free(self._context)
+        self._context = usual
+        return seconds
+
     def save_logits(self, passages: list[list[int]], path: str) -> None:
         """Write every position's logits, for passages of one length that each fit in a step."""
         batch, rows = self._batch, []
@@ -69,6 +84,13 @@ class LlamaCpp:
             rows.append(np.ctypeslib.as_array(logits, (len(passage), self._vocab_size)).copy())
             llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, -1, -1)
         np.save(path, rows)
+
+    def _new_context(self, seats: int, seat_tokens: int) -> Any:
+        options = llama_cpp.llama_context_default_params()
+        options.n_batch, options.n_seq_max, options.n_ctx = _STEP_TOKENS, seats, seats * seat_tokens
+        options.n_threads = options.n_threads_batch = self._threads
+        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return llama_cpp.llama_init_from_model(self._model, options)
 
     def _decode(self) -> None:
         if status := llama_cpp.llama_decode(self._context, self._batch):
@@ -109,4 +131,4 @@ _ignore_log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_voi
 
 if __name__ == "__main__":
     engine = LlamaCpp(sys.argv[1], sys.argv[2], int(sys.argv[3]))
-    serve(generate=engine.generate, save_logits=engine.save_logits)
+    serve(generate=engine.generate, time_phases=engine.time_phases, save_logits=engine.save_logits)
