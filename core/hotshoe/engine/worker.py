@@ -105,7 +105,7 @@ class Worker:
             image_options=image_options(args, config.task),
         )
         kinds = platform.capabilities().weights
-        quantizer = quantizer_for(args, config, platform.capabilities())
+        quantizer = quantizer_for(args, config, platform.capabilities(), context.ops)
         model = config.build(context)
         self.parts = choose_parts(platform, model, context, args)
         if self.parts.platform is not platform:

@@ -68,6 +68,16 @@ class Ops(RecurrentOps, ABC):
         """Take over a packed weight from the host, keeping it compressed. With None the core uses `PortableMatrix`."""
         return None
 
+    def round_groups(self, groups: Tensor, levels: Tensor | None, peaks: Tensor) -> tuple[Tensor, Tensor]:
+        """Quantise [groups, 32] weights on the host. Return their bytes and their float32 scales, [groups, 1].
+
+        They are rounded to int8, or to 16 rising, whole `levels`, two codes to a byte. A group's largest weight is
+        tried at each of `peaks`. Override this only for speed: every platform must get the same weights.
+        """
+        from hotshoe.plugin._rounding import round_groups
+
+        return round_groups(groups, levels, peaks)
+
     @abstractmethod
     def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the mixture, as a function of activations and the router's logits, [tokens, experts].

@@ -30,6 +30,7 @@ void invoke(void (*kernel)(Context&, const Args&), Context& context, const Call&
 void run(Context& context, const Call& call) {
   switch (call.kernel) {
     case Kernel::kPack: return invoke(pack, context, call);
+    case Kernel::kQuantize: return invoke(quantize, context, call);
     case Kernel::kLinear: return invoke(linear, context, call);
     case Kernel::kLookup: return invoke(lookup, context, call);
     case Kernel::kAdd: return invoke(add, context, call);

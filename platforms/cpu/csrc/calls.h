@@ -34,6 +34,7 @@ enum class Kernel : int64_t {
   kGatedNorm,
   // elementwise.cpp
   kConcat,
+  kQuantize,
 };
 enum class Storage : int64_t {
   // panels.h
@@ -199,6 +200,18 @@ struct SampleArgs {
   const float* uniform;
 };
 
+// The arguments of hotshoe.plugin.Ops.round_groups.
+struct QuantizeArgs {
+  uint8_t* out;
+  float* scales;
+  void* weights;
+  Storage storage;
+  int64_t groups;
+  const float* levels;  // 16 of them, or null for 8 bits
+  const float* peaks;
+  int64_t peak_count;
+};
+
 struct RouteArgs {
   int32_t* out;
   float* shares;
@@ -233,6 +246,7 @@ struct ExpertsArgs {
 };
 
 void pack(Context&, const PackArgs&);
+void quantize(Context&, const QuantizeArgs&);
 void linear(Context&, const LinearArgs&);
 void lookup(Context&, const LookupArgs&);
 void add(Context&, const AddArgs&);

@@ -1,11 +1,15 @@
 // Linear layers on integer dot products. Activations are rounded to 8 bits in groups of 32, as the weights were.
 // A group's dot product is exact, and every output is one chain of multiply-adds over its groups, in order.
+//
+// Where bytes are multiplied in 16 bits, two neighbours' products share a sum. A group's scale then also keeps each two
+// neighbouring activations' total within 128, so that the sum cannot saturate: 255 * 128 fits. Levels that span less
+// than 64 leave room to add up four such sums before they are widened.
 
 #include "integer_linear.h"
 
 #include <algorithm>
 
-#include "integer_simd.h"
+#include "packed_simd.h"
 #include "panels.h"
 #include "tiles.h"
 
@@ -13,8 +17,10 @@ namespace hotshoe {
 namespace {
 
 constexpr int kGroup = 32, kQuads = kGroup / 4;
-// Each row has integer and float sums, so a tile is half as high as a float one.
-constexpr int kHeight = kTileRows / 2;
+// Each row has integer and float sums, so a tile is lower than a float one.
+constexpr int kHeight = kLanes == 8 ? 4 : kTileRows / 2;
+// With this many tiles, it pays to decode a panel once for them all.
+constexpr int64_t kTilesToDecode = 3;
 constexpr int64_t kBlockBytes = 256 << 10;
 constexpr int64_t kPrefetchBytes = 4096, kCacheLine = 64;
 
@@ -28,9 +34,36 @@ struct WeightGroup {
   BFloat16 scales[kPanelColumns];  // in the order of `panel_slot`
 };
 
+// A group as the dot products take it.
+struct DecodedGroup {
+  Bits quads[kQuads][2];
+  Bits scales;
+};
+
+template <int Width>
+HOTSHOE_INLINE Bits weights_of(const WeightGroup<Width>& group, int quad, int half, Bits levels) {
+  if constexpr (Width == 8) return add_weight_bias(read<Bits>(group.quads[quad][half]));
+  return look_up_bytes(levels, read<Bits>(group.quads[quad][0]) >> 4 * half & 0x0f0f0f0f);
+}
+
+HOTSHOE_INLINE Bits weights_of(const DecodedGroup& group, int quad, int half, Bits) { return group.quads[quad][half]; }
+
+template <int Width>
+void decode(const WeightGroup<Width>* weights, int64_t groups, Bits levels, DecodedGroup* decoded) {
+  for (const auto* end = weights + groups; weights != end; ++weights, ++decoded) {
+    HOTSHOE_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const Bits low = weights_of(*weights, quad, 0, levels), high = weights_of(*weights, quad, 1, levels);
+      decoded->quads[quad][0] = low;
+      decoded->quads[quad][1] = high;
+    }
+    decoded->scales = read<Bits>(weights->scales);
+  }
+}
+
 struct RoundedGroup {
-  Quad quads[kQuads];
-  int32_t start;  // undoes kWeightBias
+  CodeQuad quads[kQuads];
+  int32_t start;  // undoes the weights' bias
   float scale;
 };
 
@@ -39,38 +72,43 @@ HOTSHOE_INLINE float peak_of(const float* x) {
   const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
   Bits highest = {};
   HOTSHOE_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) highest = larger(highest, read<Bits>(x + i) & 0x7fffffff);
+  for (int i = 0; i < kGroup; i += kLanes) {
+    const Vec values = load(x + i);
+    highest = larger(highest, bit_cast<Bits>(values) & 0x7fffffff);
+    if constexpr (!kMultipliesWholeBytes) {
+      const Vec pairs = values + swap_lanes<1>(values, std::make_integer_sequence<int, kLanes>{});
+      highest = larger(highest, bit_cast<Bits>(pairs) & 0x7fffffff);
+    }
+  }
   return bit_cast<Vec>(reduce(highest, larger))[0];
 }
 
-HOTSHOE_INLINE void round_group(const float* x, float factor, RoundedGroup& rounded) {
-  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+HOTSHOE_INLINE void round_group(const float* x, float factor, int32_t weight_bias, RoundedGroup& rounded) {
   const Vec rounder = splat(0x1.8p23f);
   Bits total = {};
   HOTSHOE_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
     const Bits whole = bit_cast<Bits>(load(x + i) * factor + rounder) - bit_cast<Bits>(rounder);
-    const Narrow bytes = __builtin_convertvector(whole, Narrow);
-    store_quads(rounded.quads + i / 4, &bytes);
+    const NarrowBytes bytes = to_bytes(bit_cast<Ints>(whole));
+    store_code_quads(rounded.quads + i / 4, &bytes);
     total += whole;
   }
-  rounded.start = reduce(total, std::plus{})[0] * -kWeightBias;
+  // What NaN leaves is cut short, or it could overflow the sums.
+  rounded.start = static_cast<int16_t>(reduce(total, std::plus{})[0]) * -weight_bias;
 }
 
 // In two passes, since one group alone is a long chain of dependent steps.
-void round_row(const float* x, int64_t groups, RoundedGroup* rounded, int64_t stride) {
+void round_row(const float* x, int64_t groups, int32_t weight_bias, RoundedGroup* rounded, int64_t stride) {
   for (int64_t i = 0; i < groups; ++i) rounded[i * stride].scale = peak_of(x + i * kGroup);
   for (int64_t i = 0; i < groups; ++i) {
     const float peak = rounded[i * stride].scale;
     rounded[i * stride].scale = peak * (1.0f / 127);
-    round_group(x + i * kGroup, 127 / std::max(peak, 0x1p-100f), rounded[i * stride]);
+    round_group(x + i * kGroup, 127 / std::max(peak, 0x1p-100f), weight_bias, rounded[i * stride]);
   }
 }
 
-template <int Width>
 struct Tile {
   const RoundedGroup* x;  // [group][row]
-  const WeightGroup<Width>* weights;
   int64_t groups;
   Bits levels;
   const float* bias;
@@ -80,8 +118,64 @@ struct Tile {
   int64_t fetch_bytes;   // how many with each group
 };
 
-template <int Height, int Width>
-__attribute__((noinline)) void multiply(const Tile<Width>& tile) {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+// One instruction multiplies eight inputs of two rows by two columns.
+template <int Height, typename Group>
+HOTSHOE_INLINE void dot_row_pairs(const Group& group, Bits levels, const RoundedGroup* x, Ints (&dots)[Height][2]) {
+  HOTSHOE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    int32x4_t squares[Height / 2][2] = {};
+    HOTSHOE_UNROLL
+    for (int quad = 0; quad < kQuads; quad += 2) {
+      const uint32x4x2_t columns =
+          vzipq_u32(weights_of(group, quad, half, levels), weights_of(group, quad + 1, half, levels));
+      HOTSHOE_UNROLL
+      for (int pair = 0; pair < Height / 2; ++pair) {
+        const int8x16_t rows =
+            vcombine_s8(read<int8x8_t>(x[2 * pair].quads + quad), read<int8x8_t>(x[2 * pair + 1].quads + quad));
+        squares[pair][0] = vmmlaq_s32(squares[pair][0], rows, vreinterpretq_s8_u32(columns.val[0]));
+        squares[pair][1] = vmmlaq_s32(squares[pair][1], rows, vreinterpretq_s8_u32(columns.val[1]));
+      }
+    }
+    HOTSHOE_UNROLL
+    for (int pair = 0; pair < Height / 2; ++pair) {
+      dots[2 * pair][half] = vcombine_s32(vget_low_s32(squares[pair][0]), vget_low_s32(squares[pair][1]));
+      dots[2 * pair + 1][half] = vcombine_s32(vget_high_s32(squares[pair][0]), vget_high_s32(squares[pair][1]));
+    }
+  }
+}
+#endif
+
+// One group's dot products, in chains of `ChainQuads`.
+template <int ChainQuads, int Height, typename Group>
+HOTSHOE_INLINE void dot_group(const Group& group, Bits levels, const RoundedGroup* x, Ints (&dots)[Height][2]) {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  if constexpr (Height % 2 == 0) return dot_row_pairs(group, levels, x, dots);
+#endif
+  Chain chains[Height][2];
+  HOTSHOE_UNROLL
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const Codes codes[2] = {to_codes(weights_of(group, quad, 0, levels)), to_codes(weights_of(group, quad, 1, levels))};
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      const Ints start = Ints{} + (kWeightBias ? x[row].start : 0);
+      HOTSHOE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Chain& chain = chains[row][half];
+        if (quad % ChainQuads == 0) chain = kMultipliesWholeBytes ? bit_cast<Chain>(start) : Chain{};
+        chain = chain_add(codes[half], x[row].quads[quad], chain);
+        settle(chain);
+        if ((quad + 1) % ChainQuads) continue;
+        if (quad < ChainQuads) dots[row][half] = kMultipliesWholeBytes ? Ints{} : start;
+        dots[row][half] += chain_times(chain, to_factor(Ints{} + 1));
+        settle(dots[row][half]);
+      }
+    }
+  }
+}
+
+template <int Height, int ChainQuads, typename Group>
+__attribute__((noinline)) void multiply(const Tile& tile, const Group* weights) {
   const int64_t columns = tile.columns;
   const Bits levels = tile.levels;
   Vec sums[Height][2];
@@ -95,26 +189,13 @@ __attribute__((noinline)) void multiply(const Tile<Width>& tile) {
   const RoundedGroup* x = tile.x;
   const char* upcoming = tile.upcoming;
   const int64_t fetch_bytes = tile.fetch_bytes;
-  for (const auto *group = tile.weights, *end = group + tile.groups; group != end; ++group, x += Height) {
+  for (const auto *group = weights, *end = group + tile.groups; group != end; ++group, x += Height) {
     for (const char* stop = upcoming + fetch_bytes; upcoming < stop; upcoming += kCacheLine)
       __builtin_prefetch(upcoming);
     Ints dots[Height][2];
-    HOTSHOE_UNROLL
-    for (int row = 0; row < Height; ++row) dots[row][0] = dots[row][1] = Ints{} + (kWeightBias ? x[row].start : 0);
-    HOTSHOE_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const Bits first = read<Bits>(group->quads[quad][0]), last = read<Bits>(group->quads[quad][Width / 8]);
-      const Operand low = to_operand(Width == 8 ? add_weight_bias(first) : look_up_bytes(levels, first & 0x0f0f0f0f));
-      const Operand high =
-          to_operand(Width == 8 ? add_weight_bias(last) : look_up_bytes(levels, last >> 4 & 0x0f0f0f0f));
-      HOTSHOE_UNROLL
-      for (int row = 0; row < Height; ++row) {
-        dots[row][0] = dot_add(low, x[row].quads[quad], dots[row][0]);
-        dots[row][1] = dot_add(high, x[row].quads[quad], dots[row][1]);
-      }
-    }
+    dot_group<ChainQuads>(*group, levels, x, dots);
     Vec scales[2];
-    load_columns(group->scales, scales[0], scales[1]);
+    load_columns(reinterpret_cast<const BFloat16*>(&group->scales), scales[0], scales[1]);
     HOTSHOE_UNROLL
     for (int row = 0; row < Height; ++row) {
       HOTSHOE_UNROLL
@@ -133,22 +214,25 @@ __attribute__((noinline)) void multiply(const Tile<Width>& tile) {
   }
 }
 
-template <int Width>
-void run(Context& context, const LinearArgs& args) {
+// `weight_bias` is added to every weight, for instructions that take them unsigned.
+template <int Width, int ChainQuads>
+void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
   const PackedMatrix& matrix = args.matrix;
   const int64_t groups = matrix.inputs / kGroup, outputs = matrix.outputs,
                 tile_rows = even_tile_rows(args.rows, kHeight);
   const int64_t row_bytes = groups * sizeof(RoundedGroup);
-  auto* rounded = reinterpret_cast<RoundedGroup*>(context.scratch(args.rows * row_bytes / sizeof(float)));
+  const int64_t decoded_bytes = context.threads() * groups * sizeof(DecodedGroup);
+  float* scratch = context.scratch((decoded_bytes + args.rows * row_bytes) / sizeof(float));
+  auto* rounded = reinterpret_cast<RoundedGroup*>(scratch + decoded_bytes / sizeof(float));
   context.for_rows(args.rows, matrix.inputs * 2, [&](int64_t row) {
     const int64_t top = row - row % tile_rows, height = std::min(tile_rows, args.rows - top);
-    round_row(args.x[row], groups, rounded + top * groups + row - top, height);
+    round_row(args.x[row], groups, weight_bias, rounded + top * groups + row - top, height);
   });
 
   Bytes table = {};
   for (int i = 0; Width == 4 && i < 4 * kLanes; i += 16)
     std::memcpy(reinterpret_cast<char*>(&table) + i, matrix.levels, 16);
-  const Bits levels = add_weight_bias(bit_cast<Bits>(table));
+  const Bits levels = bit_cast<Bits>(table + static_cast<uint8_t>(weight_bias));
   const auto* weights = static_cast<const WeightGroup<Width>*>(matrix.panels);
   const int64_t block_rows = std::max<int64_t>(8 * kHeight, kBlockBytes / row_bytes);
   for_blocks(context, args, tile_rows, block_rows, [&](const Block& block) {
@@ -156,21 +240,25 @@ void run(Context& context, const LinearArgs& args) {
     const int64_t tiles = divide_up(block.bottom - block.top, tile_rows), group_bytes = sizeof(*weights);
     const int64_t fetch_bytes = round_up(divide_up(group_bytes, tiles), kCacheLine);
     const int64_t lead = tiles == 1 ? kPrefetchBytes : groups * group_bytes;
+    const bool decodes = tiles >= kTilesToDecode && (Width == 4 || kWeightBias);
+    DecodedGroup* decoded = reinterpret_cast<DecodedGroup*>(scratch) + block.thread * groups;
     for (int64_t panel = block.first_panel; panel < block.end_panel; ++panel) {
+      if (decodes) decode(weights + panel * groups, groups, levels, decoded);
       const int64_t column = panel * kPanelColumns;
       for (int64_t row = block.top, fetched = 0; row < block.bottom; row += tile_rows, fetched += fetch_bytes) {
-        const Tile<Width> tile = {rounded + row * groups,
-                                  weights + panel * groups,
-                                  groups,
-                                  levels,
-                                  args.bias ? args.bias + column : nullptr,
-                                  args.out + row * outputs + column,
-                                  outputs,
-                                  outputs - column,
-                                  reinterpret_cast<const char*>(weights + panel * groups) + lead + fetched * groups,
-                                  std::min(fetch_bytes, group_bytes - fetched)};
-        with_tile_rows<kHeight>(std::min(tile_rows, block.bottom - row),
-                                [&](auto height) { multiply<decltype(height)::value>(tile); });
+        const Tile tile = {rounded + row * groups,
+                           groups,
+                           levels,
+                           args.bias ? args.bias + column : nullptr,
+                           args.out + row * outputs + column,
+                           outputs,
+                           outputs - column,
+                           reinterpret_cast<const char*>(weights + panel * groups) + lead + fetched * groups,
+                           std::min(fetch_bytes, group_bytes - fetched)};
+        with_tile_rows<kHeight>(std::min(tile_rows, block.bottom - row), [&](auto height) {
+          if (decodes) return multiply<decltype(height)::value, ChainQuads>(tile, decoded);
+          multiply<decltype(height)::value, ChainQuads>(tile, weights + panel * groups);
+        });
       }
     }
   });
@@ -193,7 +281,14 @@ void copy_row(const PackedMatrix& matrix, int64_t id, float* out) {
 }  // namespace
 
 void integer_linear(Context& context, const LinearArgs& args) {
-  args.matrix.storage == Storage::kIntegers8 ? run<8>(context, args) : run<4>(context, args);
+  constexpr int kChainQuads = kMultipliesWholeBytes ? kQuads : 1;
+  if (args.matrix.storage == Storage::kIntegers8) return run<8, kChainQuads>(context, args, kWeightBias);
+  if constexpr (!kMultipliesWholeBytes) {
+    const auto* levels = static_cast<const int8_t*>(args.matrix.levels);
+    const auto [lowest, highest] = std::minmax_element(levels, levels + 16);
+    if (*highest - *lowest < 64) return run<4, 4>(context, args, -*lowest);
+  }
+  run<4, kChainQuads>(context, args, kWeightBias);
 }
 
 void copy_integer_row(const PackedMatrix& matrix, int64_t id, float* out) {

@@ -8,7 +8,21 @@ namespace hotshoe {
 
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
-#if defined(__AVX512VNNI__)
+using NarrowBytes = int8_t __attribute__((vector_size(kLanes)));
+
+// For values that fit.
+HOTSHOE_INLINE NarrowBytes to_bytes(Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i both = bit_cast<__m256i>(values);
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+  return bit_cast<NarrowBytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  return __builtin_convertvector(values, NarrowBytes);
+#endif
+}
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HOTSHOE_VNNI
 
 // The instruction takes one side unsigned, so weights are raised by this much and each sum starts that far down.
 constexpr int32_t kWeightBias = 128;
@@ -21,9 +35,20 @@ HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) { std::memcpy(qu
 HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
   const Bits repeated = Bits{} + x;
   // GCC 12 copies the sums to another register and back around the intrinsic.
+#if defined(HOTSHOE_MODELLED)
+  sums = model_of_vpdpbusd(sums, weights, repeated);
+#elif defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(repeated));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(repeated));
+#endif
   return sums;
 }
+
+#elif defined(__AVX2__)
+
+// These multiply in 16 bits, with one side unsigned: see packed_simd.h.
+constexpr int32_t kWeightBias = 128;
 
 #elif defined(__aarch64__)
 
@@ -66,21 +91,11 @@ HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) {
 }
 
 HOTSHOE_INLINE Ints dot_pairs(Shorts weights, const int16_t (&x)[2]) {
-#if defined(__AVX512F__)
-  return bit_cast<Ints>(_mm512_madd_epi16(bit_cast<__m512i>(weights), _mm512_set1_epi32(read<int32_t>(x))));
-#elif defined(__AVX2__)
-  return bit_cast<Ints>(_mm256_madd_epi16(bit_cast<__m256i>(weights), _mm256_set1_epi32(read<int32_t>(x))));
-#else
   return (bit_cast<Ints>(bit_cast<Bits>(weights) << 16) >> 16) * x[0] + (bit_cast<Ints>(weights) >> 16) * x[1];
-#endif
 }
 
 HOTSHOE_INLINE Ints dot_add(const Operand& weights, const Quad& x, Ints sums) {
-  sums += dot_pairs(weights.even, x.even) + dot_pairs(weights.odd, x.odd);
-#if defined(__AVX2__)
-  asm("" : "+v"(sums));  // or the compiler regroups a whole chain of sums, and runs out of registers
-#endif
-  return sums;
+  return sums + dot_pairs(weights.even, x.even) + dot_pairs(weights.odd, x.odd);
 }
 
 #endif

@@ -39,7 +39,6 @@ float peak_of(const float* x, int64_t count) {
 }
 
 HOTSHOE_INLINE void round_run(const float* x, float peak, const Rounding& rounding, RoundedRun& rounded) {
-  using Narrow = int8_t __attribute__((vector_size(kLanes)));
   const Vec rounder = splat(0x1.8p23f);
   const float factor = 127 / std::max(peak, 0x1p-100f);
   FourInts whole[kRunQuads];
@@ -47,7 +46,7 @@ HOTSHOE_INLINE void round_run(const float* x, float peak, const Rounding& roundi
   for (int i = 0; i < kRun; i += kLanes) {
     // The last step changes only what NaN leaves, which could overflow the sums.
     const Ints values = bit_cast<Ints>(bit_cast<Bits>(load(x + i) * factor + rounder) << 24) >> 24;
-    const Narrow bytes = __builtin_convertvector(values, Narrow);
+    const NarrowBytes bytes = to_bytes(values);
     store_code_quads(rounded.quads + i / 4, &bytes);
     std::memcpy(whole + i / 4, &values, sizeof(values));
   }

@@ -1,4 +1,4 @@
-// Dot products of unsigned codes and signed activations, four to a lane, for packed weights.
+// Dot products of unsigned codes and signed activations, four to a lane.
 //
 // A chain is a few of them, added up before a group's scale is applied. It starts from `chain_start`, which takes the
 // codes' zero point off. Every instruction set gives the exact sum.
@@ -11,7 +11,7 @@ namespace hotshoe {
 
 using FourInts = int32_t __attribute__((vector_size(16)));
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(HOTSHOE_VNNI)
 
 // A lane holds two sums of 16 bits, so a product takes two instructions instead of four. Sums may wrap on the way, but
 // must end in range: levels up to 16 in size allow a chain of 8 quads, and those up to 32 one of 4.
@@ -38,7 +38,12 @@ HOTSHOE_INLINE Chain chain_add(Codes codes, CodeQuad x, Chain chain) {
 }
 
 // Keeps the compiler from regrouping a whole chain of sums, and running out of registers.
-HOTSHOE_INLINE void settle(Chain& chain) { asm("" : "+v"(chain)); }
+template <typename Sums>
+HOTSHOE_INLINE void settle([[maybe_unused]] Sums& sums) {
+#if !defined(HOTSHOE_MODELLED)
+  asm("" : "+v"(sums));
+#endif
+}
 
 HOTSHOE_INLINE Bits to_factor(Ints scales) { return (bit_cast<Bits>(scales) & 0xffff) | bit_cast<Bits>(scales) << 16; }
 

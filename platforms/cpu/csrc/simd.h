@@ -128,6 +128,12 @@ HOTSHOE_INLINE Halves narrow(Vec value) {
 #endif
 }
 
+// Rounds to the nearest bfloat16, ties to even, and leaves it in the high half of its lane.
+HOTSHOE_INLINE Bits to_bfloat16(Vec value) {
+  const Bits bits = bit_cast<Bits>(value);
+  return (value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
+}
+
 HOTSHOE_INLINE Vec load(const float* source) { return read<Vec>(source); }
 HOTSHOE_INLINE Vec load(const Float16* source) { return widen(read<Halves>(source)); }
 HOTSHOE_INLINE void store(float* target, Vec value) { std::memcpy(target, &value, sizeof(value)); }

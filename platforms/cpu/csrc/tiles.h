@@ -24,6 +24,7 @@ void with_tile_rows(int64_t rows, const Body& body) {
 
 struct Block {
   int64_t top, bottom, first_panel, end_panel;
+  int thread;
 };
 
 // Calls body(block) for blocks of whole tiles, about `block_rows` high at most, that cover a product's `columns`.
@@ -38,11 +39,11 @@ void for_blocks(Context& context, const LinearArgs& args, int64_t tile_rows, int
   // Large products get many tasks, so that threads finish together; small ones get one per thread.
   const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs * args.matrix.inputs, kWeightsPerTask);
   const int64_t strips = std::min(panels, round_up(wanted, context.threads()));
-  context.for_tasks(blocks * strips, [&](int64_t task, int) {
+  context.for_tasks(blocks * strips, [&](int64_t task, int thread) {
     const int64_t block = task / strips, strip = task % strips;
     const int64_t top = tiles * block / blocks * tile_rows,
                   bottom = std::min(args.rows, tiles * (block + 1) / blocks * tile_rows);
-    body(Block{top, bottom, first + panels * strip / strips, first + panels * (strip + 1) / strips});
+    body(Block{top, bottom, first + panels * strip / strips, first + panels * (strip + 1) / strips, thread});
   });
 }
 

@@ -39,6 +39,7 @@ class Kernel(IntEnum):
     SELECTIVE_SCAN = 16
     GATED_NORM = 17
     CONCAT = 18
+    QUANTIZE = 19
 
 
 class Kernels:

@@ -47,6 +47,19 @@ class CpuOps(CpuRecurrentOps):
         panels = self._packer.packed(weight)
         return super().packed(weight) if panels is None else PackedMatrix(self._kernels, panels)
 
+    def round_groups(self, groups: Tensor, levels: Tensor | None, peaks: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(groups)
+        if groups.dtype not in STORAGE_CODES:
+            groups = groups.float()
+        check(groups, groups.dtype, (count, 32))
+        stored = output(count, 32 if levels is None else 16, dtype=torch.uint8)
+        scales = output(count, 1)
+        grid = (None if levels is None else vector(levels, 16), vector(peaks, len(peaks)), len(peaks))
+        self._kernels.call(
+            Kernel.QUANTIZE, stored, scales, groups.contiguous(), STORAGE_CODES[groups.dtype], count, *grid
+        )
+        return stored, scales
+
     def experts(self, weights: ExpertWeights) -> Callable[[Tensor, Tensor], Tensor]:
         matrices = [each.packed for each in (*weights.gate_up, *weights.down) if isinstance(each, PackedMatrix)]
         experts = len(weights.down)

@@ -21,17 +21,17 @@ def seeded():
 
 
 def pytest_generate_tests(metafunc):
-    if "make_kernels" in metafunc.fixturenames:
+    if "isa" in metafunc.fixturenames:
         names = list(ARM_PROCESSORS) if metafunc.config.getoption("--emulate-arm") else instruction_sets()
         if folder := metafunc.config.getoption("--kernels-folder"):
             names = [name for name in names if (folder / f"kernels_{name}.so").exists()]
-        metafunc.parametrize("make_kernels", names or ["baseline"], indirect=True, scope="session")
+        metafunc.parametrize("isa", names or ["baseline"], scope="session")
 
 
 @pytest.fixture(scope="session")
-def make_kernels(request):
+def make_kernels(request, isa):
     """Takes a number of threads."""
-    isa, folder = request.param, request.config.getoption("--kernels-folder")
+    folder = request.config.getoption("--kernels-folder")
     if request.config.getoption("--emulate-arm"):
         with closing(EmulatedLibrary(folder, isa, ARM_PROCESSORS[isa], folder / f"shared-{isa}")) as library:
             yield partial(EmulatedKernels, library)

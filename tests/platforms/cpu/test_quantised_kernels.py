@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from hotshoe.checkpoint.quantizer import _EIGHT_BIT_PEAKS, _FOUR_BIT_PEAKS, _LEVELS
 from hotshoe.plugin import EightBitWeight, ExpertWeights, FourBitWeight
 
 LEVELS = torch.tensor([-128, -100, -77, -60, -45, -30, -20, -9, 0, 11, 22, 33, 50, 70, 99, 127.0])
@@ -73,29 +74,48 @@ def test_a_quantised_weight_gives_the_bits_of_the_matrix_that_it_stands_for(ops,
         assert torch.equal(packed.linear(x[:rows], bias), expected[:rows])
 
 
-def rounded(x):
+def rounded(x, isa):
     groups = x.unflatten(-1, (-1, 32))
     peaks = groups.abs().amax(-1, keepdim=True)
+    if isa in ("avx2", "avx512"):  # where two neighbours' products share 16 bits
+        peaks = peaks.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True))
     return ((groups * torch.full_like(peaks, 127).div(peaks)).nan_to_num().round() * peaks / 127).flatten(-2)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("table", [None, LEVELS, (LEVELS / 4).floor()], ids=["int8", "wide levels", "narrow levels"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (7, 64), (49, 96), (290, 1600)])
-def test_integer_products_round_the_activations_and_nothing_else(ops, portable, bits, outputs, inputs):
-    weight = for_integers(
-        eight_bit(outputs, inputs, (1, 32)) if bits == 8 else four_bit(outputs, inputs, 32, table=LEVELS)
-    )
+def test_integer_products_round_the_activations_and_nothing_else(ops, portable, isa, table, outputs, inputs):
+    if table is None:
+        weight = for_integers(eight_bit(outputs, inputs, (1, 32)))
+        weight.values[0] = 127
+    else:
+        weight = for_integers(four_bit(outputs, inputs, 32, table=table))
+        weight.codes[0] = 0xFF
     packed, ids = matrix(ops, weight), torch.arange(outputs).int()
     plain = matrix(portable, weight).rows(ids)
     assert torch.equal(packed.rows(ids), plain)
 
     x, bias = torch.randn(200, inputs + 3)[:, 3:], torch.randn(outputs)
     x[1], x[2, :32] = x[1].sign(), 0  # the largest products, and a group with no scale
+    x[3], x[4] = 1, -1  # the largest sums, with the first output's weights
     whole = packed.linear(x, bias)
-    assert_close(whole, rounded(x) @ plain.T + bias, atol=2e-5, rtol=1e-5)
-    assert_close(packed.linear(x[:5], None), rounded(x[:5]) @ plain.T, atol=2e-5, rtol=1e-5)
+    assert_close(whole, rounded(x, isa) @ plain.T + bias, atol=2e-5, rtol=1e-5)
+    assert_close(packed.linear(x[:5], None), rounded(x[:5], isa) @ plain.T, atol=2e-5, rtol=1e-5)
     for rows in [*range(14), 25, 97]:
         assert torch.equal(packed.linear(x[:rows], bias), whole[:rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_are_rounded_to_the_bits_that_other_platforms_get(ops, portable, dtype, bits):
+    groups = (torch.randn(2000, 32) ** 3 * 10 ** torch.linspace(-7, 1, 2000)[:, None]).to(dtype)
+    groups[0], groups[1, 1:], groups[2], groups[3, 7], groups[4, 9] = 0, 0, 1, torch.nan, torch.inf
+    grid = (None, _EIGHT_BIT_PEAKS) if bits == 8 else (_LEVELS, _FOUR_BIT_PEAKS)
+    (stored, scales), (expected, expected_scales) = (each.round_groups(groups, *grid) for each in (ops, portable))
+    assert_close(scales, expected_scales, atol=0, rtol=0, equal_nan=True)
+    finite = scales.isfinite().flatten()
+    assert torch.equal(finite, groups.isfinite().all(-1))
+    assert torch.equal(stored[finite], expected[finite])
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
