@@ -112,7 +112,8 @@ def _ragged(
     rig.cache.allocate(4 * width, 0)
     tables = torch.randperm(4 * width).view(4, width).tolist()
     # Leftovers that are finite, so that a failure here is not about NaN.
-    rig.paged("filling the cache", *(Span(rig.stream(width * size, table), 0, width * size) for table in tables))
+    for table in tables:
+        rig.paged("filling the cache", Span(rig.stream(width * size, table), 0, width * size))
     long, short, late = (rig.stream(length, table) for length, table in zip(lengths, tables, strict=False))
     twin = replace(long, blocks=[long.blocks[0], *tables[3]])
 

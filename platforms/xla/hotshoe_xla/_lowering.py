@@ -38,6 +38,9 @@ def run_graph(module: fx.GraphModule, *inputs: Array) -> Sequence[Array]:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
+        elif (weight := _untransposed_weight(node)) is not None:
+            product = _product(args[-2], values[weight], inputs_axis=1)
+            values[node] = product + args[0] if node.target is aten.addmm.default else product
         elif node.op == "call_function":
             lowering = LOWERINGS.get(node.target) or LOWERINGS.get(node.target.overloadpacket)
             if lowering is None:
@@ -47,6 +50,14 @@ def run_graph(module: fx.GraphModule, *inputs: Array) -> Sequence[Array]:
             values[node] = jnp.asarray(values[node], DTYPES[node.meta["val"].dtype])
     outputs: Sequence[Array] = args[0]
     return outputs
+
+
+def _untransposed_weight(node: fx.Node) -> fx.Node | None:
+    """Find the weight of a linear layer. Given its transpose, XLA reads it across its rows, several times slower."""
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    operand: Any = node.args[-1]
+    return operand.args[0] if operand.target is aten.permute.default and list(operand.args[1]) == [1, 0] else None
 
 
 def _wide(x: Any, out: Tensor) -> Any:
@@ -75,10 +86,12 @@ def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     return x // y if rounding_mode == "floor" else x / y
 
 
-def _product(x: Array, y: Array) -> Array:
+def _product(x: Array, y: Array, inputs_axis: int = -2) -> Array:
     # A TPU would otherwise multiply float32 as bfloat16.
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.matmul(x, y, precision=precision, preferred_element_type=jnp.float32)
+    batch = tuple(range(x.ndim - 2))
+    axes = (((x.ndim - 1,), (inputs_axis % y.ndim,)), (batch, batch))
+    return lax.dot_general(x, y, axes, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _view(out: Tensor, x: Array, argument: Any = None, *_: Any) -> Array:
@@ -120,6 +133,9 @@ def _scatter(
 def _index_put(
     out: Tensor, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False
 ) -> Array:
+    if not accumulate and all(index is not None and index.shape == (1,) for index in indices):
+        # XLA fuses a write to one place into its readers, and then copies all of `x`. The same write twice it does not.
+        indices = [jnp.repeat(index, 2) for index in indices if index is not None]
     places = x.at[_subscript(indices)]
     return places.add(values) if accumulate else places.set(values)
 

@@ -71,6 +71,16 @@ def test_nothing_compiles_after_warm_up_and_the_cache_is_written_in_place(cache_
 
 
 @pytest.mark.slow
+def test_no_step_copies_the_cache_even_for_one_token(cache_home, tiny_llama):
+    engine = LLM(tiny_llama, **SMALL, num_gpu_blocks_override=4096, enforce_eager=True)
+    engine.generate(random_prompts(9), SamplingParams(max_tokens=3, ignore_eos=True))
+    worker = engine._factory.runtime.engine._executor
+    temporary = [program.memory_analysis().temp_size_in_bytes for program in worker._platform._programs.values()]
+    assert len(temporary) == 2
+    assert max(temporary) < worker._cache.layers[0].nbytes / 4
+
+
+@pytest.mark.slow
 def test_a_hybrid_keeps_its_state_through_swaps(cache_home, tmp_path):
     folder = hybrids.save(tmp_path, next(iter(hybrids.HYBRIDS)))
     engine = LLM(
