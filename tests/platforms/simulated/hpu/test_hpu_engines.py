@@ -59,7 +59,7 @@ def test_a_side_buffer_compiles_nothing_after_warm_up(mode, bridge, shallow_llam
 def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass(mode, bridge, shallow_llama):
     options = {"max_model_len": 90, "max_num_seqs": 4, "max_num_batched_tokens": 64, "block_size": 16}
     bridge.simulator.shapes.clear()
-    llm = LLM(shallow_llama, **SMALL, **options, num_gpu_blocks_override=8, swap_space=0.001)
+    llm = LLM(shallow_llama, **SMALL, **options, num_gpu_blocks_override=6, swap_space=0.001)
     warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
     prompts, params = mixed_requests(200, 90)
     results = llm.generate(prompts, params)
