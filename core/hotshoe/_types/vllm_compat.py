@@ -52,8 +52,7 @@ ENGINE_LOGGING: Unsupported = {
 }
 SPECULATIVE_CONFIG: Unsupported = {
     "disable_by_batch_size": (),
-    "draft_tensor_parallel_size": (1,),
-    "model": ("ngram", "[ngram]"),
+    "max_model_len": (),
     "speculative_token_tree": (),
 }
 

@@ -18,7 +18,7 @@ from hotshoe.plugin import DeviceMemory
 if TYPE_CHECKING:
     from hotshoe.engine.memory.estimate import MemoryEstimator
 
-_SIZES = ("weights", "activations", "graphs", "cache", "states", "swap", "total", "budget")
+_SIZES = ("weights", "activations", "graphs", "draft", "cache", "states", "swap", "total", "budget")
 _ESTIMATE = "This is an estimate: no safetensors headers could be read, so the weights are sized from config.json."
 _DeviceMemory = Annotated[
     int | None,
@@ -57,7 +57,9 @@ def plan(
     from hotshoe.engine.startup.model_files import ModelFiles
 
     platform = platform or AnyAccelerator()
-    estimator = MemoryEstimator(ModelFiles(args, plugins), device or "any", platform)
+    checkpoint = ModelFiles(args, plugins)
+    checkpoint.check_draft_vocabulary()
+    estimator = MemoryEstimator(checkpoint, device or "any", platform)
     estimator.require_even_split(ranks)
     memory = DeviceMemory(total=device_memory, available=device_memory) if device_memory else platform.memory()
     found, problem = _try(estimator, ranks, memory)
@@ -73,7 +75,7 @@ def plan(
         "device_memory": memory.total,
         "tensor_parallel_size": ranks,
         "data_parallel_size": replicas,
-        "estimate": estimator.is_estimate,
+        "estimate": estimator.is_estimate or estimator.draft_is_estimate,
         "fits": problem is None,
         "problem": problem,
         "wanted_context": requested_max_model_len,

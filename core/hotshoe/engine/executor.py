@@ -9,10 +9,28 @@ from typing import TYPE_CHECKING, Any, Protocol
 from hotshoe.engine.memory.plan import MemoryPlan
 from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
-from hotshoe.plugin import SchedulingLimits, Step, StepHandle
+from hotshoe.plugin import GenerationStep, SchedulingLimits, Step, StepHandle
 
 if TYPE_CHECKING:
     from hotshoe.layers import ImageProcessor
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftStep(GenerationStep):
+    """A step for the draft model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftReport:
+    """All that the engine knows of the draft model."""
+
+    vocab_size: int
+    max_positions: int
+    limits: SchedulingLimits
+    shares_cache: bool
+    """Whether it reads the target's keys and values, and so has no text to catch up on."""
+    relative_size: float
+    """Its weights' bytes over the target's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +48,7 @@ class WorkerReport:
     images: ImageProcessor | None = None
     host_state_slots: int = 0
     windows: WindowGroups = NO_WINDOWS
+    draft: DraftReport | None = None
     fallback_notice: str | None = None
     """The line for the log if portable parts stand in for the plugin's, which lack a feature."""
 

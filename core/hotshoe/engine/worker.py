@@ -221,9 +221,7 @@ class Worker:
     @torch.no_grad()
     def load(self, plan: MemoryPlan) -> MemoryPlan:
         _logger.info("running on portable code: %s", ", ".join(self._portable_parts()) or "nothing")
-        with progress_bar("Loading weights", self._weight_bytes, enabled=self._args.use_tqdm_on_load) as advance:
-            while self._loaders:  # a loader keeps its files mapped, so each is dropped when done
-                self._loaders.pop(0).load(advance)
+        self._load_weights("Loading weights")
         measured = self._platform.peak_bytes(partial(self._run_largest_step, plan.size))
         estimated = self._activation_bytes(plan.size)
         if measured is None or measured <= estimated:
@@ -235,7 +233,7 @@ class Worker:
     @torch.no_grad()
     def start(self, plan: MemoryPlan) -> None:
         if self._cache:
-            _allocate(self._cache, plan.blocks * (1 + self.windows.groups), self.host_blocks)
+            self._allocate_cache(plan.blocks * (1 + self.windows.groups), self.host_blocks)
         if self._sampler and self.limits.penalties_on_device:
             self._sampler._allocate(plan.size, self._context.device)
         self._states.allocate(plan.state_slots, self._host_state_slots)
@@ -281,6 +279,18 @@ class Worker:
         """There is no process to end, and the memory goes with the last reference."""
         self._runner.abandon()
 
+    def _load_weights(self, title: str) -> None:
+        with progress_bar(title, self._weight_bytes, enabled=self._args.use_tqdm_on_load) as advance:
+            while self._loaders:  # a loader keeps its files mapped, so each is dropped when done
+                self._loaders.pop(0).load(advance)
+
+    def _new_cache(self, platform: Platform, spec: CacheSpec) -> CacheEngine:
+        return platform.cache_engine(spec)
+
+    def _allocate_cache(self, blocks: int, host_blocks: int) -> None:
+        assert self._cache is not None
+        _allocate(self._cache, blocks, host_blocks)
+
     def _form_cache_groups(self, layers: Sequence[Attention]) -> WindowGroups:
         """Let the layers that have a window hold only that, if it pays and the platform's parts can."""
         if self._states.slot_bytes:
@@ -303,7 +313,7 @@ class Worker:
         if self._cache is None:
             self.submit(blank_pooling_step(lengths), ()).result()
             return
-        _allocate(self._cache, 1, 0)
+        self._allocate_cache(1, 0)
         step = blank_generation_step(lengths, [size.context, *lengths[1:]], self._cache.spec.block_size)
         self.submit(
             replace(step, sampling=replace(step.sampling, temperature=step.sampling.top_p, logprobs=1)), ()
@@ -327,13 +337,14 @@ class Worker:
             raise ConfigurationError(
                 f"block_size must be one of {sorted(block_sizes)} on this device, not {block_size}"
             )
-        self._cache = platform.cache_engine(
+        self._cache = self._new_cache(
+            platform,
             CacheSpec(
                 layers=self._attention_specs or (_UNUSED_LAYER,),
                 block_size=block_size,
                 dtype=context.precision.cache,
                 device=context.device,
-            )
+            ),
         )
         parts = (self.model.logits, self.model.vocab_size, context.ops, self._transfer)
         self._sampler = Sampler(*parts) if context.ranks.count == 1 else _SharedSampler(context.ranks, *parts)

@@ -187,7 +187,7 @@ def test_lookup_backs_off_where_its_guesses_fail_and_returns_where_they_hold():
     ("config", "named"),
     [
         ({"method": "eagle"}, "method.*eagle"),
-        ({"model": "a/draft", "num_speculative_tokens": 3}, "model='a/draft' is not supported"),
+        ({"method": "ngram", "model": "a/draft"}, "model is for the method .draft_model."),
         ({"num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_max"),
         ({"prompt_lookup_maxx": 4}, "did you mean 'prompt_lookup_max'"),

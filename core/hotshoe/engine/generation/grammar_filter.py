@@ -106,10 +106,15 @@ class GrammarFilter:
         # On a copy, since not every grammar can be rewound, and a wrong guess must not be able to fail the text.
         scout = self._matcher.copy()
         recent = self._recent
-        self.masks = self.masks[:1]
-        self._draft = []
+        # A draft model's grows a token at a time, and the masks so far stand.
+        known = len(self._draft) if self._draft == draft[: len(self._draft)] else 0
+        self.masks = self.masks[: 1 + known]
+        self._draft = self._draft[:known]
         with suppress(GrammarError):
-            for token_id in draft:
+            for token_id in self._draft:
+                scout.advance(token_id)
+                recent = self._bad_words.remember(recent, token_id)
+            for token_id in draft[known:]:
                 if not self.masks[-1][token_id] or token_id in self._rules.endings:
                     break
                 scout.advance(token_id)

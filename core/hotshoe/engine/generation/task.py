@@ -6,6 +6,8 @@ import numpy as np
 
 from hotshoe._types.errors import EngineError, GrammarDeadEndError
 from hotshoe._types.speculative_config import SpeculativeConfig
+from hotshoe.engine.executor import DraftReport, DraftStep
+from hotshoe.engine.generation.model_drafter import ModelDrafter, warn_if_too_large
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter, least_odds
 from hotshoe.engine.generation.request import GenerationRequest, GenerationSequence
 from hotshoe.engine.generation.step_builder import StepBuilder, scored_positions
@@ -31,14 +33,23 @@ _MASK_SECONDS_PER_DECODE = 0.0005
 class GenerationHandler:
     """The `TaskHandler` for generation: it schedules steps, and hands the sampled tokens to their sequences."""
 
-    def __init__(self, config: SchedulerConfig, vocab_size: int, speculation: SpeculativeConfig | None = None) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        vocab_size: int,
+        speculation: SpeculativeConfig | None = None,
+        draft: DraftReport | None = None,
+    ) -> None:
         self.scheduler = Scheduler[GenerationSequence](config)
         self.drafted = 0
         self.accepted = 0
         """How many drafted tokens steps have checked, and how many of those were right."""
         self._vocab_size = vocab_size
         self._speculation = speculation
-        self._builder = StepBuilder(config, vocab_size)
+        self._draft = draft
+        self._start_afresh()
+        if draft:
+            warn_if_too_large(draft, config.limits.cheap_tokens)
         if speculation and self.scheduler.most_samples == 1:
             _logger.warning("speculative_config has no effect: raise max_num_seqs, or max_num_batched_tokens, above 1")
 
@@ -77,12 +88,20 @@ class GenerationHandler:
             sequence.computed = sequence.awaited = 0
 
     def next_work(self, *, in_flight: bool) -> Work | None:
+        if drafter := self._drafter:
+            if in_flight and drafter.must_wait():
+                return None
+            if not in_flight and (work := drafter.next_work()):
+                return work
         chunks = self.scheduler.schedule(in_flight=in_flight, drafts=self._speculation is not None)
         if not chunks:
             return None
         return Work(self._builder.build(chunks), chunks, self.scheduler.take_swaps())
 
     def update(self, work: Work, result: GenerationResult) -> list[GenerationRequest]:
+        if self._drafter and isinstance(work.step, DraftStep):
+            self._drafter.update(work, result)
+            return []
         changed: dict[GenerationRequest, None] = {}  # an ordered set
         if result.prompt_logprobs:
             changed = dict.fromkeys(self._score_prompts(work, result.prompt_logprobs))
@@ -104,7 +123,9 @@ class GenerationHandler:
                 sequence.append(token_ids[sample], logprobs, sample)
                 if chunk.draft:
                     self._check_draft(chunk, token_ids, finite, logprobs)
-                if self._speculation and not sequence.finish_reason:
+                if self._drafter:
+                    self._drafter.learn(sequence)
+                elif self._speculation and not sequence.finish_reason:
                     self._speculate(sequence, self._speculation)
             except GrammarError as error:
                 self._end(
@@ -118,7 +139,10 @@ class GenerationHandler:
 
     def recover(self, work: Work, reason: str) -> list[GenerationRequest]:
         self.scheduler.restart()
-        self._builder = StepBuilder(self.scheduler.config, self._vocab_size)  # it remembers what the device has seen
+        self._start_afresh()
+        if self._drafter and isinstance(work.step, DraftStep):  # no request fails for the sake of a guess
+            self._drafter.rest()
+            return []
         sequences: list[GenerationSequence] = [chunk.sequence for chunk in work.members]
         if len(sequences) == 1 and not sequences[0].finish_reason:
             self._end(sequences[0].request, "error", EngineError(reason))
@@ -129,7 +153,15 @@ class GenerationHandler:
 
     def reset(self) -> None:
         self.scheduler = Scheduler(self.scheduler.config)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Make the parts that remember what the device has seen."""
         self._builder = StepBuilder(self.scheduler.config, self._vocab_size)
+        self._drafter: ModelDrafter | None = None
+        if self._speculation and self._draft:
+            most_tokens = self._speculation.num_speculative_tokens
+            self._drafter = ModelDrafter(self.scheduler, self._vocab_size, self._draft, most_tokens)
 
     def _speculate(self, sequence: GenerationSequence, config: SpeculativeConfig) -> None:
         running, _ = self.scheduler.counts

@@ -58,6 +58,9 @@ class MemoryEstimator:
         self._headers = None if dummy else list_headers(checkpoint.source)
         self.is_estimate = not dummy and self._headers is None
         """Whether the weights had to be sized from the config alone."""
+        draft = checkpoint.draft
+        self._draft_headers = list_headers(draft.source) if draft and not dummy else None
+        self.draft_is_estimate = bool(draft) and not dummy and self._draft_headers is None
         self._workers: dict[int, Worker] = {}
 
     def requested_max_model_len(self, ranks: int) -> int:
@@ -104,7 +107,12 @@ class MemoryEstimator:
             checkpoint = copy(self._checkpoint)
             if self.is_estimate:
                 checkpoint.args = replace(checkpoint.args, load_format="dummy")
-            self._workers[ranks] = checkpoint.worker(self._device, self._platform, Ranks(count=ranks), self._headers)
+            if checkpoint.draft and self.draft_is_estimate:
+                checkpoint.draft = copy(checkpoint.draft)
+                checkpoint.draft.args = replace(checkpoint.draft.args, load_format="dummy")
+            self._workers[ranks] = checkpoint.worker(
+                self._device, self._platform, Ranks(count=ranks), self._headers, self._draft_headers
+            )
         return self._workers[ranks]
 
     def _estimate_weights(self, worker: Worker) -> int:

@@ -43,6 +43,8 @@ class Footprint:
     """One sequence's recurrent state, over all layers."""
     swap: int = 0
     """The swap space, if it comes out of the same memory."""
+    draft: Callable[[StepSize], int] = lambda size: 0
+    """A draft model's weights, activations and graphs. Its cache is in `block_bytes`."""
     chunks_prompts: bool = False
     """If not, a whole context must fit in one step."""
 
@@ -68,6 +70,7 @@ class MemoryPlan:
     shrunk: tuple[str, ...] = ()
     state_slots: int = 0
     state_bytes: int = 0
+    draft: int = 0
     context_blocks: int = 0
     """How many blocks a sequence of the full context needs."""
 
@@ -91,6 +94,7 @@ class MemoryPlan:
             "weights": self.weights,
             "activations": self.activations,
             "graphs": self.graphs,
+            "draft model": self.draft,
             f"cache for {self.blocks * self.block_size} tokens": self.cache,
             f"{self.state_slots} recurrent states": self.states,
             "swap space": self.swap,
@@ -246,6 +250,7 @@ class _Planner:
             weights=footprint.weights,
             activations=footprint.activations(size),
             graphs=footprint.graphs(size),
+            draft=footprint.draft(size),
             swap=footprint.swap,
             budget=self._budget,
             budget_sum=self._budget_sum(),
@@ -313,6 +318,8 @@ class _Planner:
             options.append(f"raise gpu_memory_utilization to {share:.2f}")
         elif needed <= self._memory.total:
             options.append("free the memory that other programs hold")
+        if least.draft:
+            options.append("leave out the draft model of speculative_config")
         if args.dtype == "float32":
             options.append("use a 16-bit dtype")
         options.append("use a smaller or quantised model, a device with more memory, or a higher tensor_parallel_size")

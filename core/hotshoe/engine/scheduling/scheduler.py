@@ -94,6 +94,26 @@ class Scheduler(Generic[SequenceT]):
             states.route(step.chunks)
         return step.chunks
 
+    def only_decodes(self) -> list[SequenceT]:
+        """Return the running sequences if the next step will hold just their decodes, and so has room for drafts."""
+        if self._swaps or (self._waiting and len(self._running) < self.config.sequences):
+            return []
+        if any(map(StepBudget.is_prefill, self._running)):
+            return []
+        return list(self._running)
+
+    def reserve(self, sequence: SequenceT, length: int) -> bool:
+        """Give a running sequence blocks for `length` tokens, unless that could make a decode go short."""
+        missing = max(0, ceil_div(length, self.config.block_size) - len(sequence.blocks))
+        count = missing + (self.windows.missing(sequence, length) if self.windows else 0)
+        for_others = (len(self._running) - 1) * (1 + self.config.windows.groups)
+        if count and self.pool.available < count + for_others:
+            return False
+        blocks = self.pool.take(count) or []
+        sequence.blocks.extend(blocks[:missing])
+        sequence.window_blocks.extend(blocks[missing:])
+        return True
+
     def take_swaps(self) -> list[Swap]:
         """Return the swaps that must happen, in order, before the step just planned."""
         swaps = self._swaps

@@ -63,7 +63,7 @@ class StepBudget(Generic[SequenceT]):
 
     def offer(self, sequence: SequenceT) -> int:
         """Say how many tokens the sequence may compute."""
-        if not self._is_prefill(sequence):
+        if not self.is_prefill(sequence):
             if self._decode_blocks and self._limits.decode_blocks:
                 self._takes_decodes &= self._decode_blocks + self._blocks(sequence) <= self._limits.decode_blocks
             return 1 if self._takes_decodes and self._left > 0 else 0
@@ -80,7 +80,7 @@ class StepBudget(Generic[SequenceT]):
 
     def add(self, sequence: SequenceT, count: int) -> None:
         """Take up an offer, and advance the sequence as if the step had run."""
-        if self._is_prefill(sequence):
+        if self.is_prefill(sequence):
             self._prompts += 1
             self._prompt_blocks += ceil_div(sequence.computed + count, self._block_size)
             self._left = 0 if sequence.suspect else self._left - self._limits.prompt_cost(count)
@@ -142,7 +142,7 @@ class StepBudget(Generic[SequenceT]):
         return ceil_div(sequence.length, self._block_size)
 
     @staticmethod
-    def _is_prefill(sequence: SequenceT) -> bool:
+    def is_prefill(sequence: SequenceT) -> bool:
         """Say whether the sequence needs a prefill, which includes recomputing after a preemption."""
         return sequence.computed < sequence.prompt_length or sequence.computed + 1 < sequence.length or sequence.suspect
 

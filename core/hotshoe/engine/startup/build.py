@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, HotshoeError, InvalidRequestError, one_line
-from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe.engine.executor import Executor
 from hotshoe.engine.generation.inputs import GenerationInputProcessor
 from hotshoe.engine.generation.task import GenerationHandler
@@ -69,6 +68,7 @@ def start(args: EngineArgs, device: str, platform: Platform, plugins: Plugins) -
         require_dtype(args, device, platform)
         checkpoint = ModelFiles(args, plugins)
         tokenizer = checkpoint.tokenizer()
+        checkpoint.check_draft_vocabulary(tokenizer)
         return start_on(checkpoint.worker(device, platform), device, checkpoint, tokenizer)
 
 
@@ -121,7 +121,7 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
             prefix_caching=args.enable_prefix_caching,
             limits=report.limits,
         )
-        handler = GenerationHandler(scheduling, vocab_size, SpeculativeConfig.parse(args.speculative_config))
+        handler = GenerationHandler(scheduling, vocab_size, checkpoint.speculation, report.draft)
 
     executor.start(plan)
     engine: BaseEngine

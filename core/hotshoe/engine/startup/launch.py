@@ -109,7 +109,13 @@ def _start_remote(
         checkpoint = ModelFiles(args, plugins)
         require_even_split(checkpoint)
         tokenizer = checkpoint.tokenizer()
-        executor = new_executor(_pinned(args, checkpoint.source))
+        checkpoint.check_draft_vocabulary(tokenizer)
+        pinned = _pinned(args, checkpoint.source)
+        if checkpoint.draft:
+            model, commit = (None, None) if checkpoint.draft_is_copy else checkpoint.draft.source.pinned
+            draft = {"method": "draft_model", "model": model, "revision": commit}
+            pinned = replace(pinned, speculative_config={**(args.speculative_config or {}), **draft})
+        executor = new_executor(pinned)
         try:
             return start_on(executor, device, checkpoint, tokenizer)
         except BaseException:
@@ -124,10 +130,8 @@ def _pinned(args: EngineArgs, source: ModelSource) -> EngineArgs:
     if args.hf_config_path and Path(args.hf_config_path).expanduser().exists():
         args = replace(args, hf_config_path=str(Path(args.hf_config_path).expanduser().absolute()))
     model, commit = source.pinned
-    if commit is None:
-        return replace(args, model=model)
     downloads = args.download_dir and str(Path(args.download_dir).expanduser().absolute())
-    return replace(args, model=model, revision=commit, download_dir=downloads)
+    return replace(args, model=model, revision=commit or args.revision, download_dir=downloads)
 
 
 def _choose_for_cluster(args: EngineArgs, plugins: Plugins) -> tuple[str, type[Platform]]:

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
+from hotshoe._types.speculative_config import SpeculativeConfig
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.containers import open_source
 from hotshoe.checkpoint.pooling_rules import read_pooling_rules
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor
+from hotshoe.engine.draft_worker import DraftWorker, WorkerWithDraft
+from hotshoe.engine.startup.draft_files import draft_args, names_the_target, naming_the_draft, require_same_vocabulary
 from hotshoe.engine.worker import Worker
 from hotshoe.layers import Ranks
 from hotshoe.plugin import Platform
@@ -44,6 +48,21 @@ class ModelFiles:
         if config.task == "generate" and args.pooler_config:
             raise ConfigurationError("pooler_config has no effect on a model that generates; add runner='pooling'")
         self.rules = None if config.task == "generate" else read_pooling_rules(source, config, args.pooler_config)
+        self.speculation = SpeculativeConfig.parse(args.speculative_config)
+        self.draft: ModelFiles | None = None
+        if self.speculation and self.speculation.method == "draft_model":
+            self.draft = self._open_draft(self.speculation, plugins)
+
+    @property
+    def draft_is_copy(self) -> bool:
+        """Whether the draft model is this same checkpoint."""
+        return self.draft is not None and self.draft.source.pinned == self.source.pinned
+
+    def check_draft_vocabulary(self, tokenizer: Tokenizer | None = None) -> None:
+        if self.draft and not self.draft_is_copy:
+            tokenizer = tokenizer or self.tokenizer()
+            with naming_the_draft(self.draft.args.model):
+                require_same_vocabulary(tokenizer, self.draft.tokenizer())
 
     def tokenizer(self) -> Tokenizer:
         args, source = self.args, self.source
@@ -63,12 +82,16 @@ class ModelFiles:
         platform: Platform,
         ranks: Ranks | None = None,
         tensors: Mapping[str, StoredTensor] | None = None,
+        draft_tensors: Mapping[str, StoredTensor] | None = None,
     ) -> Worker:
         require_dtype(self.args, device, platform)
         task, tasks = self.config.task, platform.capabilities().tasks
         if task not in tasks:
             raise DeviceError(f"the device {device!r} cannot {task}; it can {', '.join(tasks)}")
-        return Worker(platform, self.source, self.config, self.args, self.rules, ranks, tensors)
+        arguments = (platform, self.source, self.config, self.args, self.rules, ranks, tensors)
+        if self.draft:
+            return WorkerWithDraft(*arguments, new_draft=partial(self._draft_worker, ranks or Ranks(), draft_tensors))
+        return Worker(*arguments)
 
     def requested_max_model_len(self, positions: int, tokenizer: Tokenizer | None = None) -> int:
         """Return the user's `max_model_len`, or else the model's own, whether it fits in memory or not.
@@ -83,6 +106,36 @@ class ModelFiles:
             return positions
         stated = self.rules.max_seq_length or (tokenizer or self.tokenizer()).transformers.model_max_length
         return min(positions, int(stated))
+
+    def _open_draft(self, speculation: SpeculativeConfig, plugins: Plugins) -> "ModelFiles":
+        if self.rules:
+            raise ConfigurationError(f"speculative_config: {self.args.model} does not generate, so it needs no draft")
+        args = draft_args(self.args, speculation)
+        with naming_the_draft(args.model):
+            draft = ModelFiles(args, plugins)
+            if draft.rules:
+                raise ConfigurationError("it does not generate")
+            if draft.source.pinned == self.source.pinned and not names_the_target(self.args, speculation):
+                return self._open_draft(replace(speculation, model=None, revision=None), plugins)  # by another name
+        return draft
+
+    def _draft_worker(self, ranks: Ranks, tensors: Mapping[str, StoredTensor] | None, target: Worker) -> DraftWorker:
+        assert self.draft
+        assert self.speculation
+        draft = self.draft
+        is_whole = ranks.count > 1 and self.speculation.draft_tensor_parallel_size == 1
+        args = replace(draft.args, block_size=self.args.block_size)
+        arguments = (
+            target.parts.platform,
+            draft.source,
+            draft.config,
+            args,
+            None,
+            None if is_whole else ranks,
+            tensors,
+        )
+        with naming_the_draft(args.model):
+            return DraftWorker(*arguments, target=target, is_copy=self.draft_is_copy and not is_whole)
 
     def _source(self, name: str, revision: str | None, *enough: str) -> ModelSource:
         args = self.args
