@@ -61,7 +61,9 @@ def test_200_mixed_requests_compile_nothing_new_and_never_sync_in_a_forward_pass
     bridge.simulator.shapes.clear()
     llm = LLM(shallow_llama, **SMALL, **options, num_gpu_blocks_override=6, swap_space=0.001)
     warm, syncs = compiled_so_far(bridge), syncs_in_forward_passes(llm, bridge.simulator)
-    prompts, params = mixed_requests(200, 90)
+    prompts, params = mixed_requests(197, 90)
+    # These fill the cache and then all grow. Short answers alone would only wait for the step in flight.
+    prompts, params = random_prompts(30, 30, 30, seed=1) + prompts, [greedy(20)] * 3 + params
     results = llm.generate(prompts, params)
     assert compiled_so_far(bridge) == warm
     assert set(syncs) == {0}
