@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import sys
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _CHUNK = 64 << 20
 _CACHE_LINE = 64
+# Linux refuses to fork a process whose reserved mappings outgrow the memory, as several engines' unwritten caches can.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def map_bytes(size: int) -> Tensor:
     """Map `size` bytes, which go back to the system when the last view of them is dropped."""
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     with contextlib.suppress(AttributeError, OSError):  # not Linux, or a kernel built without them
         region.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(region, dtype=torch.uint8)
