@@ -75,5 +75,5 @@ def test_a_finished_request_lets_go_of_its_pixels(tmp_path):
     llm = LLM(minicpmv.save_minicpmv(tmp_path), device="cpu", enforce_eager=True)
     (request,) = llm._factory.generate([minicpmv.about(minicpmv.picture(30, 20))], SamplingParams(n=2), None)
     pixels = weakref.ref(request.samples[0].images[0].pixels)
-    llm._complete([request], use_tqdm=False)
+    llm._complete([request], priority=None, use_tqdm=False)
     assert pixels() is None

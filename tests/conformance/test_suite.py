@@ -56,7 +56,7 @@ def test_the_command(hotshoe, as_test_device):
     manual = (Path(__file__).parents[2] / "docs/conformance.md").read_text().splitlines()
     (sample,) = (line for line in manual if line.startswith("FAILED"))
     assert sample in outcome.out.splitlines()
-    assert outcome.out.endswith("test does not conform: 2 passed, 2 failed, 0 skipped\n")
+    assert outcome.out.endswith("test does not conform: 3 passed, 2 failed, 0 skipped\n")
 
 
 def test_the_command_reports_in_json(hotshoe):

@@ -168,7 +168,10 @@ def test_verify_watches_the_parts_that_will_run(hotshoe, as_test_device, with_si
 )
 def test_conformance_says_how_a_feature_is_provided(as_test_device, platform, status, detail):
     results = run_checks(as_test_device(platform), only="features/*").results
-    assert {(result.status, result.detail.partition(":")[0]) for result in results} == {(status, detail)}
+    outcomes = {result.name: (result.status, result.detail.partition(":")[0]) for result in results}
+    if detail != "native":  # cache groups only save memory, so a plugin that lacks them runs without
+        assert outcomes.pop("features/cache_groups/model") == ("passed", "off")
+    assert set(outcomes.values()) == {(status, detail)}
 
 
 def test_conformance_catches_a_false_claim(as_test_device):

@@ -26,6 +26,9 @@ class Buckets:
             sizes.append(min(largest, sizes[-1] + min(max(sizes[-1] * (growth - 1), 1), most_step or largest)))
         self.sizes = tuple(sizes)
 
+    def __repr__(self) -> str:
+        return f"<Buckets from {self.sizes[0]} to {self.sizes[-1]}>"
+
     def fit(self, size: int) -> int:
         """Return the smallest bucket that holds `size`."""
         if size > self.sizes[-1]:
