@@ -15,6 +15,7 @@ from hotshoe._types.errors import (
     InvalidRequestError,
     ModelLoadError,
 )
+from hotshoe._types.lora_request import LoRARequest
 from hotshoe._types.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -66,6 +67,7 @@ __all__ = [
     "HotshoeError",
     "InsufficientMemoryError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelLoadError",
     "PoolingOutput",

@@ -101,7 +101,7 @@ def test_vllms_options_pass_only_while_they_would_do_nothing(tiny_llama):
         enable_prefix_caching=None,
     )
     assert llm.generate("a", SamplingParams(best_of=None, bad_words=[]), lora_request=None, priority=[0])[0].finished
-    with pytest.raises(InvalidRequestError, match="lora_request='adapter' is not supported"):
+    with pytest.raises(InvalidRequestError, match=r"lora_request needs .* enable_lora=True"):
         llm.generate("a", lora_request="adapter")
 
 

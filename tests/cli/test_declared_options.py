@@ -87,7 +87,7 @@ def test_a_refused_option_is_treated_alike_in_python_flags_and_yaml(serve, name)
 def test_no_option_is_both_declared_and_refused():
     for cls, refused in [
         (EngineArgs, vllm_compat.ENGINE),
-        (EngineArgs, vllm_compat.ENGINE_LOGGING),
+        (EngineArgs, vllm_compat.ENGINE_SERVING),
         (ServerSettings, vllm_compat.ENGINE),
         (ModelSettings, vllm_compat.ENGINE),
         (SamplingParams, vllm_compat.SAMPLING_PARAMS),

@@ -18,7 +18,16 @@ import typer
 import hotshoe.plugin
 from hotshoe.cli.app import app
 
-MODULES = ["", ".sampling_params", ".entrypoints.llm", ".plugin", ".portable", ".layers", ".conformance"]
+MODULES = [
+    "",
+    ".sampling_params",
+    ".entrypoints.llm",
+    ".lora.request",
+    ".plugin",
+    ".portable",
+    ".layers",
+    ".conformance",
+]
 PUBLIC_SPECIAL_METHODS = ("__call__", "__enter__", "__aenter__")
 
 

@@ -24,6 +24,7 @@ from hotshoe._api.request_factory import (
 )
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import EngineError, InvalidRequestError
+from hotshoe._types.lora_request import LoRARequest
 from hotshoe._types.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
@@ -64,13 +65,14 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
         **unsupported: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one prompt's outputs, as `sampling_params.output_kind` says. A slow reader gets fewer, larger ones."""
         refuse_unsupported(unsupported)
-        make = partial(self._factory.generate, [prompt], sampling_params, tokenization_kwargs)
+        make = partial(self._factory.generate, [prompt], sampling_params, tokenization_kwargs, lora_request)
         return self._stream(make, request_id, priority)
 
     def chat(
@@ -84,6 +86,7 @@ class AsyncLLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
         **unsupported: Any,
@@ -95,6 +98,7 @@ class AsyncLLM:
             [messages],
             sampling_params,
             tokenization_kwargs,
+            lora=lora_request,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -108,12 +112,13 @@ class AsyncLLM:
         prompts: Prompt | Sequence[Prompt],
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         requests = await asyncio.to_thread(
-            self._factory.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs
+            self._factory.pool, "embed", as_list(prompts), pooling_params, tokenization_kwargs, lora_request
         )
         await self._finish(requests, priority)
         return raise_if_alone([embedding_output(request) for request in requests])
@@ -123,12 +128,13 @@ class AsyncLLM:
         prompts: Prompt | Sequence[Prompt],
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         requests = await asyncio.to_thread(
-            self._factory.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs
+            self._factory.pool, "classify", as_list(prompts), pooling_params, tokenization_kwargs, lora_request
         )
         await self._finish(requests, priority)
         return raise_if_alone([classification_output(request) for request in requests])
@@ -139,12 +145,13 @@ class AsyncLLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         *,
         pooling_task: str | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
         requests = await asyncio.to_thread(
-            self._factory.pool, pooling_task, as_list(prompts), pooling_params, tokenization_kwargs
+            self._factory.pool, pooling_task, as_list(prompts), pooling_params, tokenization_kwargs, lora_request
         )
         await self._finish(requests, priority)
         return raise_if_alone([pooling_output(request) for request in requests])
@@ -156,12 +163,13 @@ class AsyncLLM:
         /,
         *,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair."""
         pairs = await asyncio.to_thread(
-            self._factory.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs
+            self._factory.score, as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs, lora_request
         )
         await self._finish(distinct_requests(pairs), priority)
         return raise_if_alone([scoring_output(pair) for pair in pairs])

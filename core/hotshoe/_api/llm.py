@@ -21,6 +21,7 @@ from hotshoe._api.request_factory import (
 )
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import EngineError
+from hotshoe._types.lora_request import LoRARequest
 from hotshoe._types.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
@@ -55,13 +56,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt."""
         refuse_unsupported(unsupported)
-        requests = self._factory.generate(as_list(prompts), sampling_params, tokenization_kwargs)
+        requests = self._factory.generate(as_list(prompts), sampling_params, tokenization_kwargs, lora_request)
         return self._complete(requests, priority, use_tqdm)
 
     def chat(
@@ -75,6 +77,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         **unsupported: Any,
@@ -86,6 +89,7 @@ class LLM:
             list(messages) if several else [messages],
             sampling_params,
             tokenization_kwargs,
+            lora=lora_request,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -100,12 +104,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         refuse_unsupported(unsupported)
-        requests = self._factory.pool("embed", as_list(prompts), pooling_params, tokenization_kwargs)
+        requests = self._factory.pool("embed", as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
         self._run(requests, "Embedding", use_tqdm)
         return raise_if_alone([embedding_output(request) for request in requests])
 
@@ -115,12 +120,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         refuse_unsupported(unsupported)
-        requests = self._factory.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs)
+        requests = self._factory.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
         self._run(requests, "Classifying", use_tqdm)
         return raise_if_alone([classification_output(request) for request in requests])
 
@@ -131,12 +137,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         pooling_task: str | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
         refuse_unsupported(unsupported)
-        requests = self._factory.pool(pooling_task, as_list(prompts), pooling_params, tokenization_kwargs)
+        requests = self._factory.pool(pooling_task, as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
         self._run(requests, "Encoding", use_tqdm)
         return raise_if_alone([pooling_output(request) for request in requests])
 
@@ -148,12 +155,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair. An embedding model gives cosine similarity."""
         refuse_unsupported(unsupported)
-        pairs = self._factory.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs)
+        pairs = self._factory.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs, lora_request)
         self._run(distinct_requests(pairs), "Scoring", use_tqdm)
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 

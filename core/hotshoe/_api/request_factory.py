@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hotshoe.engine.startup.build import Runtime
 
 RequestT = TypeVar("RequestT")
+AdaptableT = TypeVar("AdaptableT", "GenerationRequest", "PoolingRequest")
 ResultT = TypeVar("ResultT", bound=RequestOutput | PoolingRequestOutput[Any])
 
 
@@ -107,7 +108,9 @@ class RequestFactory:
             share = self.new_share(own)
             request.share = shares.setdefault(share.priority, share)
 
-    def generate(self, prompts: Sequence[object], params: object, tokenization: object) -> list[GenerationRequest]:
+    def generate(
+        self, prompts: Sequence[object], params: object, tokenization: object, lora: object = None
+    ) -> list[GenerationRequest]:
         input_processor = self.runtime.generation()
         options = Tokenization.parse(tokenization)
         checked = _once_for_each_object(input_processor.checked)
@@ -115,7 +118,7 @@ class RequestFactory:
         def request(prompt: object, own_params: object) -> GenerationRequest:
             return input_processor.request(next(self._ids), prompt, checked(own_params), options)
 
-        return _each(prompts, params, request)
+        return self._adapted(_each(prompts, params, request), lora)
 
     def chat(
         self,
@@ -123,6 +126,7 @@ class RequestFactory:
         params: object,
         tokenization: object = None,
         cache_salt: object = None,
+        lora: object = None,
         **template_options: object,
     ) -> list[GenerationRequest]:
         """`template_options` are `chat_template`, `chat_template_kwargs`, and the template's variables."""
@@ -139,7 +143,7 @@ class RequestFactory:
                 param = "messages" if error.param == "multi_modal_data" else error.param
                 raise error._about(param) from None
 
-        return _each(conversations, params, request)
+        return self._adapted(_each(conversations, params, request), lora)
 
     def chat_token_ids(self, conversation: object, tokenization: object, **template_options: object) -> list[int]:
         """Return the prompt that `chat` would make, however long it is."""
@@ -149,7 +153,7 @@ class RequestFactory:
         return token_ids
 
     def pool(
-        self, task: str | None, prompts: Sequence[object], params: object, tokenization: object
+        self, task: str | None, prompts: Sequence[object], params: object, tokenization: object, lora: object = None
     ) -> list[PoolingRequest]:
         """`task` is a `PoolingTask`, or None for the model's own."""
         if task not in (None, *get_args(PoolingTask)):
@@ -161,20 +165,31 @@ class RequestFactory:
         def request(prompt: object, own_params: object) -> PoolingRequest:
             return input_processor.request(next(self._ids), prompt, own_params, options)
 
-        return _each(prompts, params, request)
+        return self._adapted(_each(prompts, params, request), lora)
 
     def pool_chat(
-        self, task: str | None, conversation: object, params: object, tokenization: object, **template_options: object
+        self,
+        task: str | None,
+        conversation: object,
+        params: object,
+        tokenization: object,
+        lora: object = None,
+        **template_options: object,
     ) -> PoolingRequest:
         """Pool a conversation, as the chat template renders it."""
         input_processor = self.runtime.pooling(task)
         token_ids = input_processor.chat_token_ids(
             conversation, *_template_and_variables(**template_options), _chat_tokenization(tokenization)
         )
-        return self.pool(task, [{"prompt_token_ids": token_ids}], params, tokenization)[0]
+        return self.pool(task, [{"prompt_token_ids": token_ids}], params, tokenization, lora)[0]
 
     def score(
-        self, queries: Sequence[object], documents: Sequence[object], params: object, tokenization: object
+        self,
+        queries: Sequence[object],
+        documents: Sequence[object],
+        params: object,
+        tokenization: object,
+        lora: object = None,
     ) -> list[tuple[PoolingRequest, ...]]:
         """Return for each pair one request to a cross-encoder, or two for the embeddings to compare."""
         if self.task == "generate":
@@ -204,7 +219,26 @@ class RequestFactory:
             return (input_processor.request(next(self._ids), query, own_params, options, pair=document),)
 
         pairs = list(zip(itertools.cycle(queries), documents))
-        return _each(pairs, params, embedding_requests if self.task == "embed" else cross_encoder_requests)
+        if isinstance(lora, list | tuple):
+            raise InvalidRequestError("score takes one lora_request for all its pairs", "lora_request")
+        scored = _each(pairs, params, embedding_requests if self.task == "embed" else cross_encoder_requests)
+        self._adapted(distinct_requests(scored), lora)
+        return scored
+
+    def _adapted(self, requests: list[AdaptableT], lora: object) -> list[AdaptableT]:
+        """Apply a `lora_request`: one for all, or a list with one for each. None stands for the model as it loaded."""
+        wanted = lora if isinstance(lora, list | tuple) and lora else [lora or None] * len(requests)
+        if len(wanted) != len(requests):
+            reason = f"there are {len(requests)} prompts but {len(wanted)} LoRA requests"
+            raise InvalidRequestError(reason, "lora_request")
+        if self.runtime.adapters:
+            for request, adapter in zip(requests, self.runtime.adapters.find_each(wanted), strict=True):
+                request.use_adapter(adapter)
+        elif any(wanted):
+            raise InvalidRequestError(
+                "lora_request needs a model that was loaded with enable_lora=True", "lora_request"
+            )
+        return requests
 
 
 def _once_for_each_object(check: Callable[[object], CheckedParams]) -> Callable[[object], CheckedParams]:

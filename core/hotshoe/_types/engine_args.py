@@ -31,7 +31,7 @@ def configuration_error(message: str, name: str) -> ConfigurationError:
     return ConfigurationError(message)
 
 
-@refusing({**vllm_compat.ENGINE, **vllm_compat.ENGINE_LOGGING}, configuration_error)
+@refusing({**vllm_compat.ENGINE, **vllm_compat.ENGINE_SERVING}, configuration_error)
 @dataclass
 class EngineArgs:
     """The keyword arguments of `LLM` and `AsyncLLM`. docs/python-api.md describes each."""
@@ -115,6 +115,15 @@ class EngineArgs:
         20, Integer(-1), "The most logprobs that may be asked for; -1 for no limit.", flag="generation"
     )
 
+    enable_lora: bool = option(False, Switch(), "Let requests name LoRA adapters.")
+    max_loras: int = option(1, Integer(1, 1024), "The most adapters in one step.")
+    max_lora_rank: int = option(16, Integer(1, 4096), "The largest rank of an adapter.")
+    max_cpu_loras: int | None = option(
+        None,
+        Integer(1),
+        "How many of the adapters that calls name stay in the host's memory. Default: 16 or max_loras.",
+    )
+
     max_model_len: int | None = option(
         None, SizeOrAuto(1, _INT32_MAX), "The longest sequence. Default: auto, the model's or what fits."
     )
@@ -154,6 +163,9 @@ class EngineArgs:
             if fields.value(name) is None:  # vLLM's way to ask for the default
                 fields.store(name, True)
         self.scheduling_policy = self.scheduling_policy or "fcfs"
+        for name in ("enable_lora", "max_loras", "max_lora_rank"):
+            if fields.value(name) in (None, [], {}):
+                fields.store(name, getattr(EngineArgs, name))
 
         check_options(EngineArgs, fields)
         SpeculativeConfig.parse(self.speculative_config)

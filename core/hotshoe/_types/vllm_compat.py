@@ -19,17 +19,15 @@ ENGINE: Unsupported = {
     "disable_fastapi_docs": (True,),
     "disable_frontend_multiprocessing": (True,),
     "enable_expert_parallel": (False,),
-    "enable_lora": (False,),
     "enable_sleep_mode": (False,),
+    "fully_sharded_loras": (False,),
     "guided_decoding_backend": ("auto", "guidance"),
     "kv_cache_dtype": ("auto",),
     "kv_transfer_config": (),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),
-    "lora_modules": (),
+    "lora_dtype": ("auto",),
     "max_log_len": (),
-    "max_lora_rank": (),
-    "max_loras": (),
     "max_seq_len_to_capture": (),
     "middleware": (),
     "model_impl": ("auto",),
@@ -44,11 +42,12 @@ ENGINE: Unsupported = {
     "tool_parser_plugin": (),
     "use_v2_block_manager": (True,),
 }
-# The server has these. An engine in a program logs neither requests nor statistics.
-ENGINE_LOGGING: Unsupported = {
+# The server has these. An engine in a program logs no requests or statistics, and its calls name adapters.
+ENGINE_SERVING: Unsupported = {
     "disable_log_requests": (True,),
     "disable_log_stats": (True,),
     "enable_log_requests": (False,),
+    "lora_modules": (),
 }
 SPECULATIVE_CONFIG: Unsupported = {
     "disable_by_batch_size": (),
@@ -72,7 +71,6 @@ CALL: Unsupported = {
     **_ANY_REQUEST,
     "chat_template": (),
     "chat_template_content_format": ENGINE["chat_template_content_format"],
-    "lora_request": (),
     "priority": (0,),  # of pooling in `LLM`, where there is no other call to go ahead of
     "trace_headers": (),
 }

@@ -23,10 +23,14 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("hotshoe")
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*"]
 # Without one of these, a model that has it would load and give other answers.
 _SETTINGS = [
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -42,7 +46,8 @@ _SHARD = re.compile(r"-\d+-of-(\d+)\.(safetensors|bin)$")
 
 def has_weights(files: Sequence[str]) -> bool:
     """Say whether these are a transformers checkpoint's weight files, with all their shards."""
-    weights = [file for file in files if "/" not in file and re.search(r"\.safetensors$|^pytorch_model.*\.bin$", file)]
+    own = [file for file in files if "/" not in file and file not in ADAPTER_FILES]
+    weights = [file for file in own if re.search(r"\.safetensors$|^pytorch_model.*\.bin$", file)]
     kinds = [shard.groups() for file in weights if (shard := _SHARD.search(file))]
     return len(kinds) < len(weights) or any(kinds.count(kind) >= int(kind[0]) for kind in kinds)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from hotshoe._types.errors import ModelLoadError, one_line
 from hotshoe._util.lfs import refuse_lfs_pointer
 from hotshoe.checkpoint.packed import bytes_per_row
-from hotshoe.checkpoint.source import ModelSource
+from hotshoe.checkpoint.source import ADAPTER_FILES, ModelSource
 from hotshoe.plugin import PackedWeight
 from hotshoe.portable import dequantize
 
@@ -130,6 +130,15 @@ def list_headers(source: ModelSource, folder: str = "") -> dict[str, StoredTenso
     return all_listed(_named_otherwise(source, folder)) or None
 
 
+def list_adapter_tensors(source: ModelSource) -> dict[str, StoredTensor]:
+    """List the tensors of an adapter that PEFT saved, downloading them if need be."""
+    for name in ADAPTER_FILES:
+        if path := source.fetch(name):
+            return _merged({name: _list_file(path)})
+    missing = " or ".join(ADAPTER_FILES)
+    raise ModelLoadError(f"the adapter {source.name} has no weights: there is no {missing}{source.where_it_looked}")
+
+
 def _named_otherwise(source: ModelSource, folder: str) -> list[str]:
     """Return the safetensors files, for a checkpoint that has none under the usual names.
 
@@ -137,7 +146,7 @@ def _named_otherwise(source: ModelSource, folder: str) -> list[str]:
     """
     if folder:
         return []
-    return [file for file in source.list_files() if file.endswith(".safetensors")]
+    return [file for file in source.list_files() if file.endswith(".safetensors") and file not in ADAPTER_FILES]
 
 
 def _shards(source: ModelSource, folder: str, name: str) -> list[str]:

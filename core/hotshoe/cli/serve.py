@@ -62,7 +62,7 @@ def _read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[Serve
     """A model's own entry wins over the command line, and that over the top of the file."""
     shared, entries = config_file.read(config, _FLAGS, _SERVER_FLAGS) if config else ({}, [])
     shared |= given
-    if entries and (single := [name for name in ("model", "served_model_name") if name in shared]):
+    if entries and (single := [name for name in ("model", "served_model_name", "lora_modules") if shared.get(name)]):
         raise ConfigurationError(f"{config} has a list of models, so {single[0]} belongs in each of its entries")
     if not entries and "model" not in shared:
         raise ConfigurationError("give a MODEL, or a --config file that names one")
@@ -72,6 +72,8 @@ def _read_settings(given: Mapping[str, Any], config: Path | None) -> tuple[Serve
         server["enable_log_requests"] = False
     if keys := [os.environ[name] for name in _KEY_VARIABLES if name in os.environ]:
         server.setdefault("api_key", keys[:1])
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        server.setdefault("allow_runtime_lora_updating", True)
     models = [shared | entry for entry in entries] or [shared]
     return ServerSettings(**server), [model_settings(values) for values in models]
 

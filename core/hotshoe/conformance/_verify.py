@@ -287,6 +287,12 @@ class _WatchedOps:
             )
         return routing
 
+    def add_lora(self, y: Tensor, *arguments: Any) -> Any:
+        def ours(y: Tensor, *arguments: Any) -> Tensor:
+            return self._ours.add_lora(y.clone(), *arguments)  # the reference needs `y` as it was
+
+        return self._watcher.call("add_lora", ours, self._theirs.add_lora, 2 * self._watcher.tolerance, y, *arguments)
+
     def packed(self, weight: PackedWeight) -> Matrix | None:
         own = self._ours.packed(weight)
         return own and _WatchedMatrix(self._watcher, lambda _: own, partial(_matrix, self._theirs), weight)

@@ -12,6 +12,7 @@ from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
 from hotshoe.plugin import GenerationStep, SchedulingLimits, Step, StepHandle
 
 if TYPE_CHECKING:
+    from hotshoe.checkpoint.lora import LoraTargets
     from hotshoe.layers import ImageProcessor
 
 
@@ -68,6 +69,10 @@ class Executor(Protocol):
 
     def start(self, plan: MemoryPlan) -> None:
         """Allocate the cache and warm up."""
+        ...
+
+    def lora_targets(self) -> LoraTargets:
+        """Say what an adapter may hold. Ask after `start`, and only with `enable_lora`."""
         ...
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:

@@ -14,6 +14,7 @@ from hotshoe._types.errors import ConfigurationError, DeviceError, EngineDeadErr
 from hotshoe._util.progress import progress_bar, with_progress
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
+from hotshoe.checkpoint.lora import LoraTargets
 from hotshoe.checkpoint.pooling_head import PoolingHead
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.checkpoint.quantizer import quantizer_for
@@ -25,6 +26,7 @@ from hotshoe.engine.features import choose_parts, has_feature
 from hotshoe.engine.feeders import Feeder, SideBufferFeeder
 from hotshoe.engine.generation.images import image_options
 from hotshoe.engine.image_feeder import ImageFeeder, WholeImageFeeder
+from hotshoe.engine.lora.feeder import LoraFeeder, LoraLayers
 from hotshoe.engine.memory.cache_groups import group_layers
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan, plan_memory
 from hotshoe.engine.memory.states import StateStore
@@ -124,6 +126,8 @@ class Worker:
         self._states = StateStore([each for each in model.modules() if isinstance(each, RecurrentState)], context)
         encoder = next((each for each in model.modules() if isinstance(each, ImageEncoder)), None)
         of_encoder = set(encoder.modules() if encoder else ())
+        self._lora = LoraLayers(model, context, args, of_encoder) if args.enable_lora else None
+        self.adapter_bytes = self._lora.size if self._lora else 0
         layers = [each for each in model.modules() if each not in of_encoder]
         attention_layers = [each for each in layers if isinstance(each, Attention)]
         self.windows = NO_WINDOWS if rules else self._form_cache_groups(attention_layers)
@@ -150,6 +154,8 @@ class Worker:
             raise ConfigurationError(f"{args.model} has no transformers image processor to take mm_processor_kwargs")
         elif encoder:
             self._feeders.append(ImageFeeder(encoder, self._runner, self._transfer))
+        if self._lora:
+            self._feeders.append(LoraFeeder(self._lora, self._runner, self._transfer))
         if buffers := [each for each in layers if isinstance(each, SideBuffer)]:
             self._feeders.append(SideBufferFeeder(buffers, self._runner, self._transfer))
         self._weight_bytes = sum(loader.size for loader in self._loaders)
@@ -194,7 +200,7 @@ class Worker:
         if cache and self._platform._shares_host_memory:
             swap = self.host_blocks * cache.block_bytes + self._host_state_slots * self._states.slot_bytes
         return Footprint(
-            weights=self._weight_bytes,
+            weights=self._weight_bytes + self.adapter_bytes,
             activations=self._activation_bytes,
             graphs=self._runner.reserved_bytes,
             block_bytes=cache.block_bytes * (1 + self.windows.groups) if cache else 0,
@@ -222,6 +228,8 @@ class Worker:
     def load(self, plan: MemoryPlan) -> MemoryPlan:
         _logger.info("running on portable code: %s", ", ".join(self._portable_parts()) or "nothing")
         self._load_weights("Loading weights")
+        if self._lora:
+            self._lora.allocate()
         measured = self._platform.peak_bytes(partial(self._run_largest_step, plan.size))
         estimated = self._activation_bytes(plan.size)
         if measured is None or measured <= estimated:
@@ -242,6 +250,14 @@ class Worker:
         self._runner.warm_up(plan.size)
         for feeder in self._feeders:
             feeder.warm_up()
+
+    def lora_targets(self) -> LoraTargets:
+        assert self._lora is not None
+        if not self._lora.have_run:  # an eager runner does not warm up
+            block_size = self._cache and self._cache.spec.block_size
+            step = blank_generation_step([1], [1], block_size) if block_size else blank_pooling_step([1])
+            self.submit(step, ()).result()
+        return self._lora.targets()
 
     def submit(self, step: Step, swaps: Sequence[Swap]) -> StepHandle[Any]:
         if self._failure:

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hotshoe.layers._lora import LoraStacks
 from hotshoe.layers._model import Cut, ModelContext, WeightedLayer, WeightSpec
 from hotshoe.plugin import AttentionSpec, Matrix
 
@@ -18,6 +19,7 @@ class Linear(WeightedLayer):
     """
 
     weight: Matrix
+    _lora: LoraStacks | None
 
     def __init__(
         self,
@@ -32,6 +34,7 @@ class Linear(WeightedLayer):
         self.inputs = inputs
         self.outputs = (outputs,) if isinstance(outputs, int) else tuple(outputs)
         self._has_bias = bias
+        self._lora = None
         self.bias: Tensor | None
         self.register_buffer("bias", None)
         self._cut: Cut | None = None
@@ -47,10 +50,11 @@ class Linear(WeightedLayer):
         return (weight, bias) if self._has_bias else (weight,)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._sums_ranks:
-            return self.weight.linear(x, self.bias)
         ranks = self.context.ranks
-        return ranks.sum(self.weight.linear(x, None if ranks.index else self.bias))
+        y = self.weight.linear(x, None if self._sums_ranks and ranks.index else self.bias)
+        if self._lora is not None:
+            y = self._lora.forward(y, x)
+        return ranks.sum(y) if self._sums_ranks else y
 
 
 class QKVLinear(Linear):

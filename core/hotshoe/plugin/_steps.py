@@ -21,6 +21,16 @@ IN_PROMPT = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepLora:
+    """A step's LoRA adapters. The core puts them on the device before the runner's turn."""
+
+    slots: Ints
+    """Each token's slot, or -1 for none."""
+    loads: Mapping[int, Mapping[str, tuple[Floats, Floats]]]
+    """For each slot that gets a new adapter, A and B by the name of their module."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """Sequences packed end to end, with no padding."""
 
@@ -28,6 +38,7 @@ class Step:
     positions: Ints
     query_lens: Ints
     """How many of the step's tokens belong to each sequence."""
+    lora: StepLora | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

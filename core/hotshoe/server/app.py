@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 import hotshoe
 from hotshoe.server.errors import HttpError
 from hotshoe.server.http.middleware import RequestMiddleware, Traffic, route_path
+from hotshoe.server.routes.adapters import add_adapter_routes
 from hotshoe.server.routes.dispatch import Dispatcher
 from hotshoe.server.routes.operations import add_operations
 from hotshoe.server.routes.responses import add_store_routes
@@ -50,6 +51,7 @@ def build_app(settings: ServerSettings, models: Models, traffic: Traffic) -> ASG
     store = ResponseStore()
     _add_model_routes(api, Dispatcher(settings, models, store))
     add_store_routes(api, store)
+    add_adapter_routes(api, settings, models)
     add_operations(api, models, traffic)
     return api
 

@@ -1,5 +1,6 @@
 """The server's settings. Each option is the `serve` flag of the same name; docs/serving.md describes them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,9 @@ class ServerSettings:
         None, Size(1), "What all requests together may take of the host's memory. Default: an eighth of it."
     )
     allowed_media_domains: Sequence[str] = option((), Strings(), "Fetch images from these hosts. Default: none.")
+    allow_runtime_lora_updating: bool = option(
+        False, Switch(), "Let clients load LoRA adapters from this host's folders and the hub, and unload them."
+    )
     enable_request_id_headers: bool = option(False, Switch(), "Put X-Request-Id on every reply.")
     enable_log_requests: bool = option(False, Switch(), "Log each request's body, prompts included.")
     disable_log_stats: bool = option(False, Switch(), "Do not log the throughput every 10 s.")
@@ -104,12 +108,37 @@ class ModelSettings:
         None, Choice(*FORMATS), "How the model writes tool calls, if its chat template does not show that."
     )
     enable_prompt_tokens_details: bool = option(False, Switch(), "Report cached tokens in usage.")
+    lora_modules: Sequence[str] = option((), Strings(), "Serve these LoRA adapters as models, each given as NAME=PATH.")
 
     def __post_init__(self) -> None:
         fields = Fields(self, configuration_error)
         check_options(ModelSettings, fields)
         self.served_model_name = self.served_model_name or [self.engine.model]
         self.override_generation_config = _sampling_defaults(fields, self.override_generation_config)
+        if self.adapter_paths and not self.engine.enable_lora:
+            raise ConfigurationError("--lora-modules needs --enable-lora")
+
+    @property
+    def adapter_paths(self) -> list[tuple[str, str]]:
+        """The name and the path of each of `lora_modules`."""
+        return [_name_and_path(module) for module in self.lora_modules]
+
+
+def _name_and_path(module: str) -> tuple[str, str]:
+    name: object
+    path: object
+    name, _, path = module.partition("=")
+    if module.lstrip().startswith("{"):
+        try:
+            fields = json.loads(module)
+        except (ValueError, RecursionError):
+            fields = {}
+        is_known = fields.keys() <= {"name", "path", "base_model_name"}
+        name = fields.get("name") if is_known else None
+        path = fields.get("path")
+    if not (isinstance(name, str) and isinstance(path, str) and name and path):
+        raise ConfigurationError(f'lora_modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {module!r}')
+    return name, path
 
 
 def _sampling_defaults(fields: Fields, given: Mapping[str, Any]) -> dict[str, Any]:

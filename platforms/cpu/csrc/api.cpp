@@ -49,6 +49,7 @@ void run(Context& context, const Call& call) {
     case Kernel::kSelectiveScan: return invoke(selective_scan, context, call);
     case Kernel::kGatedNorm: return invoke(gated_norm, context, call);
     case Kernel::kConcat: return invoke(concat, context, call);
+    case Kernel::kAddLora: return invoke(add_lora, context, call);
   }
   throw std::invalid_argument("unknown kernel");
 }

@@ -35,6 +35,8 @@ enum class Kernel : int64_t {
   // elementwise.cpp
   kConcat,
   kQuantize,
+  // lora.cpp
+  kAddLora,
 };
 enum class Storage : int64_t {
   // panels.h
@@ -245,6 +247,19 @@ struct ExpertsArgs {
   int64_t scales_input;
 };
 
+// As in hotshoe.plugin.Ops.add_lora.
+struct AddLoraArgs {
+  float* y;
+  int64_t y_stride;
+  Rows x;
+  int64_t rows;
+  const int32_t* slots;
+  const float *a, *b;
+  const int32_t* ranks;
+  int64_t slot_count, parts, rank, inputs, outputs;
+  const int32_t* widths;  // of each part
+};
+
 void pack(Context&, const PackArgs&);
 void quantize(Context&, const QuantizeArgs&);
 void linear(Context&, const LinearArgs&);
@@ -261,5 +276,6 @@ void sample(Context&, const SampleArgs&);
 void experts(Context&, const ExpertsArgs&);
 void route(Context&, const RouteArgs&);
 void head_linear(Context&, const HeadLinearArgs&);
+void add_lora(Context&, const AddLoraArgs&);
 
 }  // namespace hotshoe

@@ -40,6 +40,7 @@ class Kernel(IntEnum):
     GATED_NORM = 17
     CONCAT = 18
     QUANTIZE = 19
+    ADD_LORA = 20
 
 
 class Kernels:

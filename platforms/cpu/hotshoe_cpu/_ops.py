@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,7 @@ class CpuOps(CpuRecurrentOps):
         super().__init__(torch.device("cpu"), precision)
         self._kernels = kernels
         self._packer = Packer(kernels, allocate)
+        self._lora_widths: dict[tuple[int, ...], Tensor] = {}
 
     def dense(self, weight: Tensor) -> Matrix:
         if weight.dtype not in STORAGE_CODES:
@@ -96,6 +98,24 @@ class CpuOps(CpuRecurrentOps):
         if torch.equal(weight.bfloat16().to(weight.dtype), weight):  # as it was stored, and half the bytes to read
             weight = weight.bfloat16()
         return HeadProducts(self._kernels, [self._packer.dense(each) for each in weight])
+
+    def add_lora(
+        self, y: Tensor, x: Tensor, slots: Tensor, a: Tensor, b: Tensor, ranks: Tensor, outputs: tuple[int, ...]
+    ) -> Tensor:
+        count = x.shape[0]
+        slot_count, _, rank, inputs = a.shape
+        parts = len(outputs)
+        check(a, torch.float32, (slot_count, parts, rank, inputs))
+        check(b, torch.float32, (slot_count, rank, sum(outputs)))
+        check(ranks, torch.int32, (slot_count, parts))
+        if outputs not in self._lora_widths:
+            # Through numpy, or a recording would take it for one of the step's temporaries.
+            self._lora_widths[outputs] = torch.from_numpy(np.array(outputs, np.int32))
+        y, stride = rows(y, count, sum(outputs))
+        tokens = (y, stride, *rows(x, count, inputs), count, vector(slots, count, torch.int32))
+        stacks = (a.contiguous(), b.contiguous(), ranks.contiguous(), slot_count, parts, rank, inputs, sum(outputs))
+        self._kernels.call(Kernel.ADD_LORA, *tokens, *stacks, self._lora_widths[outputs])
+        return y
 
     def _matrix(self, weight: Any) -> Matrix:
         if isinstance(weight, Tensor):

@@ -5,11 +5,11 @@ import logging
 import pytest
 import transformers
 
-from hotshoe import LLM, ConfigurationError, ModelLoadError, SamplingParams
+from hotshoe import LLM, ConfigurationError, LoRARequest, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised, tiny
+from tests.support import adapters, checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised, tiny
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -49,6 +49,17 @@ def on_two_ranks(two_processes, monkeypatch, caplog):
 def test_recurrent_layers(on_two_ranks, tmp_path, name):
     folder = hybrids.save(tmp_path, name)
     families.assert_generates_like_transformers(on_two_ranks(folder), folder)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3", "gpt2", "qwen3_5_text"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_adapters_are_cut_as_their_layers_are(on_two_ranks, tmp_path, family):
+    base = tiny.save(tmp_path / "base", family)
+    base.name_or_path = str(tmp_path / "base")
+    references = [adapters.save_adapter(tmp_path / f"{number}", base, number) for number in (1, 2)]
+    llm = on_two_ranks(tmp_path / "1", enable_lora=True, max_loras=2)
+    results = adapters.generate(llm, [None, LoRARequest("other", 2, tmp_path / "2")])
+    assert adapters.largest_error(results, references) < 1e-3
 
 
 @pytest.mark.parametrize("name", families.DECODERS)

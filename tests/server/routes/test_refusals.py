@@ -212,3 +212,9 @@ def test_users_text_stays_out_of_logs_and_stays_text(server):
     server.http.get("/%0Aerror: forged")
     assert "confidential" not in server.log
     assert "\nerror: forged" not in server.log
+
+
+@pytest.mark.parametrize("route", ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"])
+def test_adapters_change_only_by_opt_in(server, route):
+    error = refusal(server.post(route, lora_name="a", lora_path="./a"), 403)
+    assert "--allow-runtime-lora-updating" in error["message"]

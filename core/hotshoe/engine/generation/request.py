@@ -10,6 +10,7 @@ from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation.checked_params import CheckedParams
 from hotshoe.engine.generation.grammar_filter import GrammarFilter
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.engine.scheduling.sequence import PlacedImage, TokenSequence
 from hotshoe.engine.scheduling.share import COMMON_SHARE
 from hotshoe.plugin import TokenLogprobs
@@ -69,6 +70,10 @@ class GenerationRequest:
     @property
     def error(self) -> str | None:
         return str(self.failure) if self.failure else None
+
+    def use_adapter(self, adapter: Adapter | None) -> None:
+        for sequence in self.samples:
+            sequence.adapter = adapter
 
     def logprob_row(self, logprobs: TokenLogprobs, sample: int, likeliest: int) -> dict[int, Logprob]:
         """Describe one position: the actual token first, then the `likeliest`."""
@@ -207,6 +212,7 @@ class GenerationSequence(TokenSequence):
         # It and its request refer to each other, so they last until the garbage collector's next full round.
         self.filter = self.drafter = self._detokenizer = None
         self.images = ()
+        self.adapter = None
         self.request.unfinished -= 1
 
     def take_delta(self) -> CompletionOutput:

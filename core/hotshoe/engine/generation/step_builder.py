@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from hotshoe.engine.generation.images import position_shifts
 from hotshoe.engine.generation.request import GenerationSequence
 from hotshoe.engine.generation.sampling import SamplingBuilder, ints
+from hotshoe.engine.lora.slots import AdapterSlots
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
 from hotshoe.engine.scheduling.sequence import Chunk
 from hotshoe.engine.scheduling.state_slots import NO_SLOT
@@ -23,11 +24,15 @@ class StepBuilder:
         self._splits_drafts = config.limits.splits_drafts
         self._window_groups = config.windows.groups
         self._is_recurrent = config.state_slots > 0
+        self._adapters = AdapterSlots(config.max_loras) if config.max_loras else None
         self._sampling = SamplingBuilder(config, vocab_size)
 
     def build(self, chunks: Sequence[Chunk[GenerationSequence]]) -> GenerationStep:
         step = _PackedStep(chunks, self._block_size, splits_drafts=self._splits_drafts)
-        carried = scoring = None
+        carried = scoring = lora = None
+        if self._adapters:
+            lengths = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
+            lora = self._adapters.place([chunk.sequence.adapter for chunk in chunks], lengths)
         if step.carried_rows:
             carried = CarriedTokens(rows=ints(step.carried_rows), samples=ints(step.carried_samples))
         if step.scored_rows:
@@ -45,6 +50,7 @@ class StepBuilder:
             sampling=self._sampling.build(step.sampled_sequences, step.sampled_rows, step.positions),
             prompt_scoring=scoring,
             carried=carried,
+            lora=lora,
             images=tuple(step.images),
             position_shifts=position_shifts(chunks, step.positions),
             window_tables=self._window_tables(chunks, step) if self._window_groups else None,

@@ -73,7 +73,7 @@ class MemoryEstimator:
         if isinstance(self._platform, AnyAccelerator):
             footprint = replace(footprint, swap=0)
         if self.is_estimate and (checkpoint.config.weight_format or not checkpoint.args.quantization):
-            footprint = replace(footprint, weights=self._estimate_weights(worker))
+            footprint = replace(footprint, weights=self._estimate_weights(worker) + worker.adapter_bytes)
         return footprint
 
     def plan(self, ranks: int, memory: DeviceMemory) -> MemoryPlan:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from hotshoe.engine.parallel.messages import Rendezvous
 from hotshoe.engine.parallel.worker_group import Processes, SilenceError, WorkerGroup
 from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import GenerationResult, Step, StepHandle
+
+if TYPE_CHECKING:
+    from hotshoe.checkpoint.lora import LoraTargets
 
 _logger = logging.getLogger("hotshoe")
 
@@ -82,6 +85,10 @@ class RankExecutor:
     def start(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._workers.call("start", plan)
+
+    def lora_targets(self) -> "LoraTargets":
+        targets: LoraTargets = self._workers.call("lora_targets")[0]
+        return targets
 
     def successor(self) -> "RankExecutor":
         """Start new workers in the place of these."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from hotshoe._types.engine_args import EngineArgs
+    from hotshoe.checkpoint.lora import LoraTargets
     from hotshoe.engine.executor import WorkerReport
     from hotshoe.engine.memory.plan import MemoryPlan
     from hotshoe.engine.scheduling.sequence import Swap
@@ -117,6 +118,9 @@ class Rank:
 
     def start(self, plan: MemoryPlan) -> None:
         self._worker.start(plan)
+
+    def lora_targets(self) -> LoraTargets:
+        return self._worker.lora_targets()
 
     def submit(self, number: int, step: Step, swaps: Sequence[Swap]) -> None:
         # After a fault, a later step's collectives would pair with those that the others are still waiting in.

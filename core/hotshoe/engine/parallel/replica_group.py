@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import DeviceError
+from hotshoe.checkpoint.lora import LoraTargets
 from hotshoe.engine.executor import WorkerReport
 from hotshoe.engine.loop import TaskHandler
 from hotshoe.engine.memory.plan import MemoryPlan, agree
@@ -56,6 +57,9 @@ class ReplicaGroup:
     def start(self, plan: MemoryPlan) -> None:
         self._plan = plan
         _side_by_side(lambda executor: executor.start(plan), self._executors)
+
+    def lora_targets(self) -> LoraTargets:
+        return self._executors[0].lora_targets()
 
     def engine(self, handler: TaskHandler) -> ReplicatedEngine:
         """Hand the replicas over to an engine."""

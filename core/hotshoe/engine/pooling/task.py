@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hotshoe._types.errors import EngineError
 from hotshoe.engine.loop import Cost, Work
+from hotshoe.engine.lora.slots import Adapter, AdapterQuota, AdapterSlots
 from hotshoe.engine.scheduling.fair_queue import PoolingQueue
 from hotshoe.engine.scheduling.share import COMMON_SHARE, Share
 from hotshoe.plugin import PoolingResult, PoolingStep, SchedulingLimits
@@ -39,6 +40,7 @@ class PoolingRequest:
     suspect: bool = False
     """It was in a step that failed, so it runs alone."""
     share: Share = COMMON_SHARE
+    adapter: Adapter | None = None
 
     @property
     def finished(self) -> bool:
@@ -48,11 +50,18 @@ class PoolingRequest:
     def error(self) -> str | None:
         return str(self.failure) if self.failure else None
 
+    def use_adapter(self, adapter: Adapter | None) -> None:
+        self.adapter = adapter
+
 
 class PoolingHandler:
     """The `TaskHandler` for pooling: it packs waiting inputs into steps, with calls taking turns."""
 
-    def __init__(self, step_tokens: int, sequences: int, limits: SchedulingLimits, *, per_token: bool = False) -> None:
+    def __init__(
+        self, step_tokens: int, sequences: int, limits: SchedulingLimits, *, per_token: bool = False, max_loras: int = 0
+    ) -> None:
+        self._max_loras = max_loras
+        self._adapters = AdapterSlots(max_loras)
         self._per_token = per_token
         self._step_tokens = step_tokens
         self._sequences = min(sequences, limits.prompts_per_step or sequences)
@@ -92,7 +101,7 @@ class PoolingHandler:
         members = self._next_members()
         self._waiting.start_step(members)
         self._submitted.update(dict.fromkeys(members))
-        return Work(_build_step(members), members)
+        return Work(_build_step(members, self._adapters), members)
 
     def update(self, work: Work, result: PoolingResult) -> list[PoolingRequest]:
         changed = []
@@ -109,6 +118,7 @@ class PoolingHandler:
         return changed
 
     def recover(self, work: Work, reason: str) -> list[PoolingRequest]:
+        self._adapters = AdapterSlots(self._max_loras)
         while self._submitted:
             request, _ = self._submitted.popitem()
             self._waiting.unseat(request)
@@ -122,14 +132,18 @@ class PoolingHandler:
     def reset(self) -> None:
         self._waiting = PoolingQueue(self._sequences, self._step_tokens)
         self._submitted = {}
+        self._adapters = AdapterSlots(self._max_loras)
 
     def _next_members(self) -> list[PoolingRequest]:
         members: list[PoolingRequest] = []
         tokens = 0
+        adapters = AdapterQuota(self._max_loras)
         for call in self._waiting.turns():
             # A small step is not filled up with part of a large call, which would keep its callers waiting for that.
             small_step = members.copy() if tokens <= self._waiting.small_tokens else []
             for request in call:
+                if not adapters.takes(request.adapter):
+                    continue
                 tokens += self._limits.prompt_cost(len(request.token_ids))
                 is_full = tokens > self._step_tokens or len(members) == self._sequences
                 # The first always runs: alone, if it is over the budget or was in a step that failed.
@@ -149,12 +163,13 @@ def normalised(vector: Vector) -> Vector:
     return (wide / max(float(np.sqrt(np.square(wide).sum())), 1e-12)).astype(np.float32)
 
 
-def _build_step(requests: list[PoolingRequest]) -> PoolingStep:
+def _build_step(requests: list[PoolingRequest], adapters: AdapterSlots) -> PoolingStep:
     lengths = [len(request.token_ids) for request in requests]
     return PoolingStep(
         token_ids=np.fromiter(chain.from_iterable(request.token_ids for request in requests), np.int32),
         token_types=np.fromiter(chain.from_iterable(request.token_types for request in requests), np.int32),
         positions=np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
         query_lens=np.array(lengths, np.int32),
+        lora=adapters.place([request.adapter for request in requests], lengths),
         skipped=np.array([request.skipped for request in requests], np.int32),
     )

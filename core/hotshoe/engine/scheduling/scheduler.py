@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from hotshoe._util.arithmetic import ceil_div
+from hotshoe.engine.lora.slots import AdapterQuota
 from hotshoe.engine.scheduling.block_pool import BlockPool
 from hotshoe.engine.scheduling.fair_queue import GenerationQueue
 from hotshoe.engine.scheduling.sequence import Chunk, SequenceT, Swap
@@ -32,6 +33,7 @@ class SchedulerConfig:
     windows: WindowGroups = NO_WINDOWS
     """A recurrent model has none."""
     prefix_caching: bool = True
+    max_loras: int = 0
     limits: SchedulingLimits
 
 
@@ -171,6 +173,10 @@ class Scheduler(Generic[SequenceT]):
         )
         preemptions = self.preemptions
         running = self._waiting.lineup() if self._waiting.contended else list(self._running)
+        adapters = AdapterQuota(config.max_loras)
+        if config.max_loras:  # the oldest sequences' adapters get the slots, and the others wait their turn
+            sitting_out = {each for each in self._running if not adapters.takes(each.adapter)}
+            running = [each for each in running if each not in sitting_out]
         if in_flight:
             running = [each for each in running if each.runs_ahead or not each.awaited]
         decodes = 0 if self.windows else step.add_decodes(running, self.pool)
@@ -189,7 +195,7 @@ class Scheduler(Generic[SequenceT]):
             newcomer = self._waiting.next_in_line() if len(self._running) < config.sequences else None
             if newcomer is None or not self._admit(newcomer):
                 break
-            if count := step.offer(newcomer):
+            if adapters.takes(newcomer.adapter) and (count := step.offer(newcomer)):
                 if not self._make_room(newcomer, count, step, in_flight):
                     break
                 step.add(newcomer, count)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.engine.scheduling.share import COMMON_SHARE
 
 
@@ -35,6 +36,7 @@ class TokenSequence:
 
     # Every step reads these for every sequence, and Python slows down on objects with over 30 attributes in a dict.
     __slots__ = (
+        "adapter",
         "awaited",
         "blocks",
         "cache_salt",
@@ -70,6 +72,7 @@ class TokenSequence:
         self.share = COMMON_SHARE
         self.cache_salt = b""
         """Only sequences with the same salt share cached blocks."""
+        self.adapter: Adapter | None = None
         self.images: Sequence[PlacedImage] = ()
         self.draft: list[int] = []
         """A guess at the tokens that follow `tokens`, which a step with room to spare will check."""
@@ -111,8 +114,14 @@ class TokenSequence:
             for image in self.images:  # their placeholders are all alike
                 if start <= image.start < end:
                     block += image.start.to_bytes(4, "little") + image.key
-            parent = self.prefixes[-1] if index else self.cache_salt
+            parent = self.prefixes[-1] if index else self._root_prefix()
             self.prefixes.append(hashlib.sha256(parent + block).digest())
+
+    def _root_prefix(self) -> bytes:
+        """What comes before the first block. No block's hash can stand for it, since those are SHA-256."""
+        if self.adapter is None:
+            return self.cache_salt
+        return hashlib.blake2b(self.adapter.key + self.cache_salt, digest_size=32, person=b"adapter").digest()
 
 
 SequenceT = TypeVar("SequenceT", bound=TokenSequence)

@@ -12,6 +12,7 @@ from hotshoe.engine.executor import Executor
 from hotshoe.engine.generation.inputs import GenerationInputProcessor
 from hotshoe.engine.generation.task import GenerationHandler
 from hotshoe.engine.loop import BaseEngine, Engine, TaskHandler
+from hotshoe.engine.lora.store import AdapterStore
 from hotshoe.engine.memory.plan import MemoryPlan
 from hotshoe.engine.parallel.replica_group import ReplicaGroup
 from hotshoe.engine.pooling.inputs import PoolingInputProcessor
@@ -37,6 +38,9 @@ class Runtime:
     engine: BaseEngine
     plan: MemoryPlan
     takes_priorities: bool
+
+    adapters: AdapterStore | None = None
+    """None without `enable_lora`."""
 
     def generation(self) -> GenerationInputProcessor:
         if not isinstance(self.input_processor, GenerationInputProcessor):
@@ -88,6 +92,7 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
 
     limits = LengthLimits(requested_max_model_len, plan.max_model_len)
     vocab_size = report.vocab_size
+    max_loras = args.max_loras if args.enable_lora else 0
     input_processor: GenerationInputProcessor | PoolingInputProcessor
     handler: TaskHandler
     if rules:
@@ -101,7 +106,9 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
             classifies=config.task == "classify",
             config=config.fields,
         )
-        handler = PoolingHandler(plan.step_tokens, plan.size.sequences, report.limits, per_token=rules.per_token)
+        handler = PoolingHandler(
+            plan.step_tokens, plan.size.sequences, report.limits, per_token=rules.per_token, max_loras=max_loras
+        )
     else:
         eos_token_ids = (config.eos_token_ids() | {tokenizer.transformers.eos_token_id}) - {None}
         defaults = config.sampling_defaults() if args.generation_config == "auto" else {}
@@ -119,18 +126,24 @@ def start_on(executor: Executor | ReplicaGroup, device: str, checkpoint: ModelFi
             host_state_slots=report.host_state_slots,
             windows=report.windows,
             prefix_caching=args.enable_prefix_caching,
+            max_loras=max_loras,
             limits=report.limits,
         )
         handler = GenerationHandler(scheduling, vocab_size, checkpoint.speculation, report.draft)
 
     executor.start(plan)
+    adapters = AdapterStore(args, executor.lora_targets(), checkpoint.own_adapter) if args.enable_lora else None
+    if checkpoint.own_adapter:
+        _logger.info("the LoRA adapter in %s applies to every request that names no other", args.model)
     engine: BaseEngine
     if isinstance(executor, ReplicaGroup):
         engine = executor.engine(handler)
     else:
         engine = Engine(handler, executor, overlaps_steps=report.limits.overlaps_steps)
     takes_priorities = args.scheduling_policy == "priority"
-    return Runtime(args.model, device, config.task, tokenizer, input_processor, engine, plan, takes_priorities)
+    return Runtime(
+        args.model, device, config.task, tokenizer, input_processor, engine, plan, takes_priorities, adapters
+    )
 
 
 @contextmanager

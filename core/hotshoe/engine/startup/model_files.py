@@ -8,10 +8,12 @@ from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, ModelLoadError
 from hotshoe._types.speculative_config import SpeculativeConfig
+from hotshoe.checkpoint.adapted_source import with_its_base
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.containers import open_source
+from hotshoe.checkpoint.lora import AdapterConfig
 from hotshoe.checkpoint.pooling_rules import read_pooling_rules
-from hotshoe.checkpoint.source import ModelSource
+from hotshoe.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.engine.draft_worker import DraftWorker, WorkerWithDraft
 from hotshoe.engine.startup.draft_files import draft_args, names_the_target, naming_the_draft, require_same_vocabulary
@@ -35,7 +37,14 @@ class ModelFiles:
     def __init__(self, args: EngineArgs, plugins: Plugins) -> None:
         self._containers = list(plugins.containers.values())
         self.args = args
-        self.source = source = self._source(args.model, args.revision)
+        source = self._source(args.model, args.revision, ADAPTER_CONFIG)
+        self.own_adapter = source if source.has(ADAPTER_CONFIG) else None
+        if self.own_adapter:
+            adapter = AdapterConfig(source)
+            source = with_its_base(source, adapter, self._source)
+            rank = max(adapter.largest_rank, args.max_lora_rank if args.enable_lora else 1)
+            self.args = args = replace(args, enable_lora=True, max_lora_rank=rank)
+        self.source = source
         if args.load_format == "gguf" and source.container_name != "gguf":
             raise ConfigurationError(f"{args.model} is not a GGUF file, so leave out load_format='gguf'")
         if source.container_name and args.quantization == source.container_name:  # as vLLM would have it said
@@ -124,7 +133,7 @@ class ModelFiles:
         assert self.speculation
         draft = self.draft
         is_whole = ranks.count > 1 and self.speculation.draft_tensor_parallel_size == 1
-        args = replace(draft.args, block_size=self.args.block_size)
+        args = replace(draft.args, block_size=self.args.block_size, enable_lora=False)  # it only guesses
         arguments = (
             target.parts.platform,
             draft.source,

@@ -26,6 +26,8 @@ class Context(Generic[BodyT]):
     def __init__(self, body: BodyT, model: ModelService, caller: Caller, request_id: str, store: ResponseStore) -> None:
         self.body = body
         self.model = model
+        self.model_name = model.name
+        """What the reply calls it: an adapter's name, if the request gave one."""
         self.caller = caller
         self.request_id = body.request_id or request_id
         self.store = store
@@ -36,7 +38,7 @@ class Context(Generic[BodyT]):
             "id": f"{id_prefix}-{self.request_id}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.model.name,
+            "model": self.model_name,
         }
 
 

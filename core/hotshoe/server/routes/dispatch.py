@@ -51,6 +51,9 @@ class Dispatcher:
         caller.cache_salt = body.cache_salt
         model = self._models.choose(body.model, route.tasks)
         context = Context(body, model, caller, exchange.request_id, self._store)
+        if body.model and (adapter := self._models.named(body.model).adapters.get(body.model)):
+            caller.adapter = adapter.weights
+            context.model_name = body.model
         if self._settings.enable_log_requests:
             await off_the_loop_if_large(caller, _log, context.request_id, body)
         return await route.answer(context)
@@ -65,7 +68,7 @@ class Dispatcher:
 
     def _has_model(self, route: Route, document: Object) -> bool:
         name = document.get("model")
-        named = self._models.by_name.get(name) if isinstance(name, str) else None
+        named = self._models.find(name) if isinstance(name, str) else None
         candidates = [named] if named else self._models.all
         return any(model.service and model.service.task in route.tasks for model in candidates)
 

@@ -24,14 +24,15 @@ _PAGE_POLICY = (
 
 def add_operations(api: FastAPI, models: Models, traffic: Traffic) -> None:
     def card(name: str) -> dict[str, Any]:
-        model = models.by_name[name]
+        model = models.named(name)
+        adapter = model.adapters.get(name)
         return {
             "id": name,
             "object": "model",
             "created": models.created,
             "owned_by": "hotshoe",
-            "root": model.settings.engine.model,
-            "parent": None,
+            "root": adapter.path if adapter else model.settings.engine.model,
+            "parent": model.name if adapter else None,
             "max_model_len": model.service.max_model_len if model.service else None,
         }
 
@@ -40,13 +41,13 @@ def add_operations(api: FastAPI, models: Models, traffic: Traffic) -> None:
         """List the models. Scripts wait for this to answer, so it does not until they are loaded."""
         if models.loading:
             raise HttpError(503, "the server is still loading")
-        return json_reply({"object": "list", "data": [card(name) for name in models.by_name]})
+        return json_reply({"object": "list", "data": [card(name) for name in (*models.by_name, *models.by_adapter)]})
 
     @api.get("/v1/models/{name:path}")
     async def describe_model(request: Request) -> Response:
         """Describe one model."""
         name = request.path_params["name"]
-        return json_reply(card(name if name in models.by_name else models.named(name).name))
+        return json_reply(card(name if models.find(name) else models.named(name).name))
 
     @api.get("/health")
     async def health(request: Request) -> Response:

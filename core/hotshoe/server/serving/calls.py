@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.server.serving.memory_budget import Reservation
 
 Object = dict[str, Any]
@@ -22,6 +23,8 @@ class Caller:
     """Unwound once the reply has been sent or the client has gone, which ends whatever still runs."""
     priority: int | None = None
     cache_salt: str | None = None
+    adapter: Adapter | None = None
+    """The LoRA adapter that it named as its model."""
     gone: bool = False
     """Tells a thread that prepares the call to stop."""
     memory: Reservation | None = None

@@ -75,13 +75,17 @@ class Preparation:
         params = PoolingParams(**call.pooling)
         if isinstance(call.prompts, Conversation):
             options = self._checked_template_options(call.prompts)
-            return [self._factory.pool_chat(call.task, call.prompts.messages, params, call.tokenization, **options)]
+            return [
+                self._factory.pool_chat(
+                    call.task, call.prompts.messages, params, call.tokenization, caller.adapter, **options
+                )
+            ]
         prompts = self._engine_prompts(call.prompts, call.field_names["prompt"])
         requests = []
         tokens = 0
         for index, prompt in enumerate(prompts):
             with _preparing_one(caller, index, len(prompts)):
-                (request,) = self._factory.pool(call.task, [prompt], params, call.tokenization)
+                (request,) = self._factory.pool(call.task, [prompt], params, call.tokenization, caller.adapter)
             if not isinstance(prompt, str):
                 self._warn_of_foreign_ids(request.token_ids)
             requests.append(request)
@@ -90,10 +94,10 @@ class Preparation:
                 raise InvalidRequestError(f"the call has more than {limits.CALL_TOKENS} tokens; split it", "prompt")
         return requests
 
-    def scoring(self, call: ScoringCall) -> list[tuple[PoolingRequest, ...]]:
+    def scoring(self, call: ScoringCall, caller: Caller) -> list[tuple[PoolingRequest, ...]]:
         queries = self._shortened(call.queries, call.max_tokens_per_query, call.field_names["data_1"])
         documents = self._shortened(call.documents, call.max_tokens_per_document, call.field_names["prompt"])
-        return self._factory.score(queries, documents, PoolingParams(**call.pooling), call.tokenization)
+        return self._factory.score(queries, documents, PoolingParams(**call.pooling), call.tokenization, caller.adapter)
 
     def tokenize(self, call: TokenizeCall, call_format: CallFormat | None) -> list[int]:
         if isinstance(call.source, Conversation):
@@ -136,9 +140,13 @@ class Preparation:
     ) -> GenerationRequest:
         if isinstance(source, Conversation):
             options = self._checked_template_options(source)
-            return self._factory.chat([source.messages], params, call.tokenization, caller.cache_salt, **options)[0]
+            return self._factory.chat(
+                [source.messages], params, call.tokenization, caller.cache_salt, caller.adapter, **options
+            )[0]
         prompt = {"prompt": source} if isinstance(source, str) else source
-        return self._factory.generate([{**prompt, "cache_salt": caller.cache_salt}], params, call.tokenization)[0]
+        return self._factory.generate(
+            [{**prompt, "cache_salt": caller.cache_salt}], params, call.tokenization, caller.adapter
+        )[0]
 
     def _checked_template_options(self, conversation: Conversation) -> Object:
         options = template_options(conversation, self._settings)

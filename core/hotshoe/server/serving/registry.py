@@ -6,11 +6,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, HotshoeError, one_line
 from hotshoe._util.validation import did_you_mean
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.engine.memory.sharing import share_memory
 from hotshoe.plugin import Task
 from hotshoe.server.errors import HttpError
@@ -28,6 +30,14 @@ _WHAT_IT_DOES = {
 }
 
 
+class ServedAdapter(NamedTuple):
+    """A LoRA adapter that answers to a name of its own."""
+
+    path: str
+    weights: Adapter | None
+    """None until its base has loaded."""
+
+
 class ServedModel:
     """A model that the server was asked for, which may be loading, serving or failed."""
 
@@ -37,6 +47,7 @@ class ServedModel:
         self.statistics = Statistics()
         self.service: ModelService | None = None
         self.load_error: BaseException | None = None
+        self.adapters = {name: ServedAdapter(path, None) for name, path in settings.adapter_paths}
         self._server = server
 
     @property
@@ -51,7 +62,21 @@ class ServedModel:
         return self.service
 
     def load(self, args: EngineArgs) -> None:
-        self.service = ModelService(RequestFactory.load(args), self.settings, self._server, self.statistics)
+        service = ModelService(RequestFactory.load(args), self.settings, self._server, self.statistics)
+        try:
+            for name, path in self.settings.adapter_paths:
+                self.add_adapter(name, path, service.read_adapter(path))
+        except BaseException:
+            service.engine.background.stop(_CLOSING_SECONDS)
+            service.engine.close_workers()
+            raise
+        self.service = service
+
+    def add_adapter(self, name: str, path: str, weights: Adapter) -> None:
+        self.adapters[name] = ServedAdapter(path, weights)
+
+    def remove_adapter(self, name: str) -> None:
+        del self.adapters[name]
 
     def check_for_stall(self) -> None:
         timeout = self.settings.engine.step_timeout
@@ -74,10 +99,18 @@ class Models:
         names = Counter(name for each in settings for name in dict.fromkeys(each.served_model_name))
         if shared := [name for name, count in names.items() if count > 1]:
             raise ConfigurationError(f"two models are named {shared[0]!r}; give each its own served_model_name")
+        names.update(name for each in settings for name, _ in each.adapter_paths)
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise ConfigurationError(f"the adapter {shared[0]!r} of lora_modules needs a name of its own")
         self.by_name = {name: model for model in self.all for name in model.settings.served_model_name}
         self.created = int(time.time())
         self.loading = True
         self._warned_of_name = False
+
+    @property
+    def by_adapter(self) -> dict[str, ServedModel]:
+        """The base of each adapter."""
+        return {name: model for model in self.all for name in model.adapters}
 
     def load(self) -> None:
         """Load one model after another. Each serves as soon as it is warm, and one that fails stops no other."""
@@ -102,12 +135,18 @@ class Models:
             gc.set_threshold(*usual_thresholds)
             self.loading = False
 
+    def find(self, name: str) -> ServedModel | None:
+        return self.by_name.get(name) or next((model for model in self.all if name in model.adapters), None)
+
     def named(self, name: str) -> ServedModel:
-        if name in self.by_name:
-            return self.by_name[name]
-        if len(self.all) > 1:
-            hint = did_you_mean(name[:200], self.by_name)
-            listed = ", ".join(self.by_name)
+        """Find a model by its own name or by that of one of its adapters."""
+        if model := self.find(name):
+            return model
+        # The base must not answer for an adapter that is misspelt or unloaded.
+        if len(self.all) > 1 or self.all[0].settings.engine.enable_lora:
+            names = [*self.by_name, *self.by_adapter]
+            hint = did_you_mean(name[:200], names)
+            listed = ", ".join(names)
             raise HttpError(404, f"the model {name[:200]!r} does not exist{hint}; this server has: {listed}", "model")
         if not self._warned_of_name:
             self._warned_of_name = True
@@ -124,6 +163,25 @@ class Models:
                 reason += "; serve it with --convert embed for embeddings"
             raise HttpError(400, reason, "model")
         return service
+
+    def base_for(self, adapter: str, base: str | None, *, replaces: bool) -> ServedModel:
+        """Find the model that a new adapter is for, and check that the adapter's name is free."""
+        holder = self.by_adapter.get(adapter)
+        able = [model for model in self.all if model.settings.engine.enable_lora]
+        if base:
+            able = [model for model in able if model is self.named(base)]
+        elif holder:
+            able = [holder]
+        if not able:
+            raise HttpError(400, "an adapter needs a base that is served with --enable-lora", "base_model_name")
+        if len(able) > 1:
+            listed = ", ".join(model.name for model in able)
+            raise HttpError(400, f"base_model_name must be one of: {listed}", "base_model_name")
+        if adapter in self.by_name or holder not in (None, able[0]):
+            raise HttpError(400, f"another model is named {adapter!r}", "lora_name")
+        if holder and not replaces:
+            raise HttpError(400, f"the adapter {adapter!r} is loaded already; load_inplace replaces it", "lora_name")
+        return able[0]
 
     def end(self, reason: str) -> None:
         for model in self.all:

@@ -8,6 +8,7 @@ from hotshoe._api.job import AnyRequest, Job, OutputLimits
 from hotshoe._api.request_factory import RequestFactory, distinct_requests, scoring_output
 from hotshoe._types.errors import ContextLengthError, InvalidRequestError
 from hotshoe.engine.generation.request import GenerationRequest
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.engine.pooling.task import PoolingRequest
 from hotshoe.server import limits
 from hotshoe.server.metrics.recorder import Recorder
@@ -68,6 +69,12 @@ class ModelService:
     def takes_images(self) -> bool:
         return self.task == "generate" and self._factory.takes_images
 
+    def read_adapter(self, path: str) -> Adapter:
+        """Read and check a LoRA adapter. It takes a while."""
+        adapters = self._factory.runtime.adapters
+        assert adapters is not None
+        return adapters.read(path)
+
     async def generate(self, call: GenerationCall, caller: Caller) -> Generation:
         """Start a call. Whatever is wrong with it is raised here, before a stream's headers are sent."""
         if caller.body_bytes > limits.SMALL_BODY_BYTES:
@@ -112,7 +119,7 @@ class ModelService:
             lengths = self._most_tokens([*texts, *[call.queries[0]] * len(call.documents)], caller)
             await caller.reserve(await self._cost_of_reading(texts, caller) + self._cost_of_pooling(lengths))
             pool = _pool_for(caller, bulky=repeated > limits.SMALL_BODY_BYTES)
-            pairs = await self._threads.run(pool, caller, self._preparation.scoring, call)
+            pairs = await self._threads.run(pool, caller, self._preparation.scoring, call, caller)
         requests = distinct_requests(pairs)
         await self._submit(requests, caller).wait()
         return [scoring_output(pair).outputs.score for pair in pairs], requests

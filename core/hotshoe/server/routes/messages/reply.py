@@ -77,7 +77,7 @@ class MessageReply(PartsReply):
             "id": f"msg_{self._context.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": self._context.model.name,
+            "model": self._context.model_name,
             "content": [self._block(part) for part in self.parts],
             "stop_reason": None,
             "stop_sequence": None,

@@ -85,7 +85,7 @@ class ResponseReply(PartsReply):
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": self._created,
-            "model": self._context.model.name,
+            "model": self._context.model_name,
             "status": status,
             "output": [self._item(part) for part in self.parts],
             "error": None,
