@@ -1,14 +1,17 @@
 """The loader's side of a quantised checkpoint, with a format that stores canonical weights as they are."""
 
+import ast
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from hotshoe import LLM, ModelLoadError
+from hotshoe.checkpoint import formats
 from hotshoe.layers import CheckpointNames
-from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, WeightFormat
+from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, ShardableFormat, WeightFormat, WeightLayout
 from tests.support import checkpoints
 from tests.support.layers import as_dense, as_files, assert_same_weights, load_linear
 from tests.support.platforms import HostPlatform
@@ -27,6 +30,21 @@ class Plain(WeightFormat):
         if "values" in tensors:
             return EightBitWeight(**tensors, block=(16, 32))
         return FourBitWeight(**tensors, group_size=2)
+
+
+class Sharded(ShardableFormat):
+    def needs(self, present):
+        return ("values", "scales") if "values" in present else None
+
+    def layout(self, module):
+        layout = WeightLayout(kind="int8", shape=module.shape, block=(16, 32))
+        module.expect("values", [torch.int8], module.shape)
+        module.expect("scales", [torch.float32], layout.grid)
+        return layout
+
+    def decode_shard(self, tensors, shard):
+        values = tensors["values"][shard.rows.start : shard.rows.stop, shard.columns.start : shard.columns.stop]
+        return EightBitWeight(values=values, scales=shard.per_block(tensors["scales"]), block=shard.block)
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +149,31 @@ def test_a_format_that_can_only_decode_is_cut_all_the_same(kind, split):
     for rank, own in enumerate(dense.chunk(3, dim=int(split == "inputs"))):
         layer, _ = load_linear(tensors, 84, 60, reader=Plain({}), split=split, rank=(rank, 3))
         assert_same_weights(as_dense(layer.weight, own.shape[1]), own)
+
+
+@pytest.mark.parametrize("split", ["outputs", "inputs"])
+def test_a_shardable_format_decodes_only_its_ranks_part(split):
+    stored, dense = quantise(torch.int8, 60, 84)
+    stored["scales"][-1, -1] = torch.nan
+    tensors = as_files({f"layer.{suffix}": tensor for suffix, tensor in stored.items()})
+    for rank, own in enumerate(dense.chunk(3, dim=int(split == "inputs"))[:2]):
+        layer, size = load_linear(tensors, 84, 60, reader=Sharded({}), split=split, rank=(rank, 3))
+        assert_same_weights(as_dense(layer.weight, own.shape[1]), own)
+        assert size == layer.weight.weight.values.nbytes + layer.weight.weight.scales.nbytes
+    with pytest.raises(ModelLoadError, match=r"layer\.scales holds NaN"):
+        load_linear(tensors, 84, 60, reader=Sharded({}), split=split, rank=(2, 3))
+
+
+def test_the_built_in_formats_import_only_the_plugin_api():
+    imported = set()
+    for path in Path(formats.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module)
+    ours = {name for name in imported if name.startswith("hotshoe") and not name.startswith(formats.__name__)}
+    assert ours == {"hotshoe.plugin"}
 
 
 @pytest.mark.parametrize("kind", [torch.int8, "table"], ids=str)

@@ -24,6 +24,8 @@ def encoded(name, outputs, inputs, module="layer"):
 
 
 def bytes_held(matrix):
+    if not hasattr(matrix, "weight"):  # 8-bit with act-order
+        return bytes_held(matrix._matrix) + matrix._inputs.nbytes
     values = [getattr(matrix.weight, field.name) for field in fields(matrix.weight)]
     return sum(each.nbytes for each in values if isinstance(each, torch.Tensor))
 
@@ -93,7 +95,7 @@ def test_the_ranks_shares_of_an_act_order_weight_add_up_to_it(name, ranks, monke
     assert loaded[0][1] < 1.25 * load_quantised(name, tensors, 288, 40)[1] / ranks
 
 
-@pytest.mark.parametrize("name", ["fbgemm_fp8", "ct-w4a16", "bnb-fp4", "gptq", "awq"])
+@pytest.mark.parametrize("name", ["fbgemm_fp8", "ct-w4a16", "modelopt-nvfp4", "bnb-fp4", "gptq", "awq"])
 def test_a_rank_does_not_read_the_scales_of_another(name):
     tensors, dense = encoded(name, 64, 128)
     scales = next(each for suffix, each in tensors.items() if suffix.endswith(("scale", "scales", ".absmax")))
@@ -124,7 +126,12 @@ def test_our_awq_files_are_packed_as_compressed_tensors_reads_them():
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_missing_misshapen_or_non_finite_tensor_is_named(name):
     tensors, _ = encoded(name, 72, 160)
-    unneeded = {"layer.bias", "layer.weight_format", *["layer.g_idx"] * ("act-order" not in name)}
+    unneeded = {
+        "layer.bias",
+        "layer.weight_format",
+        "layer.input_global_scale",
+        *["layer.g_idx"] * ("act-order" not in name),
+    }
     for key, tensor in tensors.items():
         changes = [(torch.cat([tensor.reshape(-1, *tensor.shape[1:])] * 3), "has shape|is damaged")]
         if key not in unneeded:
@@ -167,7 +174,10 @@ def test_a_spare_bias_must_be_zero_and_cache_scales_are_skipped():
         ("awq", {"modules_to_not_convert": ["layer"]}, "as not quantised"),
         ("ct-int8", {"ignore": ["re:lay.*"]}, "as not quantised"),
         ("fp8-tensor", {"weight_block_size": [32, 32]}, "other groups"),
-        *((name, None, "no quantization_config") for name in ("bnb-nf4", "bnb-int8", "ct-w4a16", "fbgemm_fp8")),
+        *(
+            (name, None, "no quantization_config")
+            for name in ("bnb-nf4", "bnb-int8", "ct-w4a16", "ct-nvfp4", "fbgemm_fp8", "modelopt-nvfp4")
+        ),
     ],
 )
 def test_where_the_config_is_wrong_the_tensors_are_believed(name, claims, words, caplog):
@@ -202,7 +212,7 @@ def scheme(**weights):
         ("awq", {"zero_point": False}, "zero_point=False is not supported"),
         ("fp8-block", {"fmt": "e5m2"}, "fmt='e5m2' is not supported"),
         ("fp8-block", {"weight_block_size": 128}, "block size is 128"),
-        ("ct-int8", {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized' is not supported"),
+        ("ct-int8", {"format": "mxfp8-quantized"}, "format='mxfp8-quantized' is not supported"),
         ("ct-int8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask' is not supported"),
         ("ct-int8", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("ct-int8", scheme(num_bits=2), "num_bits=2 is not supported"),

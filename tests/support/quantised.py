@@ -155,6 +155,55 @@ def _compressed(layout, activations=None, **weights):
     return Format({"quant_method": "compressed-tensors", **config}, encode)
 
 
+def _compressed_fp4(preset):
+    kind = preset[:5].lower()
+    size = {"nvfp4": 16, "mxfp4": 32}[kind]
+    weights = {
+        "num_bits": 4,
+        "type": "float",
+        "strategy": "tensor_group" if size == 16 else "group",
+        "group_size": size,
+    }
+
+    def encode(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        scheme = preset_name_to_scheme(preset, ["Linear"])
+        tiles = _tiles(weight, (1, size))
+        overall = generate_gparam(weight.min(), weight.max()) if kind == "nvfp4" else None
+        scale, _ = calculate_qparams(tiles.amin(-1), tiles.amax(-1), scheme.weights, overall)
+        stored = {"weight": weight, "weight_scale": scale}
+        if kind == "nvfp4":
+            stored |= {"weight_global_scale": overall, "input_global_scale": torch.tensor([50.0])}
+        compressor = BaseCompressor.get_value_from_registry(f"{kind}-pack-quantized")
+        stored = compressor.compress(stored, scheme)
+        # These are the steps of `decompress`, which would round its result to bfloat16.
+        levels = unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape, torch.float32)
+        scale = compressor.decompress(stored, scheme)["weight_scale"].detach().float()
+        dense = dequantize(levels, scale, args=scheme.weights, global_scale=overall, dtype=torch.float32)
+        assert (dense - weight).norm() < 0.2 * weight.norm()
+        return stored, dense
+
+    config = {
+        "format": f"{kind}-pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+    return Format({"quant_method": "compressed-tensors", **config}, encode)
+
+
+def _modelopt_nvfp4(weight):
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    overall = weight.abs().max() / 6 / 448
+    scales = (_tiles(weight, (1, 16)).abs().amax(-1) / 6 / overall).to(FP8)
+    spread = _spread(scales.float() * overall, (1, 16), weight.shape)
+    codes = ((weight / spread)[..., None] - levels).abs().argmin(-1)
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+    return {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}, levels[codes] * spread
+
+
 _packed = partial(_compressed, "pack-quantized", num_bits=4, strategy="group", group_size=32)
 
 FORMATS = {
@@ -179,6 +228,9 @@ FORMATS = {
     "ct-w4a16": _packed(),
     "ct-w4a16-asymmetric": _packed(symmetric=False),
     "ct-w4a16-act-order": _packed(symmetric=False, actorder="group"),
+    "ct-nvfp4": _compressed_fp4("NVFP4"),
+    "ct-mxfp4": _compressed_fp4("MXFP4"),
+    "modelopt-nvfp4": Format({"quant_method": "modelopt", "quant_algo": "NVFP4"}, _modelopt_nvfp4),
     "bnb-nf4": _bitsandbytes_4bit("nf4", nested=True),
     "bnb-fp4": _bitsandbytes_4bit("fp4", nested=False),
     "bnb-nf4-wide-storage": _bitsandbytes_4bit("nf4", nested=False, storage=torch.bfloat16, block=128),
@@ -189,6 +241,7 @@ FORMATS = {
     "gptq-v2": _gptq(sym=False, checkpoint_format="gptq_v2"),
     "gptq-act-order": _gptq(sym=False, desc_act=True),
     "gptq-8bit": _gptq(bits=8),
+    "gptq-8bit-act-order": _gptq(bits=8, desc_act=True),
     "awq": Format({"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}, _awq),
 }
 

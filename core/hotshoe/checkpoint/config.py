@@ -10,14 +10,14 @@ from typing import Any
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, HotshoeError, ModelLoadError, one_line
-from hotshoe.checkpoint.formats._base import BuiltInFormat
 from hotshoe.checkpoint.generation_config import sampling_defaults
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.layers import Model, ModelContext
 from hotshoe.plugin import ModelSpec, Task, WeightFormat, WeightFormatSpec
 
-# Older quantisers leave config.json alone, write a file of their own, and may not name their method in it.
-_QUANTISERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Some quantisers leave config.json alone, write a file of their own, and may not name their method in it.
+_QUANTISERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_TELLTALE_KEYS = {"load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}
 # Switches in config.json, and how the names of the tensors that each one stands for end.
 _BIAS_SWITCHES = {
     "attention_bias": (
@@ -50,8 +50,6 @@ class ModelConfig:
             raise ModelLoadError(f"the quantization_config of {source.name} should be a JSON dict, not {settings!r}")
         self._quantization: dict[str, Any] = settings
         self.weight_format = _find_format(source.name, self.quant_method, settings, plugins.formats)
-        if isinstance(self.weight_format, BuiltInFormat):
-            self.weight_format.exact = args.dtype == "float32"
         self.task = _choose_task(self.spec, args, has_modules=(source.folder / "modules.json").is_file())
         read_as = {"model_type": self.spec.config_type} if self.spec.config_type else {}
         self.transformers = _transformers_config(source.name, {**self.fields, **read_as})
@@ -62,11 +60,11 @@ class ModelConfig:
     def quant_method(self) -> str | None:
         """How the config says that the weights are quantised, or None if it does not.
 
-        The first bitsandbytes saves name no method.
+        The first saves of bitsandbytes and ModelOpt name no method.
         """
         if not self._quantization:
             return None
-        implied = "bitsandbytes" if self._quantization.keys() & {"load_in_4bit", "load_in_8bit"} else "unnamed"
+        implied = next((method for key, method in _TELLTALE_KEYS.items() if key in self._quantization), "unnamed")
         return str(self._quantization.get("quant_method") or implied).lower()
 
     @property
@@ -75,7 +73,9 @@ class ModelConfig:
         settings = self._quantization
         groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
         stated = [settings.get("bits"), settings.get("w_bit"), *(group.get("num_bits") for group in groups)]
-        implied = 4 if settings.get("load_in_4bit") or self.quant_method == "mxfp4" else 8
+        nested = settings.get("quantization")  # as in hf_quant_config.json
+        algorithm = (nested if isinstance(nested, dict) else settings).get("quant_algo") or self.quant_method
+        implied = 4 if settings.get("load_in_4bit") or "fp4" in str(algorithm).lower() else 8
         bits: int = max(filter(None, stated), default=implied)
         return bits
 

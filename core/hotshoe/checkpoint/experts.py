@@ -25,6 +25,9 @@ _SUFFIXES = {
     "_scales": "scales",
     "_scale": "weight_scale",
     "_scale_inv": "weight_scale_inv",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
+    "_input_scale": "input_scale",
 }
 
 
@@ -78,15 +81,23 @@ def _slices(
     if tensor.read_rows and len(stack.modules) == 1 and tensor.shape[:1] == (count,) and len(tensor.shape) > 1:
         yield from _slices_of_rows(tensor, f"{stack.modules[0]}.{suffix}")
         return
+    if "scale" in suffix and tensor.shape in ((), (1,)):  # one for the whole stack
+        yield from ((f"{index}.{module}.{suffix}", tensor) for module in stack.modules for index in range(count))
+        return
     parts = len(stack.modules)
     shape = tensor.shape[1:]
     where = f"the tensor {tensor.name} of {origin} has shape {list(tensor.shape)}"
     transposed = False
-    if suffix == "weight" and shape != stack.shape[::-1] and shape != stack.shape:
-        raise ModelLoadError(f"{where}, but its config implies {[count, *stack.shape]}")
     if suffix == "weight":
-        transposed = layer.names.transposed if shape[0] == shape[1] else shape != stack.shape
-        shape = stack.shape
+        outputs, inputs = stack.shape
+        matrix = (outputs, inputs // 2 if tensor.dtype == torch.uint8 else inputs)  # bytes hold two weights
+        if shape not in (matrix, matrix[::-1]):
+            raise ModelLoadError(f"{where}, but its config implies {[count, *matrix]}")
+        transposed = layer.names.transposed if shape[0] == shape[1] else shape != matrix
+    elif tensor.name.endswith("_weight_scale") and len(shape) == 2:  # ModelOpt keeps the model's order of axes
+        transposed = layer.names.transposed
+    if transposed:
+        shape = shape[::-1]
     if not shape or tensor.shape[0] != count or shape[0] % parts:
         raise ModelLoadError(f"{where}, which is not that of {count} experts' {' and '.join(stack.modules)}")
     height = shape[0] // parts

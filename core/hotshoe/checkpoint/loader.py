@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.experts import load_stacked, unstack_experts
-from hotshoe.checkpoint.formats._base import BuiltInFormat, StoredModule
 from hotshoe.checkpoint.formats._undeclared import recognise
 from hotshoe.checkpoint.parts import (
     PLAIN_FLOATS,
@@ -36,7 +35,7 @@ from hotshoe.checkpoint.parts import (
 from hotshoe.checkpoint.quantised import KINDS_OF_EVERY_DEVICE, Weight, kind_of, to_matrix
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import CheckpointNames, Embedding, OutputHead, RoutedExperts, WeightedLayer, WeightSpec
-from hotshoe.plugin import Matrix, WeightFormat, WeightKind
+from hotshoe.plugin import Matrix, ShardableFormat, StoredModule, WeightFormat, WeightKind
 
 if TYPE_CHECKING:
     from hotshoe.checkpoint.quantizer import Quantizer
@@ -47,7 +46,15 @@ _logger = logging.getLogger("hotshoe")
 
 _NAMES_SHOWN = 4
 # What tools calibrate for an 8-bit KV cache. Ours keeps keys and values in floating point.
-_CACHE_SCALES = ("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale", "*.prob_scale", "*.[qkv]_proj.output_scale")
+_CACHE_SCALES = (
+    "*.[qkv]_scale",
+    "*.[qkv]_zero_point",
+    "*.kv_scale",
+    "*.prob_scale",
+    "*.prob_output_scale",
+    "*.[qkv]_proj.output_scale",
+    "*.[kv]_proj.[kv]_bias",
+)
 
 
 def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[WeightedLayer, WeightSpec, list[Wanted]]]:
@@ -99,6 +106,8 @@ class WeightLoader:
         weight_format: WeightFormat | None = None,
         device_kinds: Collection[WeightKind] = (),
         quantizer: Quantizer | None = None,
+        *,
+        exact: bool = True,
     ) -> None:
         self._root = root
         self._names = names
@@ -106,6 +115,7 @@ class WeightLoader:
         self._format = weight_format or recognise(tensors, origin)
         self._device_kinds = device_kinds
         self._quantizer = quantizer
+        self._exact = exact
         self._prefix = f"{names.base}." if any(name.startswith(f"{names.base}.") for name in tensors) else ""
         self._unclaimed = self._by_plain_name(tensors.values())
         self._missing: list[str] = []
@@ -217,8 +227,9 @@ class WeightLoader:
         present = [name.removeprefix(module) for name in own if name in self._unclaimed]
         needed = reader.needs(present) if present else None
         weight = self._unclaimed.get(f"{module}weight")
-        if needed is None and weight and weight.dtype not in PLAIN_FLOATS and isinstance(reader, BuiltInFormat):
-            return reader.needs([*present, reader.telltale])
+        telltale = reader.telltale if isinstance(reader, ShardableFormat) else None
+        if needed is None and telltale and weight and weight.dtype not in PLAIN_FLOATS:
+            return reader.needs([*present, telltale])
         return needed
 
     def _claim_quantised(
@@ -229,8 +240,9 @@ class WeightLoader:
         if len(tensors) < len(set(needed)):
             return []
         outputs, inputs = wanted.shape
-        stored = StoredModule(self._origin, self._as_in_file(module.rstrip(".")), (outputs, inputs), tensors)
-        parts = list(quantised_parts(tensors, stored, wanted, reader))
+        path = self._as_in_file(module.rstrip("."))
+        stored = StoredModule(origin=self._origin, path=path, shape=(outputs, inputs), headers=tensors)
+        parts = list(quantised_parts(tensors, stored, wanted, reader, exact=self._exact))
         self._require_kinds({part.layout.kind for part in parts if part.layout})
         return parts
 

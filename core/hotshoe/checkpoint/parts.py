@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from hotshoe._types.errors import ConfigurationError, ModelLoadError, one_line
-from hotshoe.checkpoint.formats._base import ACTIVATION_SCALES, BuiltInFormat, StoredModule
-from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
+from hotshoe.checkpoint.layouts import as_slice, joined, layout_within, size_of
 from hotshoe.checkpoint.packed import bytes_per_row, cut_columns
 from hotshoe.checkpoint.quantised import Weight, check_decoded, cut, is_finite
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import WeightedLayer, WeightSpec
-from hotshoe.plugin import PackedWeight, WeightFormat
+from hotshoe.plugin import PackedWeight, ShardableFormat, StoredModule, WeightFormat, WeightLayout, WeightShard
 from hotshoe.portable import dequantize
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ class Part(NamedTuple):
 
     size: int
     read: Callable[[], Weight]
-    layout: Layout | None = None
+    layout: WeightLayout | None = None
 
 
 def size_on_device(parts: Sequence[Part]) -> int:
@@ -57,7 +56,7 @@ def size_on_device(parts: Sequence[Part]) -> int:
     if layouts and len(layouts) == len(parts):
         whole = joined(layouts)
         if whole:
-            return whole.size
+            return size_of(whole)
     return sum(part.size for part in parts)
 
 
@@ -80,7 +79,7 @@ def dense_parts(
         if isinstance(empty, PackedWeight):
             if quantizer:
                 raise ConfigurationError(f"{origin} is quantised already, so leave out quantization")
-            yield from (_packed_part(tensor.read_rows, empty, Window(*share)) for share in wanted.shares)
+            yield from (_packed_part(tensor.read_rows, empty, *share) for share in wanted.shares)
             return
     precision = layer.context.precision
     dtype = spec.dtype or ((precision.weights or tensor.dtype) if spec.is_matrix else precision.activations)
@@ -105,13 +104,13 @@ def dense_parts(
             yield Part(math.prod(shape) * dtype.itemsize, partial(read, share, dtype))
 
 
-def _packed_part(read_rows: Callable[[range], Weight], empty: PackedWeight, window: Window) -> Part:
+def _packed_part(read_rows: Callable[[range], Weight], empty: PackedWeight, rows: range, columns: range) -> Part:
     def read() -> Weight:
-        rows = read_rows(window.rows)
-        assert isinstance(rows, PackedWeight)
-        return cut_columns(rows, window.columns)
+        whole_rows = read_rows(rows)
+        assert isinstance(whole_rows, PackedWeight)
+        return cut_columns(whole_rows, columns)
 
-    return Part(len(window.rows) * bytes_per_row(cut_columns(empty, window.columns)), read)
+    return Part(len(rows) * bytes_per_row(cut_columns(empty, columns)), read)
 
 
 def dequantised(parts: Sequence[Part], wanted: Wanted, dtype: torch.dtype) -> list[Part]:
@@ -131,32 +130,34 @@ def same_share(one: StoredTensor, other: StoredTensor, wanted: Wanted) -> bool:
 
 
 def quantised_parts(
-    tensors: Mapping[str, StoredTensor], module: StoredModule, wanted: Wanted, reader: WeightFormat
+    tensors: Mapping[str, StoredTensor], module: StoredModule, wanted: Wanted, reader: WeightFormat, *, exact: bool
 ) -> Iterator[Part]:
-    windows = [Window(*share) for share in wanted.shares]
-    if isinstance(reader, BuiltInFormat):
+    if isinstance(reader, ShardableFormat):
         with _naming(module):
-            layout = reader.inspect(module)
-            for window in windows:
-                own = layout.within(window)
-                yield Part(own.size, partial(_read_window, tensors, module, reader, layout, window), own)
+            layout = reader.layout(module)
+            for rows, columns in wanted.shares:
+                shard = WeightShard(layout=layout, rows=rows, columns=columns, integer_products=not exact)
+                own = layout_within(shard)
+                yield Part(size_of(own), partial(_decode_shard, tensors, module, reader, shard), own)
         return
     # Of any other format we know only its size in the files, and it has to be decoded whole.
     stored_size = sum(tensor.size for tensor in tensors.values())
-    for window in windows:
-        size = stored_size * math.prod(window.shape) // math.prod(module.shape)
-        yield Part(size, partial(_decode_and_cut, tensors, module, reader, window))
+    for rows, columns in wanted.shares:
+        size = stored_size * len(rows) * len(columns) // math.prod(module.shape)
+        yield Part(size, partial(_decode_and_cut, tensors, module, reader, rows, columns))
 
 
-def _read_window(
-    tensors: Mapping[str, StoredTensor], module: StoredModule, reader: BuiltInFormat, layout: Layout, window: Window
+def _decode_shard(
+    tensors: Mapping[str, StoredTensor], module: StoredModule, reader: ShardableFormat, shard: WeightShard
 ) -> Weight:
-    for suffix in tensors.keys() & ACTIVATION_SCALES:
-        _read_finite(tensors[suffix])
+    # A lone value may leave no trace in the weight: it is for the activations, or it is a divisor.
+    mapped = {
+        suffix: _read_finite(each) if math.prod(each.shape) == 1 else each.read() for suffix, each in tensors.items()
+    }
     with _naming(module):
-        weight = reader.read({suffix: tensor.read() for suffix, tensor in tensors.items()}, layout, window)
+        weight = reader.decode_shard(mapped, shard)
         try:
-            check_decoded(weight, window.shape, is_cut=window.shape != module.shape)
+            check_decoded(weight, (len(shard.rows), len(shard.columns)), module.shape[1])
         except ValueError:
             for tensor in sorted(tensors.values(), key=lambda each: each.size):  # which of them is to blame?
                 _read_finite(tensor)
@@ -165,12 +166,12 @@ def _read_window(
 
 
 def _decode_and_cut(
-    tensors: Mapping[str, StoredTensor], module: StoredModule, reader: WeightFormat, window: Window
+    tensors: Mapping[str, StoredTensor], module: StoredModule, reader: WeightFormat, rows: range, columns: range
 ) -> Weight:
     with _naming(module):
         weight = reader.decode({suffix: _read_finite(tensor) for suffix, tensor in tensors.items()}, module.shape)
-        check_decoded(weight, module.shape)
-        return cut(weight, window)
+        check_decoded(weight, module.shape, module.shape[1])
+        return cut(weight, rows, columns)
 
 
 @contextmanager

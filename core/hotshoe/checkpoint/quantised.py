@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hotshoe.checkpoint.layouts import Layout, Window, as_slice, joined
+from hotshoe.checkpoint.layouts import as_slice, joined, layout_within
 from hotshoe.checkpoint.packed import join_packed
 from hotshoe.layers import ModelContext
-from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight, WeightKind
+from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight, WeightKind, WeightLayout, WeightShard
 from hotshoe.portable import PortableMatrix
 
 Quantised = EightBitWeight | FourBitWeight
@@ -26,16 +26,17 @@ def kind_of(weight: Weight) -> WeightKind:
     return "4bit" if isinstance(weight, FourBitWeight) else "dense"
 
 
-def layout_of(weight: Quantised) -> Layout:
+def layout_of(weight: Quantised) -> WeightLayout:
+    permuted = weight.permutation is not None
     if isinstance(weight, EightBitWeight):
         outputs, inputs = weight.values.shape
-        return Layout(kind=kind_of(weight), shape=(outputs, inputs), block=weight.block)
-    return Layout(
+        return WeightLayout(kind=kind_of(weight), shape=(outputs, inputs), block=weight.block, permuted=permuted)
+    return WeightLayout(
         kind="4bit",
         shape=(len(weight.codes), 2 * weight.codes.shape[1]),
         block=(1, weight.group_size),
         has_table=weight.table is not None,
-        permuted=weight.permutation is not None,
+        permuted=permuted,
     )
 
 
@@ -49,9 +50,17 @@ def is_finite(values: Tensor) -> bool:
     return all(extreme.isfinite() for extreme in values.aminmax())
 
 
-def check_decoded(weight: Quantised, shape: tuple[int, int], *, is_cut: bool = False) -> None:
-    """Raise ValueError unless the weight is as its class describes. Kernels index by these shapes unchecked."""
+def check_decoded(weight: Quantised, shape: tuple[int, int], all_inputs: int) -> None:
+    """Raise ValueError unless the weight is as its class describes. Kernels index by these shapes unchecked.
+
+    `all_inputs` is how many the weight had before any cut.
+    """
     outputs, inputs = shape
+    if weight.permutation is not None:
+        _expect("permutation", weight.permutation, (inputs,), torch.int32)
+        named = weight.permutation.unique()
+        if len(named) != inputs or named[0] < 0 or named[-1] >= all_inputs:
+            raise ValueError("its permutation does not name each input once")
     if isinstance(weight, EightBitWeight):
         _expect("values", weight.values, shape, torch.int8, torch.float8_e4m3fn)
         _expect("scales", weight.scales, layout_of(weight).grid, torch.float32)
@@ -67,32 +76,25 @@ def check_decoded(weight: Quantised, shape: tuple[int, int], *, is_cut: bool = F
         _expect("table", weight.table, (16,), torch.float32)
     else:
         raise ValueError("it needs either zeros or a table")
-    if weight.permutation is not None:
-        _expect("permutation", weight.permutation, (inputs,), torch.int32)
-        if not is_cut and not torch.equal(weight.permutation.sort().values, torch.arange(inputs, dtype=torch.int32)):
-            raise ValueError("its permutation does not name each input once")
 
 
-def cut(weight: Quantised, window: Window) -> Quantised:
-    """Return a window of a quantised weight.
-
-    Columns count as they are stored, so a permutation goes on naming inputs of the whole weight.
-    """
-    layout = layout_of(weight)
-    if window.shape == layout.shape:
+def cut(weight: Quantised, rows: range, columns: range) -> Quantised:
+    """Return a shard of a quantised weight."""
+    shard = WeightShard(layout=layout_of(weight), rows=rows, columns=columns)
+    if layout_within(shard).shape == shard.layout.shape:
         return weight
-    rows, columns = map(as_slice, window)
-    block = layout.within(window).block
-    scales = layout.per_block(weight.scales, window)
+    scales = shard.per_block(weight.scales)
+    permutation = None if weight.permutation is None else weight.permutation[as_slice(columns)]
     if isinstance(weight, EightBitWeight):
-        return replace(weight, values=weight.values[rows, columns].contiguous(), scales=scales, block=block)
+        values = weight.values[as_slice(rows), as_slice(columns)].contiguous()
+        return replace(weight, values=values, scales=scales, block=shard.block, permutation=permutation)
     return replace(
         weight,
-        codes=weight.codes[rows, columns.start // 2 : columns.stop // 2].contiguous(),
+        codes=weight.codes[as_slice(rows), columns.start // 2 : columns.stop // 2].contiguous(),
         scales=scales,
-        group_size=block[1],
-        zeros=None if weight.zeros is None else layout.per_block(weight.zeros, window),
-        permutation=None if weight.permutation is None else weight.permutation[columns],
+        group_size=shard.block[1],
+        zeros=None if weight.zeros is None else shard.per_block(weight.zeros),
+        permutation=permutation,
     )
 
 
@@ -106,13 +108,14 @@ def to_matrix(parts: Sequence[Weight], context: ModelContext, *, inputs_are_cut:
         return _SideBySide([to_matrix([part], context, inputs_are_cut=inputs_are_cut) for part in parts])
     if isinstance(weight, Tensor):
         return context.ops.dense(weight)
-    if isinstance(weight, EightBitWeight):
-        return context.ops.eight_bit(weight)
     if isinstance(weight, PackedWeight):
         return context.ops.packed(weight) or PortableMatrix(weight, context.device, context.precision.activations)
-    if inputs_are_cut and weight.permutation is not None:
-        matrix = context.ops.four_bit(replace(weight, permutation=None))
-        return _ScatteredInputs(matrix, weight.permutation.to(context.device, copy=True), context)
+    if weight.permutation is not None and (inputs_are_cut or isinstance(weight, EightBitWeight)):
+        matrix = to_matrix([replace(weight, permutation=None)], context)
+        inputs = weight.permutation.to(context.device, copy=True)
+        return _PermutedInputs(matrix, inputs, context, are_cut=inputs_are_cut)
+    if isinstance(weight, EightBitWeight):
+        return context.ops.eight_bit(weight)
     return context.ops.four_bit(weight)
 
 
@@ -130,22 +133,28 @@ class _SideBySide(Matrix):
         raise TypeError("a fused layer is no embedding")
 
 
-class _ScatteredInputs(Matrix):
-    """A rank's share of a permuted weight. It holds whole groups, whose inputs lie on every rank.
+class _PermutedInputs(Matrix):
+    """A permuted weight whose device does not pick its inputs: an 8-bit one, or a rank's share of any.
 
-    Holding its own inputs instead would break up every group, and take a scale for almost each weight.
+    A share holds whole groups, whose inputs lie on every rank. Holding its own inputs instead would break up every
+    group, and take a scale for almost each weight.
     """
 
-    def __init__(self, matrix: Matrix, inputs: Tensor, context: ModelContext) -> None:
+    def __init__(self, matrix: Matrix, inputs: Tensor, context: ModelContext, *, are_cut: bool) -> None:
         self._matrix = matrix
         self._inputs = inputs
         self._ranks = context.ranks
+        self._are_cut = are_cut
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self._matrix.linear(self._ranks.gather(x.contiguous()).index_select(1, self._inputs), bias)
+        if self._are_cut:
+            x = self._ranks.gather(x.contiguous())
+        return self._matrix.linear(x.index_select(1, self._inputs), bias)
 
     def rows(self, ids: Tensor) -> Tensor:
-        raise TypeError("an embedding is not cut along its features")
+        # An embedding is not cut along its features.
+        permuted = self._matrix.rows(ids)
+        return torch.empty_like(permuted).index_copy_(1, self._inputs.long(), permuted)
 
 
 def join(parts: Sequence[Weight]) -> Weight | None:
@@ -159,6 +168,8 @@ def join(parts: Sequence[Weight]) -> Weight | None:
     layout = joined([layout_of(part) for part in quantised])
     if layout is None or len({part.integer_products for part in quantised}) > 1:
         return None
+    if not all(_same(part.permutation, quantised[0].permutation) for part in quantised):
+        return None
     eight = [part for part in parts if isinstance(part, EightBitWeight)]
     if eight:
         height = layout.block[0]  # lower than a part's own, if a seam falls inside a block
@@ -167,7 +178,7 @@ def join(parts: Sequence[Weight]) -> Weight | None:
         return replace(eight[0], values=values, scales=torch.cat(scales), block=layout.block)
     four = [part for part in parts if isinstance(part, FourBitWeight)]
     first = four[0]
-    if not all(_same(part.table, first.table) and _same(part.permutation, first.permutation) for part in four):
+    if not all(_same(part.table, first.table) for part in four):
         return None
     zeros = [part.zeros for part in four if part.zeros is not None]
     codes = [part.codes for part in four]

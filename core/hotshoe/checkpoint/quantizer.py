@@ -15,10 +15,12 @@ from hotshoe.plugin._rounding import round_groups
 _KINDS: dict[str, WeightKind] = {"int8": "int8", "int4": "4bit"}
 # vLLM's other names for a stored format. Each picks a kernel there, which here is the platform's business.
 _OTHER_NAMES = {
+    "auto-round": ("auto_round", "inc"),
     "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
     "compressed-tensors": ("compressed_tensors",),
     "fbgemm_fp8": ("fp8",),
     "gptq": ("gptq_marlin", "gptq_bitblas", "auto_gptq", "moe_wna16"),
+    "modelopt": ("modelopt_fp4", "modelopt_mixed", "fp8"),
 }
 _GROUP = 32
 

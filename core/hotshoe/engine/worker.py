@@ -120,7 +120,10 @@ class Worker:
             tensors = tensors or list_tensors(source, safetensors_only=args.load_format == "safetensors")
             if config.reconcile_biases(tensors):
                 model = config.build(context)
-            loader = WeightLoader(model, model.names, tensors, source.name, config.weight_format, kinds, quantizer)
+            exact = args.dtype == "float32"
+            loader = WeightLoader(
+                model, model.names, tensors, source.name, config.weight_format, kinds, quantizer, exact=exact
+            )
         self.model = model
         self._loaders = [loader]
         self._states = StateStore([each for each in model.modules() if isinstance(each, RecurrentState)], context)

@@ -28,6 +28,7 @@ from hotshoe.plugin._runner import (
     StepHandle,
     StepSize,
 )
+from hotshoe.plugin._shards import ShardableFormat, StoredModule, WeightLayout, WeightShard
 from hotshoe.plugin._steps import (
     AllowedTokens,
     CarriedTokens,
@@ -93,16 +94,20 @@ __all__ = [
     "RunnerSetup",
     "Sampling",
     "SchedulingLimits",
+    "ShardableFormat",
     "StackedExperts",
     "Step",
     "StepHandle",
     "StepImage",
     "StepSize",
+    "StoredModule",
     "Task",
     "TokenLogprobs",
     "Transfer",
     "WeightFormat",
     "WeightFormatSpec",
     "WeightKind",
+    "WeightLayout",
+    "WeightShard",
     "hookimpl",
 ]

@@ -25,6 +25,8 @@ class EightBitWeight:
     """float32."""
     block: tuple[int, int]
     """(1, inputs) for one scale per row."""
+    permutation: Tensor | None = None
+    """As for `FourBitWeight`. A device is never given one: the core puts the inputs in order itself."""
     integer_products: bool = False
     """The user chose speed: a device may round activations to 8 bits, in groups, and multiply integers."""
 
@@ -90,7 +92,8 @@ class PackedWeight:
 class WeightFormat(ABC):
     """Reads the linear layers of checkpoints whose `quantization_config` names this format.
 
-    Tensors are keyed by what follows the module's own name, such as "weight" or "weight_scale".
+    Tensors are keyed by what follows the module's own name, such as "weight" or "weight_scale". Every rank decodes
+    a module whole and then cuts it, unless the format is a `ShardableFormat`.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:

@@ -27,7 +27,7 @@ class PortableMatrix(Matrix):
         weight = self.weight
         if isinstance(weight, Tensor) and weight.dtype == x.dtype:
             return functional.linear(x, weight, bias)
-        if isinstance(weight, FourBitWeight) and weight.permutation is not None:
+        if isinstance(weight, EightBitWeight | FourBitWeight) and weight.permutation is not None:
             x, weight = x.index_select(-1, weight.permutation), replace(weight, permutation=None)
         outputs, height = _outputs(weight), max(1, _WIDENED_AT_ONCE // x.shape[-1])
         bands = [slice(first, min(first + height, outputs)) for first in range(0, outputs, height)]
@@ -78,7 +78,7 @@ def dequantize(weight: _Quantised) -> Tensor:
         (outputs, inputs), (height, width) = weight.values.shape, weight.block
         down, across = weight.scales.shape
         scales = weight.scales[:, None, :, None].expand(down, height, across, width).reshape(down * height, -1)
-        return weight.values.float() * scales[:outputs, :inputs]
+        return _in_order(weight.values.float() * scales[:outputs, :inputs], weight.permutation)
 
     codes = torch.stack((weight.codes & 15, weight.codes >> 4), dim=-1).view(len(weight.codes), -1, weight.group_size)
     if weight.table is not None:
@@ -86,10 +86,13 @@ def dequantize(weight: _Quantised) -> Tensor:
     else:
         assert weight.zeros is not None
         levels = codes.float() - weight.zeros.float()[..., None]
-    matrix = (levels * weight.scales[..., None]).flatten(1)
-    if weight.permutation is None:
+    return _in_order((levels * weight.scales[..., None]).flatten(1), weight.permutation)
+
+
+def _in_order(matrix: Tensor, permutation: Tensor | None) -> Tensor:
+    if permutation is None:
         return matrix
-    return torch.empty_like(matrix).index_copy_(1, weight.permutation.long(), matrix)
+    return torch.empty_like(matrix).index_copy_(1, permutation.long(), matrix)
 
 
 def _unpacked(weight: PackedWeight, take: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,7 +9,18 @@ from hotshoe import LLM, ConfigurationError, LoRARequest, ModelLoadError, Sampli
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
-from tests.support import adapters, checkpoints, families, hybrids, layouts, mechanisms, minicpmv, quantised, tiny
+from tests.support import (
+    adapters,
+    checkpoints,
+    exports,
+    families,
+    hybrids,
+    layouts,
+    mechanisms,
+    minicpmv,
+    quantised,
+    tiny,
+)
 from tests.support.reference import answers, greedy, random_prompts, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -107,6 +118,11 @@ def test_a_bidirectional_decoder_embeds(on_two_ranks, tmp_path):
 def test_every_weight_format(on_two_ranks, tmp_path, name):
     folder, twin = quantised.save_quantised_llama(tmp_path / "model", name)
     families.assert_generates_like_transformers(on_two_ranks(folder), twin)
+
+
+@pytest.mark.parametrize("name", ["modelopt-nvfp4-stacked", "modelopt-fp8", "auto-round", "quark-fp8-row"])
+def test_what_vendors_libraries_wrote(on_two_ranks, tmp_path, name):
+    exports.assert_answers_as_its_library(on_two_ranks(exports.copy(name, tmp_path)), name)
 
 
 def test_replay_with_collectives_has_the_bits_of_eager(on_two_ranks, tiny_llama):

@@ -3,13 +3,16 @@
 from hotshoe.plugin import WeightFormatSpec, hookimpl
 
 _METHODS = {
+    "auto-round": "auto_round:AutoRound",
     "awq": "gptq:Awq",
     "bitsandbytes": "bitsandbytes:BitsAndBytes",
     "compressed-tensors": "compressed_tensors:CompressedTensors",
     "fbgemm_fp8": "fp8:FbgemmFp8",
     "fp8": "fp8:Fp8",
     "gptq": "gptq:Gptq",
+    "modelopt": "modelopt:ModelOpt",
     "mxfp4": "mxfp4:Mxfp4",
+    "quark": "quark:Quark",
 }
 
 

@@ -1,21 +1,15 @@
-"""What the built-in formats have beyond `WeightFormat`: they are sized from headers, and read a window at a time."""
+"""What the built-in formats share: reading their configs, and believing the tensors where those disagree."""
 
 import logging
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hotshoe._types.errors import ModelLoadError
-from hotshoe._util.arithmetic import ceil_div
-from hotshoe.checkpoint.layouts import Layout, Window
-from hotshoe.checkpoint.quantised import Quantised
-from hotshoe.checkpoint.tensors import StoredTensor
-from hotshoe.plugin import WeightFormat
+from hotshoe.plugin import ShardableFormat, StoredModule, WeightLayout
 
 _logger = logging.getLogger("hotshoe")
 
@@ -26,80 +20,26 @@ _USUAL_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ONE_VALUE: tuple[tuple[int, ...], ...] = ((), (1,), (1, 1))
-ACTIVATION_SCALES = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
+ACTIVATION_SCALES = ("input_scale", "input_zero_point", "input_scale_ub", "input_global_scale", "activation_scale")
 """Checked, but not used: activations stay in floating point, or are scaled as they come."""
 
 
-@dataclass(frozen=True)
-class StoredModule:
-    """One quantised layer, as the file's headers describe it."""
-
-    origin: str
-    path: str
-    shape: tuple[int, int]
-    headers: Mapping[str, StoredTensor | Tensor]
-
-    def shape_of(self, suffix: str) -> tuple[int, ...]:
-        if suffix not in self.headers:
-            raise ModelLoadError(f"{self.origin} lacks the tensor {self.path}.{suffix}")
-        return tuple(self.headers[suffix].shape)
-
-    def expect(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> None:
-        """Require a tensor of one of these types, and of one of these shapes if any are given."""
-        shape = self.shape_of(suffix)
-        dtype = self.headers[suffix].dtype
-        where = f"the tensor {self.path}.{suffix} of {self.origin}"
-        if dtype not in dtypes:
-            raise ModelLoadError(f"{where} is {dtype}, but its format takes {' or '.join(map(str, dtypes))}")
-        if shapes and shape not in shapes:
-            raise ModelLoadError(f"{where} has shape {list(shape)}, but its config implies {list(shapes[0])}")
-
-    def expect_scales(self, suffix: str, block: Block) -> None:
-        """Require one scale for each block. They may lack the axes along which there is only one."""
-        grid = Layout(kind="int8", shape=self.shape, block=block).grid
-        shapes: list[tuple[int, ...]] = [grid]
-        if grid[1] == 1:
-            shapes.append(grid[:1])
-        if grid == (1, 1):
-            shapes.append(())
-        self.expect(suffix, FLOATS, *shapes)
-
-    def expect_activation_scales(self, *, static: bool) -> None:
-        if static and "activation_scale" not in self.headers:
-            self.shape_of("input_scale")
-        for suffix in self.headers.keys() & ACTIVATION_SCALES:
-            self.expect(suffix, (*FLOATS, torch.int8, torch.float8_e4m3fn), *ONE_VALUE)
-
-
-class BuiltInFormat(WeightFormat):
-    """A weight format that can be sized from headers and read a window at a time."""
-
-    telltale: str
-    """The tensor to ask for when a module's `weight` is of a quantised type and stands alone."""
-    exact = True
-    """False lets a format whose levels are whole numbers ask for integer products."""
+class BuiltInFormat(ShardableFormat):
+    """A format that goes by a module's tensors, and warns once of each thing that its config says otherwise."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._warned: set[str] = set()
 
     @abstractmethod
-    def layout(self, module: StoredModule) -> Layout:
+    def inspect(self, module: StoredModule) -> WeightLayout:
         """Check the module's headers, and say what they describe."""
 
-    @abstractmethod
-    def read(self, tensors: Mapping[str, Tensor], layout: Layout, window: Window) -> Quantised:
-        """Decode a window. The tensors are mapped from their files, so only what is touched gets read."""
-
-    def decode(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Quantised:
-        layout = self.layout(StoredModule("the checkpoint", "module", shape, tensors))
-        return self.read(tensors, layout, Window.whole(shape))
-
-    def inspect(self, module: StoredModule) -> Layout:
+    def layout(self, module: StoredModule) -> WeightLayout:
         skipped = [str(entry) for key in _SKIP_LISTS for entry in self.config.get(key) or ()]
         if any(names_module(entry, module.path) for entry in skipped):
             self.believe_tensors("lists layers as not quantised that are", module.path)
-        return self.layout(module)
+        return self.inspect(module)
 
     def believe_tensors(self, disagreement: str, example: str = "") -> None:
         if self.config and disagreement not in self._warned:
@@ -118,11 +58,29 @@ class BuiltInFormat(WeightFormat):
         while len(grid) < 2:
             grid = (*grid, 1)
         for height, width in (*declared, *usual):
-            if (ceil_div(outputs, height), ceil_div(inputs, width)) == grid:
+            if (math.ceil(outputs / height), math.ceil(inputs / width)) == grid:
                 if (height, width) not in declared:
                     self.believe_tensors("implies other groups than the scales are for", module.path)
                 return height, min(width, inputs)
         return declared[0]
+
+
+def expect_scales(module: StoredModule, suffix: str, block: Block) -> None:
+    """Require one scale for each block. They may lack the axes along which there is only one."""
+    grid = WeightLayout(kind="int8", shape=module.shape, block=block).grid
+    shapes: list[tuple[int, ...]] = [grid]
+    if grid[1] == 1:
+        shapes.append(grid[:1])
+    if grid == (1, 1):
+        shapes.append(())
+    module.expect(suffix, FLOATS, *shapes)
+
+
+def expect_activation_scales(module: StoredModule, *, static: bool) -> None:
+    if static and "activation_scale" not in module.headers:
+        module.expect("input_scale")
+    for suffix in module.headers.keys() & ACTIVATION_SCALES:
+        module.expect(suffix, (*FLOATS, torch.int8, torch.float8_e4m3fn), *ONE_VALUE)
 
 
 def names_module(entry: str, path: str) -> bool:

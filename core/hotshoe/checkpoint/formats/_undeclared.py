@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Collection
 
-from hotshoe._types.errors import ModelLoadError
 from hotshoe.checkpoint.formats.bitsandbytes import BitsAndBytes
 from hotshoe.checkpoint.formats.compressed_tensors import CompressedTensors
 from hotshoe.checkpoint.formats.fp8 import Fp8
-from hotshoe.plugin import WeightFormat
+from hotshoe.checkpoint.formats.modelopt import ModelOpt
+from hotshoe.plugin import ModelLoadError, WeightFormat
 
 _logger = logging.getLogger("hotshoe")
 
@@ -15,6 +15,7 @@ _READERS: dict[str, type[WeightFormat]] = {
     ".weight.absmax": BitsAndBytes,
     ".SCB": BitsAndBytes,
     ".weight_scale_inv": Fp8,
+    ".weight_scale_2": ModelOpt,
     ".weight_scale": CompressedTensors,
 }
 
@@ -24,7 +25,8 @@ def recognise(names: Collection[str], origin: str) -> WeightFormat | None:
     for name in names:
         if name.endswith(".qweight"):
             raise ModelLoadError(f"{origin} has the tensor {name}, but no quantization_config to say how it is packed")
-        for suffix, reader in _READERS.items():
+    for suffix, reader in _READERS.items():  # in order, since several formats have a weight_scale
+        for name in names:
             if name.endswith(suffix):
                 _logger.warning("%s has no quantization_config, but has %s; going by the tensors", origin, name)
                 return reader({})

@@ -9,14 +9,14 @@ from torch import Tensor
 from hotshoe.checkpoint.formats._base import (
     ACTIVATION_SCALES,
     BuiltInFormat,
-    StoredModule,
+    expect_activation_scales,
+    expect_scales,
     require_option,
     stated_block,
     with_optional,
 )
-from hotshoe.checkpoint.formats._unpacking import eight_bit_layout, eight_bit_window
-from hotshoe.checkpoint.layouts import Layout, Window
-from hotshoe.plugin import EightBitWeight
+from hotshoe.checkpoint.formats._unpacking import eight_bit_layout, eight_bit_shard
+from hotshoe.plugin import EightBitWeight, FourBitWeight, StoredModule, WeightLayout, WeightShard
 
 
 class Fp8(BuiltInFormat):
@@ -39,25 +39,25 @@ class Fp8(BuiltInFormat):
             return None
         return with_optional(present, ("weight", scale), *ACTIVATION_SCALES)
 
-    def layout(self, module: StoredModule) -> Layout:
+    def inspect(self, module: StoredModule) -> WeightLayout:
         scale = _scale_among(module.headers)
         declared = [self._block] if self._block else [module.shape, (1, module.shape[1])]
-        block = self.block_of(module, module.shape_of(scale), declared, by_row=False)
+        block = self.block_of(module, module.expect(scale), declared, by_row=False)
         module.expect("weight", [torch.float8_e4m3fn], module.shape)
-        module.expect_scales(scale, block)
-        module.expect_activation_scales(static=self.config.get("activation_scheme") == "static")
+        expect_scales(module, scale, block)
+        expect_activation_scales(module, static=self.config.get("activation_scheme") == "static")
         return eight_bit_layout(torch.float8_e4m3fn, module.shape, block)
 
-    def read(self, tensors: Mapping[str, Tensor], layout: Layout, window: Window) -> EightBitWeight:
-        return eight_bit_window(tensors["weight"], tensors[_scale_among(tensors)], layout, window)
+    def decode_shard(self, tensors: Mapping[str, Tensor], shard: WeightShard) -> EightBitWeight | FourBitWeight:
+        return eight_bit_shard(tensors["weight"], tensors[_scale_among(tensors)], shard)
 
 
 class FbgemmFp8(Fp8):
     """Reads Meta's FP8 checkpoints, which always have a `weight_scale` for each row."""
 
-    def layout(self, module: StoredModule) -> Layout:
-        module.expect_scales("weight_scale", (1, module.shape[1]))
-        return super().layout(module)
+    def inspect(self, module: StoredModule) -> WeightLayout:
+        expect_scales(module, "weight_scale", (1, module.shape[1]))
+        return super().inspect(module)
 
 
 def _scale_among(present: Collection[str]) -> str:
