@@ -4,6 +4,7 @@ tests/checkpoint/gguf/record.py has llama.cpp run each, which shows that it read
 """
 
 import math
+import re
 import string
 import zlib
 
@@ -41,6 +42,18 @@ _GEMMA3_ROPE = dict(
     sliding_attention=dict(rope_type="default", rope_theta=1e4),
 )
 _GEMMA = dict(head_dim=32, query_pre_attn_scalar=32, sliding_window=6)
+_DELTA_NET = dict(
+    head_dim=32,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+)
+_DELTA_NET_MOE = dict(_DELTA_NET, **_QWEN_EXPERTS, shared_expert_intermediate_size=96)
+_GEMMA4 = dict(head_dim=16, global_head_dim=32, sliding_window=6, final_logit_softcapping=4.0)
+_HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+_BOTH_KINDS = ["sliding_attention", "full_attention"]
 # The architecture in GGUF, the type in transformers, and what its config has beyond the usual.
 FAMILIES = {
     "llama": ("llama", "llama", dict(attention_bias=True)),
@@ -65,9 +78,39 @@ FAMILIES = {
     "qwen2moe": ("qwen2moe", "qwen2_moe", dict(_QWEN_EXPERTS, shared_expert_intermediate_size=96)),
     "qwen3": ("qwen3", "qwen3", dict(head_dim=32)),
     "qwen3moe": ("qwen3moe", "qwen3_moe", dict(_QWEN_EXPERTS, head_dim=32, norm_topk_prob=True)),
+    "qwen3next": ("qwen3next", "qwen3_next", _DELTA_NET_MOE),
+    "qwen35": ("qwen35", "qwen3_5_text", _DELTA_NET),
+    "qwen35moe": ("qwen35moe", "qwen3_5_moe_text", _DELTA_NET_MOE),
     "gemma": ("gemma", "gemma", dict(head_dim=32)),
     "gemma2": ("gemma2", "gemma2", dict(_GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=4.0)),
     "gemma3": ("gemma3", "gemma3_text", dict(_GEMMA, num_hidden_layers=6, rope_parameters=_GEMMA3_ROPE)),
+    "gemma4": (
+        "gemma4",
+        "gemma4_text",
+        dict(
+            _GEMMA4,
+            num_hidden_layers=4,
+            layer_types=_BOTH_KINDS * 2,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=32,
+        ),
+    ),
+    "gemma4moe": (
+        "gemma4",
+        "gemma4_text",
+        dict(
+            _GEMMA4,
+            layer_types=_BOTH_KINDS,
+            hidden_size_per_layer_input=0,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            enable_moe_block=True,
+            num_experts=4,
+            top_k_experts=2,
+            moe_intermediate_size=32,
+        ),
+    ),
     "phi2": ("phi2", "phi", dict(num_key_value_heads=4, intermediate_size=256)),
     "phi3": ("phi3", "phi3", dict(rope_parameters=_LONGROPE, original_max_position_embeddings=64)),
     "phimoe": ("phimoe", "phimoe", dict(_EXPERTS, attention_bias=True, lm_head_bias=True)),
@@ -99,15 +142,24 @@ def tiny_model(family, **fields):
     sizes = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, max_position_embeddings=256)
     heads = dict(num_attention_heads=4, num_key_value_heads=2)
     ids = dict(vocab_size=len(_vocabulary(family)[0]), bos_token_id=1, eos_token_id=2, pad_token_id=None)
+    if model_type == "gemma4_text":
+        ids["vocab_size_per_layer_input"] = ids["vocab_size"]
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **heads, **ids, **own, **fields})
     kind = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in _weights(model):
             values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(parameter.shape)
-            is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
+            adds_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and model_type != "gemma4_text"
+            is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
+            is_scale = is_scale and (not adds_one or "linear_attn" in name)
             parameter.copy_(torch.from_numpy(values * 1.2 / math.sqrt(config.hidden_size) + is_scale))
     return model
+
+
+def _weights(model):
+    yield from model.named_parameters()
+    yield from ((name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar"))
 
 
 def write_gguf(path, family, model=None, *, quantise=None, metadata=None):
@@ -131,7 +183,7 @@ def write_raw(path, architecture, metadata, tensors, quantise=None):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         values = np.ascontiguousarray(tensor)
-        if quantise and values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name and "types" not in name:
+        if quantise and values.ndim > 1 and name.endswith("weight") and not re.search("gate_inp|types|conv1d", name):
             writer.add_tensor(name, gguf.quants.quantize(values, quantise), raw_dtype=quantise)
         else:
             writer.add_tensor(name, values)
@@ -155,13 +207,16 @@ def decoded_twin(paths, target):
 
 
 def _settings(architecture, config):
+    if architecture == "gemma4":
+        return _gemma4_settings(config)
+
     def field(*names):
         return next((getattr(config, name) for name in names if hasattr(config, name)), None)
 
     values = {
         "{}.context_length": config.max_position_embeddings,
         "{}.embedding_length": config.hidden_size,
-        "{}.feed_forward_length": config.intermediate_size,
+        "{}.feed_forward_length": field("intermediate_size"),
         "{}.block_count": config.num_hidden_layers,
         "{}.attention.head_count": config.num_attention_heads,
         "{}.attention.layer_norm_epsilon": field("layer_norm_eps"),
@@ -186,6 +241,16 @@ def _settings(architecture, config):
         "{}.rope.freq_base": float(rope["rope_theta"]),
         "{}.rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
     }
+    if hasattr(config, "linear_key_head_dim"):
+        values |= {
+            "{}.ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "{}.ssm.state_size": config.linear_key_head_dim,
+            "{}.ssm.group_count": config.linear_num_key_heads,
+            "{}.ssm.time_step_rank": config.linear_num_value_heads,
+            "{}.ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "{}.full_attention_interval": 2,
+            "{}.rope.dimension_sections": None if architecture == "qwen3next" else [2, 1, 1, 0],
+        }
     if rope["rope_type"] in ("linear", "yarn"):
         values["{}.rope.scaling.type"] = rope["rope_type"]
         values["{}.rope.scaling.factor"] = rope["factor"]
@@ -198,26 +263,68 @@ def _settings(architecture, config):
     return values
 
 
+def _gemma4_settings(config):
+    layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+    sliding, full = layers[:2]
+    first_shared = len(layers) - config.num_kv_shared_layers
+    return {
+        "{}.context_length": config.max_position_embeddings,
+        "{}.embedding_length": config.hidden_size,
+        "{}.embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "{}.feed_forward_length": [config.intermediate_size * (1 + (i >= first_shared)) for i in range(len(layers))],
+        "{}.block_count": len(layers),
+        "{}.attention.head_count": config.num_attention_heads,
+        "{}.attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "{}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "{}.attention.sliding_window": config.sliding_window,
+        "{}.attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "{}.attention.shared_kv_layers": config.num_kv_shared_layers,
+        **{f"{{}}.{key}": full.head_dim for key in _HEAD_SIZES},
+        **{f"{{}}.{key}_swa": sliding.head_dim for key in _HEAD_SIZES},
+        "{}.rope.freq_base": config.rope_parameters["full_attention"]["rope_theta"],
+        "{}.rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+        "{}.final_logit_softcapping": config.final_logit_softcapping,
+        "{}.expert_count": config.num_experts,
+        "{}.expert_used_count": config.top_k_experts,
+        "{}.expert_feed_forward_length": config.moe_intermediate_size,
+    }
+
+
 def _tensors(architecture, model):
     config = model.config
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
+    for name, tensor in _weights(model):
         tensor = tensor.detach()
         if name.startswith("pooler."):
             continue
         if architecture in ("llama", "mistral3") and ("q_proj" in name or "k_proj" in name):
             heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
             tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).reshape(tensor.shape)
-        if "gemma" in architecture and name.endswith("norm.weight"):
+        if (
+            architecture in ("gemma", "gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe")
+            and "linear_attn" not in name
+            and name.endswith("norm.weight")
+        ):
             tensor = tensor + 1
         parts = {name: tensor}
-        if ".experts." in name:
+        if "linear_attn" in name:
+            parts = _delta_net_tensors(name, tensor, config)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            module = "ffn_gate_inp" if name.endswith("router.scale") else "ffn_down_exps"
+            yield f"blk.{name.split('.')[2]}.{module}.scale", tensor.numpy()
+            continue
+        elif ".experts." in name and architecture == "gemma4":
+            parts = {f"{name}.weight": tensor}
+        elif ".experts." in name:
             parts = _expert_stacks(name, tensor, is_gpt_oss=architecture == "gpt-oss")
         for part, values in parts.items():
-            part += ".weight" * part.endswith("sinks")
+            part += ".weight" * part.endswith(("sinks", "layer_scalar"))
             yield names.get_name(part, (".weight", ".bias")), values.numpy()
     rope = getattr(config, "rope_parameters", None) or {}
+    if architecture == "gemma4":
+        pairs = config.per_layer_config[1].head_dim // 2
+        yield "rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype(np.float32)
     if rope.get("rope_type") == "llama3":
         frequencies = model.model.rotary_emb.inv_freq
         plain = rope["rope_theta"] ** -(torch.arange(len(frequencies)) / len(frequencies))
@@ -225,6 +332,32 @@ def _tensors(architecture, model):
     if rope.get("rope_type") == "longrope":
         for length in ("long", "short"):
             yield f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32)
+
+
+def _delta_net_tensors(name, tensor, config):
+    key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    keys, values = key_heads * config.linear_key_head_dim, heads * config.linear_value_head_dim
+    name = name.replace("dt_bias", "dt_proj.bias")
+    if name.endswith("A_log"):
+        tensor = -tensor.exp()
+    if "conv1d" in name:
+        tensor = tensor[:, 0]
+    if "in_proj_qkvz" in name:
+        parts = tensor.unflatten(0, (key_heads, -1)).split(
+            [size // key_heads for size in (keys, keys, values, values)], 1
+        )
+        *qkv, gate = (part.flatten(0, 1) for part in parts)
+        return {name.replace("qkvz", "qkv"): torch.cat(qkv), name.replace("qkvz", "z"): gate}
+    if config.model_type == "qwen3_next" or "norm" in name:
+        return {name: tensor}
+
+    def dealt_out(rows):
+        return rows.unflatten(0, (key_heads, heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+
+    if "out_proj" in name:
+        return {name: dealt_out(tensor.T).T}
+    first = 2 * keys if "in_proj_qkv" in name or "conv1d" in name else 0
+    return {name: torch.cat((tensor[:first], dealt_out(tensor[first:])))}
 
 
 def _expert_stacks(name, tensor, *, is_gpt_oss):

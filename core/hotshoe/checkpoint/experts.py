@@ -1,5 +1,6 @@
 """Experts in checkpoints. A stack in a file is read as one tensor for each expert, and devices get stacks."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -78,9 +79,11 @@ def _slices(
     tensor: StoredTensor, stack: _Stack, suffix: str, layer: RoutedExperts, origin: str
 ) -> Iterator[tuple[str, StoredTensor]]:
     count = layer.spec.count
-    if tensor.read_rows and len(stack.modules) == 1 and tensor.shape[:1] == (count,) and len(tensor.shape) > 1:
-        yield from _slices_of_rows(tensor, f"{stack.modules[0]}.{suffix}")
-        return
+    if tensor.read_rows and tensor.shape[:1] == (count,) and len(tensor.shape) > 1:
+        is_in_halves = len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0 and not layer.names.interleaved
+        if len(stack.modules) == 1 or is_in_halves:
+            yield from _slices_of_rows(tensor, [f"{module}.{suffix}" for module in stack.modules])
+            return
     if "scale" in suffix and tensor.shape in ((), (1,)):  # one for the whole stack
         yield from ((f"{index}.{module}.{suffix}", tensor) for module in stack.modules for index in range(count))
         return
@@ -114,16 +117,17 @@ def _slices(
             )
 
 
-def _slices_of_rows(stack: StoredTensor, name: str) -> Iterator[tuple[str, StoredTensor]]:
+def _slices_of_rows(stack: StoredTensor, names: Sequence[str]) -> Iterator[tuple[str, StoredTensor]]:
     """Slice a container's stack, which is never transposed, so that reading one expert touches no other."""
-    height = math.prod(stack.shape[1:-1])
+    shape = (stack.shape[1] // len(names), *stack.shape[2:])
+    height = math.prod(shape[:-1])
 
     def read_rows(first: int, rows: range) -> Tensor | PackedWeight:
         assert stack.read_rows is not None
         return stack.read_rows(range(first + rows.start, first + rows.stop))
 
-    for index in range(stack.shape[0]):
-        yield f"{index}.{name}", StoredTensor.by_rows(stack.name, stack.shape[1:], partial(read_rows, index * height))
+    for position, (index, name) in enumerate(itertools.product(range(stack.shape[0]), names)):
+        yield f"{index}.{name}", StoredTensor.by_rows(stack.name, shape, partial(read_rows, position * height))
 
 
 def _read_slice(stack: StoredTensor, index: int, rows: slice, *, transposed: bool) -> Tensor:

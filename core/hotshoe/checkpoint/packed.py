@@ -76,6 +76,21 @@ def cut_columns(weight: PackedWeight, columns: range) -> PackedWeight:
     return replace(map_rows(weight, own), block_size=block_size, group_size=min(weight.group_size, block_size))
 
 
+def reorder_columns(weight: PackedWeight, order: Tensor) -> PackedWeight:
+    """Divide the inputs into `len(order)` equal spans, and make span i the old `order[i]`. Blocks are divided too."""
+    span = inputs_of(weight) // len(order)
+    if span % RUN:
+        raise ValueError(f"packed weights come in runs of {RUN}, so heads of {span} inputs cannot be put in order")
+    block_size = math.gcd(weight.block_size, span)
+
+    def reordered(name: str, tensor: Tensor) -> Tensor:
+        if name in ("scales", "offsets"):
+            tensor = tensor.repeat_interleave(weight.block_size // block_size, dim=1)
+        return torch.unflatten(tensor, 1, (len(order), -1))[:, order].flatten(1)
+
+    return replace(map_rows(weight, reordered), block_size=block_size, group_size=min(weight.group_size, block_size))
+
+
 def join_packed(parts: Sequence[PackedWeight]) -> PackedWeight | None:
     """Stack the parts' rows, or return None if they differ in anything but their values."""
     first = parts[0]

@@ -8,8 +8,20 @@ import torch
 from torch.testing import assert_close
 
 from hotshoe import ModelLoadError
+from hotshoe.checkpoint.gguf.blocks import BLOCK_TYPES, to_packed
+from hotshoe.checkpoint.packed import reorder_columns
+from hotshoe.portable import dequantize
 from tests.checkpoint.gguf.record import FILES
-from tests.support.gguf_files import FAMILIES, PROMPT, decoded_twin, load, next_logprobs, tiny_model, write_gguf
+from tests.support.gguf_files import (
+    FAMILIES,
+    PROMPT,
+    decoded_twin,
+    load,
+    next_logprobs,
+    tiny_model,
+    write_gguf,
+    write_raw,
+)
 
 LLAMA_CPP = json.loads((FILES / "answers.json").read_text())
 QUICK = ("llama", "llama3", "qwen3moe", "gemma2")
@@ -34,13 +46,70 @@ def test_a_decoder_answers_as_transformers_and_llama_cpp_do(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("mixtral", "Q4_0"), pytest.param("gpt-oss", "MXFP4", marks=pytest.mark.slow)]
+    ("family", "kind"),
+    [
+        ("mixtral", "Q4_0"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("gpt-oss", "MXFP4"), ("qwen35moe", "Q5_1")]),
+    ],
 )
 def test_quantised_experts_are_those_that_the_library_decodes(tmp_path, family, kind):
     path = write_gguf(tmp_path / "model.gguf", family, quantise=gguf.GGMLQuantizationType[kind])
     _, expected = next_logprobs(load(decoded_twin([path], tmp_path / "twin.gguf")))
     assert_close(next_logprobs(load(path))[1], expected, atol=1e-4, rtol=0)
     assert_close(next_logprobs(load(path, dtype="auto"))[1], expected, atol=0.15, rtol=0)
+
+
+@pytest.mark.slow
+def test_experts_whose_gate_and_up_are_one_tensor_stay_compressed(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "model.gguf", "gemma4moe", quantise=gguf.GGMLQuantizationType.Q4_0)
+    _, expected = next_logprobs(load(decoded_twin([path], tmp_path / "twin.gguf")))
+    monkeypatch.setattr("hotshoe.checkpoint.tensors.dequantize", lambda weight: pytest.fail("a tensor was widened"))
+    assert_close(next_logprobs(load(path))[1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_qwen3_nexts_first_layout_and_its_layer_for_drafts(tmp_path):
+    model = tiny_model("qwen3next")
+    reader = gguf.GGUFReader(write_gguf(tmp_path / "model.gguf", "qwen3next", model))
+    fields = {key: each.contents() for key, each in reader.fields.items() if not key.startswith(("GGUF.", "general."))}
+    fields |= {"qwen3next.block_count": 3, "qwen3next.nextn_predict_layers": 1}
+    tensors = {
+        each.name: each.data
+        for each in reader.tensors
+        if not each.name.startswith(("blk.0.attn_qkv", "blk.0.attn_gate"))
+    }
+    tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight.detach().numpy()
+    tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+    _, found = next_logprobs(load(write_raw(tmp_path / "first.gguf", "qwen3next", fields, tensors)))
+    with torch.no_grad():
+        expected = model(torch.tensor([LLAMA_CPP["qwen3next"]["prompt"]])).logits[0, -1].log_softmax(-1)
+    assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])
+def test_heads_are_put_in_order_inside_larger_blocks(kind):
+    files = [gguf.GGUFReader(path) for path in FILES.glob("*.gguf")]
+    stored = next(each for file in files for each in file.tensors if each.tensor_type.name == kind)
+    expected = torch.from_numpy(gguf.quants.dequantize(stored.data, stored.tensor_type))
+    weight = to_packed(
+        BLOCK_TYPES[stored.tensor_type], expected.shape, lambda rows: stored.data[rows.start : rows.stop]
+    )
+    order = torch.tensor([2, 0, 3, 1])
+    assert torch.equal(dequantize(reorder_columns(weight, order)), expected.unflatten(1, (4, -1))[:, order].flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("family", "metadata", "message"),
+    [
+        ("qwen35", {"{}.ssm.group_count": 4}, "do not make 6 heads that share 4 keys"),
+        ("qwen35", {"{}.ssm.state_size": 2**31}, r"ssm_conv1d\.weight has shape \[320, 4\], but its metadata implies"),
+        ("qwen35", {"{}.nextn_predict_layers": 2}, "leaves no other layers"),
+        ("gemma4", {"{}.attention.sliding_window_pattern": [True]}, "should have a bool for each layer"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused_by_name(tmp_path, family, metadata, message):
+    with pytest.raises(ModelLoadError, match=rf"odd\.gguf .*{message}"):
+        load(write_gguf(tmp_path / "odd.gguf", family, metadata=metadata))
 
 
 def test_an_embedder_pools_as_its_file_says(tmp_path):

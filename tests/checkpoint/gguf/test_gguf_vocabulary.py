@@ -47,7 +47,7 @@ def as_the_converter_writes(original, kind, pre):
     values = {"model": kind, "pre": pre, "tokens": tokens, "token_type": list(map(int, types))}
     roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "seperator": "sep"}
     values |= {f"{theirs}_token_id": getattr(original, f"{ours}_token_id") for theirs, ours in roles.items()}
-    if kind == "gpt2":
+    if kind in ("gpt2", "gemma4"):
         values["merges"] = [" ".join(pair) for pair in rules["model"]["merges"]]
     elif kind == "bert":
         values["bos_token_id"] = original.cls_token_id
@@ -81,10 +81,26 @@ def test_a_real_vocabulary_gives_the_originals_tokens(name, kind, pre):
         assert tokenizer.encode(text).ids == original.encode(text), text
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_text_is_split_by_the_patterns_that_transformers_knows(name):
     theirs = pytest.importorskip("transformers.integrations.gguf.gguf_tokenizer_mapping").GGUF_PRE_TOKENIZER_SPLITS
     assert vocabulary._SPLITS[name] == (theirs[name],)
+
+
+def test_gemma_4s_merges_are_taken_in_their_order():
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *"▁\nabc", "ab", "bc", "▁a", "\n\n"]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    merges = [("b", "c"), ("▁", "a"), ("a", "b"), ("\n", "\n")]
+    original = transformers.GemmaTokenizer({piece: index for index, piece in enumerate(pieces)}, merges)
+    values = as_the_converter_writes(original, "gemma4", "default")
+    values |= {"tokenizer.ggml.add_space_prefix": False, "general.architecture": "gemma4"}
+    tokenizer = tokenizers.Tokenizer.from_str(
+        json.dumps(vocabulary.tokenizer_files(Metadata(values))["tokenizer.json"])
+    )
+    for text in ["abc ab\n\n\na<eos> abc", *TEXTS]:
+        ids = tokenizer.encode(text).ids
+        assert ids == [original.bos_token_id, *original.encode(text, add_special_tokens=False)]
+        assert tokenizer.decode(ids[1:], skip_special_tokens=False) == text
 
 
 def test_a_chat_takes_the_files_template_and_ends_at_any_end_of_turn(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hotshoe.checkpoint.gguf.delta_net import check_delta_net, delta_net_sizes
 from hotshoe.checkpoint.gguf.header import Metadata
 
 Config = dict[str, Any]
@@ -38,6 +39,15 @@ class Architecture:
     """Whether the features of a query or key head that rotate together are adjacent, and not half a head apart."""
     norms_include_one: bool = False
     """Whether the 1 that the model adds to its norms' weights has been added already."""
+    has_delta_net: bool = False
+
+
+def count_layers(metadata: Metadata) -> int:
+    """Return the model's layers. Any after them predict further tokens, and are not used."""
+    layers: int = metadata.count("{}.block_count") - metadata.get("{}.nextn_predict_layers", int, 0)
+    if layers < 1:
+        raise ValueError("its nextn_predict_layers leaves no other layers")
+    return layers
 
 
 def _sizes(model: Described, architecture: str, model_type: str) -> Config:
@@ -48,7 +58,7 @@ def _sizes(model: Described, architecture: str, model_type: str) -> Config:
         "vocab_size": model.rows("token_embd.weight"),
         "hidden_size": metadata.count("{}.embedding_length"),
         "intermediate_size": metadata.need("{}.feed_forward_length", int),
-        "num_hidden_layers": metadata.count("{}.block_count"),
+        "num_hidden_layers": count_layers(metadata),
         "num_attention_heads": metadata.count("{}.attention.head_count"),
         "max_position_embeddings": metadata.count("{}.context_length"),
         "bos_token_id": None,
@@ -69,7 +79,7 @@ def _decoder(model: Described, family: str, model_type: str, *, norm: str = "lay
     config["tie_word_embeddings"] = "output.weight" not in model.shapes
     config["rope_parameters"] = _rope(model, config["max_position_embeddings"])
     if rotated != head_size:
-        if not model_type.startswith("phi"):
+        if not model_type.startswith(("phi", "qwen3_5")):
             raise ValueError(f"it rotates {rotated} of a head's {head_size} features, which {family} does not")
         config["rope_parameters"]["partial_rotary_factor"] = rotated / head_size
     if not metadata.get("{}.attention.causal", bool, True):
@@ -155,6 +165,29 @@ def _qwen2_moe(model: Described) -> Config:
     return {**_qwen_moe(model, "Qwen2Moe", "qwen2_moe"), **shared, "norm_topk_prob": False}
 
 
+def _qwen3_5(model: Described) -> Config:
+    return _with_delta_net(model, _decoder(model, "Qwen3_5", "qwen3_5_text"))
+
+
+def _qwen3_5_moe(model: Described) -> Config:
+    shared = model.rows("blk.0.ffn_up_shexp.weight")
+    model = model._replace(metadata=model.metadata.replacing({"{}.feed_forward_length": shared}))
+    config = _qwen_moe(model, "Qwen3_5Moe", "qwen3_5_moe_text")
+    config["shared_expert_intermediate_size"] = config.pop("intermediate_size")
+    return _with_delta_net(model, config)
+
+
+def _with_delta_net(model: Described, config: Config) -> Config:
+    is_recurrent = [f"blk.{layer}.ssm_a" in model.shapes for layer in range(config["num_hidden_layers"])]
+    config["layer_types"] = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    for name, shape in model.shapes.items():  # the model is tried at these sizes before its tensors are matched
+        check_delta_net(model.metadata, name, shape)
+    if not any(name.endswith("ssm_conv1d.weight") for name in model.shapes):
+        raise ValueError("it lacks the tensor ssm_conv1d.weight")
+    return {**config, **delta_net_sizes(model.metadata)}
+
+
 def _later_gemma(model: Described, family: str, model_type: str, layers_of_27b: int) -> Config:
     config = {**_decoder(model, family, model_type), **_window(model.metadata)}
     # The file does not say by what queries are scaled. It is the head size in all but the 27B models.
@@ -181,6 +214,47 @@ def _gemma3(model: Described) -> Config:
     local = {"rope_type": "default", "rope_theta": model.metadata.get("{}.rope.freq_base_swa", float, 10000.0)}
     config["rope_parameters"] = {"full_attention": config["rope_parameters"], "sliding_attention": local}
     return config
+
+
+def _gemma4(model: Described) -> Config:
+    metadata = model.metadata
+    slides = metadata.per_layer("{}.attention.sliding_window_pattern", bool)
+    if all(slides) or not any(slides):
+        raise ValueError("its sliding_window_pattern should have layers of both kinds")
+    first_full = slides.index(False)
+    widths = metadata.per_layer("{}.feed_forward_length", int)
+    key_heads = metadata.per_layer("{}.attention.head_count_kv", int)
+    usual = {"{}.feed_forward_length": widths[0], "{}.attention.head_count_kv": key_heads[slides.index(True)]}
+    config = _decoder(model._replace(metadata=metadata.replacing(usual)), "Gemma4", "gemma4_text")
+    # The features that full layers do not rotate have their frequencies divided by 1e30.
+    divisors = config["rope_parameters"].get("long_factor", ())
+    rotated = divisors.count(1)
+    if 2 * len(divisors) != config["head_dim"] or not rotated or any(divisor < 1e20 for divisor in divisors[rotated:]):
+        raise ValueError("its rope_freqs.weight should say which features of a head are rotated")
+    full = {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
+    config["rope_parameters"] = {
+        "full_attention": {**full, "rope_theta": config["rope_parameters"]["rope_theta"]},
+        "sliding_attention": {"rope_type": "default", "rope_theta": metadata.get("{}.rope.freq_base_swa", float, 1e4)},
+    }
+    if metadata.get("{}.expert_count", int):
+        config["enable_moe_block"] = True
+        config["num_experts"] = metadata.count("{}.expert_count")
+        config["top_k_experts"] = metadata.count("{}.expert_used_count")
+        config["moe_intermediate_size"] = metadata.count("{}.expert_feed_forward_length")
+    return {
+        **config,
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "sliding_window": metadata.count("{}.attention.sliding_window"),
+        "head_dim": metadata.count("{}.attention.key_length_swa"),
+        "global_head_dim": config["head_dim"],
+        "num_global_key_value_heads": key_heads[first_full],
+        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in model.shapes,
+        "num_kv_shared_layers": metadata.get("{}.attention.shared_kv_layers", int, 0),
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": model.shapes.get("per_layer_proj_norm.weight", (0,))[0],
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "final_logit_softcapping": metadata.get("{}.final_logit_softcapping", float) or None,
+    }
 
 
 def _phi2(model: Described) -> Config:
@@ -241,6 +315,26 @@ _GEMMA = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_GEMMA4 = {
+    **_GEMMA,
+    "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{part}_exps": f"experts.{part}_proj" for part in ("gate_up", "gate", "up", "down")},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+}
+_GEMMA4_ENDS = {
+    **_DECODER_ENDS,
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _PHI2 = {**_LLAMA, "attn_output": "self_attn.dense", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
 _PHI3 = {**_LLAMA, "attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _BERT = {
@@ -262,7 +356,7 @@ _BERT_ENDS = {
 
 
 def _mixture(path: str, router: str = "gate") -> dict[str, str]:
-    stacks = {f"ffn_{part}_exps": f"{path}.experts.{part}_proj" for part in ("gate", "up", "down")}
+    stacks = {f"ffn_{part}_exps": f"{path}.experts.{part}_proj" for part in ("gate_up", "gate", "up", "down")}
     return {**_LLAMA, **stacks, "ffn_gate_inp": f"{path}.{router}"}
 
 
@@ -271,12 +365,14 @@ _QWEN2_MOE = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
+_QWEN3_5 = {**_QWEN2_MOE, "post_attention_norm": "post_attention_layernorm"}
 _GPT_OSS = {
     **_mixture("mlp", "router"),
     "post_attention_norm": "post_attention_layernorm",
     "attn_sinks.weight": "self_attn.sinks",
 }
 _MIXTRAL = Architecture(_mixtral, _mixture("block_sparse_moe"), interleaves_rotary=True)
+_QWEN3_5_MOE = Architecture(_qwen3_5_moe, _QWEN3_5, norms_include_one=True, has_delta_net=True)
 ARCHITECTURES = {
     "llama": Architecture(_llama, _LLAMA, interleaves_rotary=True),
     "mistral3": Architecture(_mistral3, _LLAMA, interleaves_rotary=True),
@@ -286,9 +382,13 @@ ARCHITECTURES = {
     "qwen3moe": Architecture(
         lambda model: {**_qwen_moe(model, "Qwen3Moe", "qwen3_moe"), "norm_topk_prob": True}, _mixture("mlp")
     ),
+    "qwen3next": _QWEN3_5_MOE,
+    "qwen35": Architecture(_qwen3_5, _QWEN3_5, norms_include_one=True, has_delta_net=True),
+    "qwen35moe": _QWEN3_5_MOE,
     "gemma": Architecture(lambda model: _decoder(model, "Gemma", "gemma"), _LLAMA, norms_include_one=True),
     "gemma2": Architecture(_gemma2, _GEMMA, norms_include_one=True),
     "gemma3": Architecture(_gemma3, _GEMMA, norms_include_one=True),
+    "gemma4": Architecture(_gemma4, _GEMMA4, _GEMMA4_ENDS),
     "phi2": Architecture(_phi2, _PHI2, {**_DECODER_ENDS, "output_norm": "model.final_layernorm"}),
     "phi3": Architecture(_phi3, _PHI3),
     "phimoe": Architecture(_phi_moe, _mixture("block_sparse_moe")),

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from hotshoe._util.units import format_bytes
 from hotshoe.checkpoint.gguf import vocabulary
-from hotshoe.checkpoint.gguf.architectures import ROPE_TENSORS, Described, find_architecture
+from hotshoe.checkpoint.gguf.architectures import ROPE_TENSORS, Described, count_layers, find_architecture
 from hotshoe.checkpoint.gguf.blocks import BLOCK_TYPES, Array, to_packed
+from hotshoe.checkpoint.gguf.delta_net import Rearranged, rearrange_delta_net
 from hotshoe.checkpoint.gguf.header import Metadata, TensorInfo, read_header
+from hotshoe.checkpoint.packed import reorder_columns
 from hotshoe.plugin import ContainedTensor, Container, PackedWeight
 
 _logger = logging.getLogger("hotshoe")
@@ -110,6 +112,14 @@ class Gguf(Container):
         architecture = self._architecture
         layer = re.fullmatch(r"blk\.(\d+)\.(.+)", tensor.name)
         prefix, own = (f"{architecture.layers}.{layer[1]}.", layer[2]) if layer else ("", tensor.name)
+        if layer and count_layers(self._metadata) <= int(layer[1]) < self._metadata.count("{}.block_count"):
+            return
+        if architecture.has_delta_net and (parts := rearrange_delta_net(self._metadata, own, tensor)):
+            for each in parts:
+                yield ContainedTensor(
+                    name=prefix + each.name, shape=each.shape, read=partial(self._read_rearranged, tensor, each)
+                )
+            return
         names = architecture.in_layers if layer else architecture.outside
         module, _, suffix = own.rpartition(".")
         if module == "attn_qkv" and module not in names and len(tensor.shape) <= 2:
@@ -155,6 +165,20 @@ class Gguf(Container):
         if len(tensor.shape) == 1:
             return lambda rows: self._read_floats(tensor, rows)[:, torch.from_numpy(order)]
         return partial(self._read, tensor, order=order)
+
+    def _read_rearranged(self, tensor: TensorInfo, wanted: Rearranged, rows: range) -> Tensor | PackedWeight:
+        if len(tensor.shape) == 1:
+            vector = self._read_floats(tensor, rows)
+            if wanted.rows is not None:
+                vector = vector[:, torch.from_numpy(wanted.rows)]
+            return wanted.convert(vector) if wanted.convert else vector
+        weight = self._read(tensor, rows, wanted.rows)
+        if wanted.input_heads is None:
+            return weight
+        order = torch.from_numpy(wanted.input_heads)
+        if isinstance(weight, PackedWeight):
+            return reorder_columns(weight, order)
+        return torch.unflatten(weight, 1, (len(order), -1))[:, order].flatten(1)
 
     def _read_less_one(self, tensor: TensorInfo, rows: range) -> Tensor:
         return self._read_floats(tensor, rows).float() - 1

@@ -77,6 +77,19 @@ class Metadata:
             raise ValueError(f"its {key} should be a valid {kind.__name__}, not {value!r:.60}")
         return value
 
+    def per_layer(self, key: str, kind: type) -> list[Any]:
+        """Return a setting for each layer. The file may have one for all."""
+        layers = self.count("{}.block_count")
+        values = self._values.get(key.format(self.architecture))
+        if not isinstance(values, list):
+            return [self.need(key, kind)] * layers
+        if len(values) != layers or any(type(value) is not kind for value in values):
+            raise ValueError(f"its {key.format(self.architecture)} should have a {kind.__name__} for each layer")
+        return values
+
+    def replacing(self, values: Mapping[str, Any]) -> "Metadata":
+        return Metadata({**self._values, **{key.format(self.architecture): value for key, value in values.items()}})
+
     def need(self, key: str, kind: type) -> Any:
         value = self.get(key, kind)
         if value is None:

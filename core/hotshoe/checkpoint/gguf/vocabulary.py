@@ -18,8 +18,9 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 
 
-def _by_words(digits: str) -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    word = letters if letters == r"\p{L}" else f"[{letters}]"
+    return rf"{_CONTRACTIONS}|{_LEAD}{word}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_WHITESPACE}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -36,6 +37,7 @@ _SPLITS = {
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
     **dict.fromkeys((*_LLAMA3_NAMES, "dbrx", "smaug-bpe"), (_by_words(r"\p{N}{1,3}"),)),
     **dict.fromkeys(_QWEN2_NAMES, (_by_words(r"\p{N}"),)),
+    "qwen35": (_by_words(r"\p{N}", r"\p{L}\p{M}"),),
     "tekken": (_by_case(r"\p{N}"),),
     "gpt-4o": (_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),),
 }
@@ -48,6 +50,9 @@ _END_TOKENS = {
     "<|im_end|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
     "<|return|>",
     "<|call|>",
 }
@@ -75,7 +80,13 @@ def end_ids(metadata: Metadata) -> list[int]:
 
 def tokenizer_files(metadata: Metadata) -> dict[str, Json]:
     kind = metadata.get("tokenizer.ggml.model", str, "none")
-    builders = {"gpt2": _ByteLevel, "llama": _SentencePiece, "bert": _WordPiece, "t5": _Unigram}
+    builders = {
+        "gpt2": _ByteLevel,
+        "llama": _SentencePiece,
+        "gemma4": _ListedMerges,
+        "bert": _WordPiece,
+        "t5": _Unigram,
+    }
     if kind not in builders:
         found = "no vocabulary" if kind in ("none", "no_vocab") else f"a tokenizer of the unknown kind {kind!r:.40}"
         raise ValueError(f"it has {found}; {_ADVICE}")
@@ -199,7 +210,7 @@ class _ByteLevel(_Vocabulary):
         merges = [merge.split(" ") for merge in self.metadata.need("tokenizer.ggml.merges", list)]
         whole_words_first = self._name in (*_LLAMA3_NAMES, "tekken", "gpt-4o")
         return {
-            "normalizer": {"type": "NFC"} if self._name in _QWEN2_NAMES else None,
+            "normalizer": {"type": "NFC"} if self._name in (*_QWEN2_NAMES, "qwen35") else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
             "model": {"type": "BPE", "vocab": self.ids(), "merges": merges, "ignore_merges": whole_words_first},
             "decoder": to_bytes,
@@ -212,17 +223,19 @@ class _SentencePiece(_Vocabulary):
     def strips_after(self, token: str) -> bool:
         return self.metadata.architecture in ("phi3", "phimoe") and token not in ("<unk>", "<s>", "<|endoftext|>")
 
-    def rules(self) -> Json:
-        ids = self.ids()
+    def merges(self, ids: dict[str, int]) -> list[list[str]]:
         scores = self.per_token("scores", 0.0)
         ranked = sorted(ids, key=lambda token: -scores[ids[token]])
-        merges = [
-            (token[:cut], token[cut:])
+        return [
+            [token[:cut], token[cut:]]
             for token in ranked
             if self.types[ids[token]] == TokenType.NORMAL
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         ]
+
+    def rules(self) -> Json:
+        ids = self.ids()
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [
             {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -235,9 +248,16 @@ class _SentencePiece(_Vocabulary):
         unknown = {"unk_token": self.special("unknown"), "fuse_unk": True, "byte_fallback": True}
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": {"type": "BPE", "vocab": ids, "merges": merges, **unknown},
+            "model": {"type": "BPE", "vocab": ids, "merges": self.merges(ids), **unknown},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+
+class _ListedMerges(_SentencePiece):
+    """Gemma 4's, whose file lists the merges. Its scores mean nothing."""
+
+    def merges(self, ids: dict[str, int]) -> list[list[str]]:
+        return [merge.split(" ") for merge in self.metadata.need("tokenizer.ggml.merges", list)]
 
 
 class _WordPiece(_Vocabulary):
