@@ -36,7 +36,7 @@ def test_vllms_spellings(serve):
         ("M --enable-sleep-mode", "--enable-sleep-mode is not supported"),
         ("M --lora-modules a=b", "--lora-modules needs --enable-lora"),
         ("M --enable-lora --lora-modules b", "lora_modules takes NAME=PATH"),
-        ("M --kv-cache-dtype=fp8", "--kv-cache-dtype fp8 is not supported"),
+        ("M --cpu-offload-gb=4", "--cpu-offload-gb 4 is not supported"),
         ("M --allowed-local-media-path /", "--allowed-local-media-path / is not supported"),
         ("M --compilation-config.level 3", "--compilation-config"),
         ("M --enable-dbo", "--enable-dbo"),

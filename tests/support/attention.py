@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from hotshoe.plugin import CacheSpec, GenerationStep, PoolingStep
+from hotshoe.plugin import CacheSpec, GenerationStep
+from hotshoe.portable import blank_pooling_step
 
 
 def random_qkv(length, spec):
@@ -34,7 +35,7 @@ def expected_attention(query, key, value, spec):
 
 def run_cacheless(backend, spec, sequences):
     lengths = np.array([len(query) for query, _, _ in sequences], np.int32)
-    step = PoolingStep(token_ids=None, positions=None, query_lens=lengths, token_types=None, skipped=None)
+    step = blank_pooling_step(lengths)
     packed = torch.cat([torch.cat(qkv, dim=1) for qkv in sequences]).split(
         (spec.heads, spec.kv_heads, spec.kv_heads), 1
     )
@@ -55,9 +56,10 @@ def run_paged(backend, cache_class, spec, sequences, chunk, block_size=16, dtype
     for start in range(0, max(lengths), chunk):
         spans = {i: np.arange(start, min(start + chunk, length)) for i, length in enumerate(lengths) if length > start}
         slots = [tables[i][span // block_size] * block_size + span % block_size for i, span in spans.items()]
+        positions = np.concatenate(list(spans.values())).astype(np.int32)
         step = GenerationStep(
-            token_ids=None,
-            positions=None,
+            token_ids=np.zeros_like(positions),
+            positions=positions,
             query_lens=np.array([len(span) for span in spans.values()], np.int32),
             context_lens=np.array([span[-1] + 1 for span in spans.values()], np.int32),
             slots=np.concatenate(slots).astype(np.int32),

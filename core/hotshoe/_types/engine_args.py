@@ -139,6 +139,9 @@ class EngineArgs:
         aliases=("--device-memory-utilization",),
     )
     kv_cache_memory_bytes: int | None = option(None, Size(1), "The size of the KV cache.", flag="generation")
+    kv_cache_dtype: str = option(
+        "auto", Choice("auto", "fp8", "fp8_e4m3"), "fp8 keeps the KV cache in 8 bits, less exactly.", flag="generation"
+    )
     num_gpu_blocks_override: int | None = option(
         None, Integer(1), "The size of the KV cache, in blocks.", flag="generation"
     )

@@ -22,7 +22,6 @@ ENGINE: Unsupported = {
     "enable_sleep_mode": (False,),
     "fully_sharded_loras": (False,),
     "guided_decoding_backend": ("auto", "guidance"),
-    "kv_cache_dtype": ("auto",),
     "kv_transfer_config": (),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),

@@ -82,6 +82,12 @@ def cache_group_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Call
     yield "window", partial(_given_back_blocks, subject, replace(_GROUPED, window=5, cache_group=2))
 
 
+def fp8_cache_checks(subject: Subject, task: Task) -> Iterator[tuple[str, Callable[[], None]]]:
+    for dtype in subject.capabilities.dtypes:
+        yield f"grouped-query/{dtype}", partial(_ragged, subject, dtype, _GROUPED, cache_dtype=torch.float8_e4m3fn)
+    yield "swap", partial(_swap, subject, torch.float8_e4m3fn)
+
+
 def _given_back_blocks(subject: Subject, spec: AttentionSpec) -> None:
     rig = Rig(subject, "auto", spec, paged=True)
     size = rig.block_size
@@ -95,17 +101,15 @@ def _given_back_blocks(subject: Subject, spec: AttentionSpec) -> None:
         rig.paged("decodes after blocks were given back", *spans)
 
 
-def _allocated(subject: Subject, blocks: int, host_blocks: int = 0) -> Rig:
-    rig = Rig(subject, "auto", _GROUPED, paged=True)
+def _allocated(subject: Subject, blocks: int, host_blocks: int = 0, cache_dtype: torch.dtype | None = None) -> Rig:
+    rig = Rig(subject, "auto", _GROUPED, paged=True, cache_dtype=cache_dtype)
     rig.cache.allocate(blocks, host_blocks)
     return rig
 
 
-def _ragged(
-    subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None, *, method: str | None = None
-) -> None:
+def _ragged(subject: Subject, dtype: str, spec: AttentionSpec, block_size: int | None = None, **options: Any) -> None:
     """Prompts, later chunks and decodes of unlike lengths over scattered blocks, with a prefix that two share."""
-    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size, method=method)
+    rig = Rig(subject, dtype, spec, paged=True, block_size=block_size, **options)
     size = rig.block_size
     lengths = (2 * size + 6, 4, size + 2)
     width = -(-max(lengths) // size)
@@ -190,8 +194,8 @@ def _copy(subject: Subject) -> None:
     rig.paged("the target of CacheEngine.copy", Span(replace(stream, blocks=[5, 2]), end, end + 1))
 
 
-def _swap(subject: Subject) -> None:
-    rig = _allocated(subject, 5, host_blocks=3)
+def _swap(subject: Subject, cache_dtype: torch.dtype | None = None) -> None:
+    rig = _allocated(subject, 5, host_blocks=3, cache_dtype=cache_dtype)
     end = _partly_filled(rig)
     stream, size = rig.stream(end + 1, (1, 4)), rig.block_size
     rig.paged("before swapping", Span(stream, 0, end))

@@ -47,9 +47,11 @@ class Rig:
         paged: bool,
         block_size: int | None = None,
         method: str | None = None,
+        cache_dtype: torch.dtype | None = None,
     ):
         self._subject = subject
         self._spec = spec
+        self._cache_dtype = cache_dtype
         self._precision = subject.platform.precision(dtype)
         self._limits = subject.limits("generate" if paged else "embed")
         self._backend = subject.platform.attention(self._precision)
@@ -62,7 +64,9 @@ class Rig:
         if paged:
             device, layers = subject.platform.device, (spec,) * LAYERS
             self.cache = subject.platform.cache_engine(
-                CacheSpec(layers=layers, block_size=self.block_size, dtype=self._precision.cache, device=device)
+                CacheSpec(
+                    layers=layers, block_size=self.block_size, dtype=cache_dtype or self._precision.cache, device=device
+                )
             )
 
     def stream(self, length: int, blocks: Iterable[int] = (), *, broken: bool = False) -> Stream:
@@ -70,6 +74,8 @@ class Rig:
         qkv = torch.randn(LAYERS, length, sum(self._heads), self._spec.head_size).to(self._precision.activations)
         if broken:
             return Stream(qkv.fill_(torch.nan), None, list(blocks))
+        if self._cache_dtype:  # values that the cache holds exactly, so that the usual tolerance stands
+            qkv = qkv.to(self._cache_dtype).to(qkv.dtype)
         reference = self._subject.reference.attention(self._precision)
         metadata = reference.prepare(blank_pooling_step([length]))
         split = (self._separate(layer.float()) for layer in qkv)

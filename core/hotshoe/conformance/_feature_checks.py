@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hotshoe.conformance import _feature_model
-from hotshoe.conformance._attention_checks import cache_group_checks, method_checks, spec_checks
+from hotshoe.conformance._attention_checks import cache_group_checks, fp8_cache_checks, method_checks, spec_checks
 from hotshoe.conformance._compare import MismatchError
 from hotshoe.conformance._engine_checks import Scenarios
 from hotshoe.conformance._op_by_op import op_by_op
@@ -29,7 +29,10 @@ FEATURES: dict[Feature, tuple[type[Model], PartChecks]] = {
         partial(spec_checks, [{"latent": True, "kv_heads": 1, "head_size": 72, "value_size": 48}]),
     ),
     "cache_groups": (_feature_model.WithWindow, cache_group_checks),
+    "fp8_cache": (_feature_model.WithWindow, fp8_cache_checks),
 }
+# The features that an option needs, and no model. They change a model's results, so only their parts are checked.
+_OPTIONS: dict[Feature, dict[str, Any]] = {"fp8_cache": {"kv_cache_dtype": "fp8"}}
 _TASKS: tuple[Task, ...] = ("generate", "embed")
 
 
@@ -50,12 +53,12 @@ def feature_checks(subject: Subject) -> Iterator[Check]:
 def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check]:
     model, part_checks = FEATURES[feature]
     prefix = f"features/{feature}/{task}"
-    if feature == "cache_groups" and task != "generate":
+    if feature in ("cache_groups", "fp8_cache") and task != "generate":
         return
     whole_model = _whole_model(subject, model, task)
     with_model, config = _with_model(subject, model)
     try:
-        worker = with_model.worker(config, task)
+        worker = with_model.worker(config, task, **_OPTIONS.get(feature, {}))
     except MissingFeatureError:
         yield Check(prefix, None, "refused: the plugin lacks it, and the portable parts cannot stand in")
         return
@@ -71,7 +74,8 @@ def _checks_of(feature: Feature, subject: Subject, task: Task) -> Iterator[Check
     provided = "portable" if choice.fallback_notice else "native"
     for name, run in part_checks(on_chosen_parts, task):
         yield Check(f"{prefix}/{name}", run, note=provided)
-    yield Check(f"{prefix}/model", whole_model, note=provided)
+    if feature not in _OPTIONS:
+        yield Check(f"{prefix}/model", whole_model, note=provided)
 
 
 def _whole_model(subject: Subject, model: type[Model], task: Task) -> Callable[[], None]:

@@ -65,9 +65,9 @@ class Subject:
         """Ask the task's runner, which takes a model to construct but loads nothing."""
         return self.worker(_ANY_DECODER, task).limits
 
-    def worker(self, config: Mapping[str, Any], task: Task) -> Worker:
+    def worker(self, config: Mapping[str, Any], task: Task, **options: Any) -> Worker:
         """Construct a model and the parts that would run it, with no weights."""
-        args = self._arguments(config, task, {})
+        args = self._arguments(config, task, options)
         source = ModelSource(args.model)
         model_config = ModelConfig(source, args, self.plugins)
         rules = None if task == "generate" else PoolingRules()

@@ -18,7 +18,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from hotshoe._api.request_factory import RequestFactory
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
+from hotshoe._types.errors import ConfigurationError
 from hotshoe._types.params import SamplingParams
+from hotshoe.checkpoint.auto_dtype import resolve_dtype
 from hotshoe.checkpoint.quantised import kind_of
 from hotshoe.conformance._agreement import generate, pool, require_same_logprobs
 from hotshoe.conformance._compare import (
@@ -84,9 +86,13 @@ class Verdict:
 def verify(
     args: EngineArgs, name: str, platform: Platform, plugins: Plugins, text: str, image: bytes | None = None
 ) -> Verdict:
+    if args.kv_cache_dtype != "auto":
+        raise ConfigurationError("verify would take an fp8 cache's rounding for a fault, so leave out kv_cache_dtype")
     # Watch the parts that an engine would choose, which are the portable ones if the plugin lacks a feature.
     with explaining_failure(args, name):
-        chosen = ModelFiles(args, plugins).worker(name, platform).parts.platform
+        files = ModelFiles(args, plugins)
+        args = replace(args, dtype=resolve_dtype(args.dtype, files.config, platform.capabilities()))
+        chosen = files.worker(name, platform).parts.platform
     watcher = _Watcher(op_by_op(chosen), platform.precision(args.dtype))
     watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
     prompt = text if image is None else _with_image(watched, text, image)

@@ -58,6 +58,7 @@ RULES: dict[Feature, Rule] = {
     "narrow_values": Rule(parts=("attention", "cache")),
     "latent_attention": Rule(parts=("attention", "cache")),
     "cache_groups": Rule(parts=("attention", "cache", "runner")),
+    "fp8_cache": Rule(parts=("attention", "cache"), needed_by_options=lambda args: args.kv_cache_dtype != "auto"),
 }
 
 

@@ -12,6 +12,7 @@ import torch
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, EngineDeadError, one_line
 from hotshoe._util.progress import progress_bar, with_progress
+from hotshoe.checkpoint.auto_dtype import resolve_dtype
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.lora import LoraTargets
@@ -95,7 +96,7 @@ class Worker:
         self._failure: str | None = None
         self._platform = platform
         self._transfer = platform.transfer()
-        precision = platform.precision(args.dtype)
+        precision = platform.precision(resolve_dtype(args.dtype, config, platform.capabilities()))
         self._context = context = ModelContext(
             task=config.task,
             ops=platform.ops(precision),
@@ -125,6 +126,7 @@ class Worker:
                 model, model.names, tensors, source.name, config.weight_format, kinds, quantizer, exact=exact
             )
         self.model = model
+        self.precision = precision
         self._loaders = [loader]
         self._states = StateStore([each for each in model.modules() if isinstance(each, RecurrentState)], context)
         encoder = next((each for each in model.modules() if isinstance(each, ImageEncoder)), None)
@@ -179,7 +181,8 @@ class Worker:
         return min(sequences, int(self._args.swap_space * 2**29) // self._states.slot_bytes)
 
     def report(self) -> WorkerReport:
-        precision = self._context.precision
+        precision = self.precision
+        cache_dtype = self._cache.spec.dtype if self._cache else precision.cache
         return WorkerReport(
             vocab_size=self.model.vocab_size,
             max_positions=self.model.max_positions,
@@ -192,7 +195,7 @@ class Worker:
                 chunked_prefill=self.footprint().chunks_prompts,
                 prompt_buckets=() if self.limits.packs_prompts else self.limits.prompt_buckets,
             ),
-            number_types=f"{precision.activations} activations and a {precision.cache} cache",
+            number_types=f"{precision.activations} activations and a {cache_dtype} cache",
             images=self._image_processor,
             fallback_notice=self.parts.fallback_notice,
         )
@@ -361,7 +364,7 @@ class Worker:
             CacheSpec(
                 layers=self._attention_specs or (_UNUSED_LAYER,),
                 block_size=block_size,
-                dtype=context.precision.cache,
+                dtype=context.precision.cache if self._args.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
                 device=context.device,
             ),
         )

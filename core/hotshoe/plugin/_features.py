@@ -10,6 +10,7 @@ Feature = Literal[
     "position_bias",
     "lookahead",
     "cache_groups",
+    "fp8_cache",
 ]
 """The features that this release knows. Later ones add more.
 
@@ -21,6 +22,8 @@ Feature = Literal[
 - "lookahead": `AttentionBackend.with_lookahead`.
 - "cache_groups": `AttentionSpec.cache_group`, in the attention backend, the cache and the runner. It only saves
   memory, so without it the same parts run, and every layer holds whole contexts.
+- "fp8_cache": a `CacheSpec.dtype` of float8_e4m3fn, in the attention backend and the cache. Keys and values are
+  rounded to it with no scale, and saturate.
 """
 
 

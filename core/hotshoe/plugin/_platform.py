@@ -66,6 +66,11 @@ class Capabilities:
 
     None means that it is if `device` is the host.
     """
+    dtype_follows_model: bool = False
+    """Whether the core resolves `dtype="auto"` from the checkpoint, among `dtypes`, before it asks for a precision.
+
+    It then keeps float16 models in float16, and never gives that type to a family that overflows in it.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, GenerationStep, Step, StepSize, Transfer
+from hotshoe.portable._cache import indexable
 
 # A tile stays within these, so memory is linear in the context. Only a single query's context can exceed them.
 _TILE_SCORES = 1 << 18
@@ -50,6 +51,7 @@ class PortableAttention(AttentionBackend[_Metadata]):
         "position_bias",
         "lookahead",
         "cache_groups",
+        "fp8_cache",
     )
 
     def __init__(self, transfer: Transfer) -> None:
@@ -168,7 +170,8 @@ def _paged(
     if entries.dtype != cache.dtype:
         largest = torch.finfo(cache.dtype).max
         entries = entries.clamp(-largest, largest).to(cache.dtype)
-    cache.index_put_((slots // block_size, slots % block_size), entries)
+    stored = indexable(cache)
+    stored.index_put_((slots // block_size, slots % block_size), indexable(entries))
 
     result = query.new_empty((*query.shape[:2], spec.output_size))
     for tile in metadata.tiles:
@@ -178,7 +181,8 @@ def _paged(
         if spec.cache_group:  # and so for the blocks that have been given back
             keys = torch.maximum(keys, _first_visible(tile.positions[:, :1], spec))
         blocks = block_tables[tile.sequences].gather(1, keys // block_size)
-        entries = cache[blocks, keys % block_size].to(query.dtype)
+        entries = stored[blocks, keys % block_size]
+        entries = (entries if stored is cache else entries.view(cache.dtype)).to(query.dtype)
         _attend(result, query, *_keys_and_values(entries, spec), tile, context_lens, spec, extras)
     return result
 

@@ -10,7 +10,7 @@ from hotshoe.plugin import AttentionSpec, CacheEngine, CacheSpec, Feature
 class PortableCache(CacheEngine):
     """A KV cache of one tensor per layer, blocks first. Override `block_shape` for another layout inside a block."""
 
-    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "cache_groups")
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "cache_groups", "fp8_cache")
 
     def __init__(self, spec: CacheSpec) -> None:
         super().__init__(spec)
@@ -73,10 +73,16 @@ class PortableCache(CacheEngine):
         return starts, max(ends.values())
 
 
+def indexable(tensor: Tensor) -> Tensor:
+    """View fp8 as bytes, since few devices can index it."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
 def _move_blocks(
     source_layers: Sequence[Tensor], sources: Sequence[int], target_layers: Sequence[Tensor], targets: Sequence[int]
 ) -> None:
     source_ids = torch.tensor(sources, dtype=torch.long).to(source_layers[0].device)
     target_ids = torch.tensor(targets, dtype=torch.long).to(target_layers[0].device)
     for source, target in zip(source_layers, target_layers, strict=True):
+        source, target = indexable(source), indexable(target)
         target.index_copy_(0, target_ids, source.index_select(0, source_ids).to(target.device))

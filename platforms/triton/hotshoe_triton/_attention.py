@@ -1,115 +1,195 @@
-"""Attention in at most two launches: one for a step's prompts, and one, split along contexts, for its decodes."""
+"""Attention in one launch for a step's prompts, and one for its decodes, which are split by their real lengths."""
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from hotshoe.plugin import AttentionBackend, AttentionSpec, GenerationStep, Step, StepSize, Transfer
+from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, Step, StepSize, Transfer
 from hotshoe.portable import PortableCache
-from hotshoe_triton._launch import launch, launch_over_rows, packed_rows
-from hotshoe_triton.chip import Chip
-from hotshoe_triton.kernels.attention import attend, merge
-from hotshoe_triton.kernels.elementwise import write_cache
+from hotshoe_triton._launch import fp8_kind, launch, launch_over_rows, packed_features
+from hotshoe_triton._layout import SPAN_TOKENS, Layout, Work
+from hotshoe_triton.chip import Chip, head_tiles, power_of_two
+from hotshoe_triton.kernels.attention import attend, merge, write_cache
 
-_SPAN_TOKENS = 64
-_MOST_SPLITS = 32
-_LEAST_SPLIT_KEYS = 256
+_MERGED_AT_ONCE = 8
 
 
 class TritonCache(PortableCache):
+    """The portable layout, so that portable attention can stand in for a kernel."""
+
+    supported_features = PortableCache.supported_features
     spare_blocks = 1  # where the padding of a graph writes
 
 
-class Layout(NamedTuple):
-    """A step as the kernels read it. Prompts and decodes are lists of spans, which `kernels.attention` describes."""
+class Extras(NamedTuple):
+    """What the optional methods of a backend add. At most one is set."""
 
-    prompts: Tensor | None
-    decodes: Tensor | None = None
-    slots: Tensor | None = None
-    tables: Tensor | None = None
+    sinks: Tensor | None = None
+    position_bias: Tensor | None = None
+    lookahead: Tensor | None = None
 
 
 class TritonAttention(AttentionBackend[Layout]):
-    def __init__(self, transfer: Transfer, activations: torch.dtype, chip: Chip) -> None:
-        self._upload = transfer.upload
-        self._activations = activations
+    supported_features: tuple[Feature, ...] = (
+        "attention_sinks",
+        "chunked_attention",
+        "narrow_values",
+        "latent_attention",
+        "position_bias",
+        "lookahead",
+        "cache_groups",
+        "fp8_cache",
+    )
+
+    def __init__(self, transfer: Transfer, chip: Chip) -> None:
+        self._transfer = transfer
         self._chip = chip
 
     def prepare(self, step: Step) -> Layout:
-        if not isinstance(step, GenerationStep):
-            return Layout(self._upload(_spans(step.query_lens, step.query_lens)))
-        spans = _spans(step.query_lens, step.context_lens)
-        single = spans[:, 2] == 1
-        prompts, decodes = (self._upload(part) if len(part) else None for part in (spans[~single], spans[single]))
-        return Layout(prompts, decodes, self._upload(step.slots), self._upload(step.block_tables))
+        work = Work(step, self._chip.processors)
+        return Layout(*work.room.sections(self._transfer.upload(work.pack(work.room))))
 
     def paged(
         self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, metadata: Layout, spec: AttentionSpec
     ) -> Tensor:
-        key, value = packed_rows(key), packed_rows(value)
+        return self._run(query, key, value, cache, metadata, spec, Extras())
+
+    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Layout, spec: AttentionSpec) -> Tensor:
+        return self._run(query, key, value, None, metadata, spec, Extras())
+
+    def with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Layout,
+        spec: AttentionSpec,
+        sinks: Tensor,
+    ) -> Tensor:
+        return self._run(query, key, value, cache, metadata, spec, Extras(sinks=sinks.contiguous()))
+
+    def with_position_bias(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Layout,
+        spec: AttentionSpec,
+        bias: Tensor,
+    ) -> Tensor:
+        return self._run(query, key, value, cache, metadata, spec, Extras(position_bias=bias.contiguous()))
+
+    def with_lookahead(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        metadata: Layout,
+        spec: AttentionSpec,
+        lookahead: Tensor,
+    ) -> Tensor:
+        return self._run(query, key, value, cache, metadata, spec, Extras(lookahead=lookahead.contiguous()))
+
+    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
+        return (size.sequences + self._chip.processors) * spec.heads * (spec.output_size + 2) * 4
+
+    def _run(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor | None,
+        layout: Layout,
+        spec: AttentionSpec,
+        extras: Extras,
+    ) -> Tensor:
+        query, key, value = packed_features(query), packed_features(key), packed_features(value)
+        if cache is None:
+            return self._attend(query, key[None], value[None], None, layout, spec, extras)
+        keys, values = _keys_and_values(cache, spec)
+        narrower = cache.dtype != key.dtype and keys.dtype != torch.uint8
         launch_over_rows(
             write_cache,
             self._chip,
             (len(key), spec.kv_heads * spec.head_size),
-            *(cache, key, value, metadata.slots, key.stride(0), value.stride(0)),
-            LARGEST=None if cache.dtype == key.dtype else torch.finfo(cache.dtype).max,
+            *(keys, values, key, None if spec.latent else value),
+            layout.slots[min(spec.cache_group, len(layout.slots) - 1)],
+            *(*keys.stride()[:3], *key.stride()[:2], *value.stride()[:2]),
+            HEAD_SIZE=spec.head_size,
+            VALUE_SIZE=spec.output_size,
+            BLOCK_SIZE=cache.shape[1],
+            LARGEST=torch.finfo(cache.dtype).max if narrower else None,
         )
-        keys, values = cache.flatten(0, 1).unbind(1)
-        return self._attend(packed_rows(query), keys, values, metadata, spec, block_size=cache.shape[1])
-
-    def cacheless(self, query: Tensor, key: Tensor, value: Tensor, metadata: Layout, spec: AttentionSpec) -> Tensor:
-        return self._attend(packed_rows(query), packed_rows(key), packed_rows(value), metadata, spec, block_size=1)
-
-    def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
-        self._chip.attention_tiling(spec.head_size, self._activations, decodes=True)  # refuses a head that is too wide
-        lines = max(count * self._splits(count, spec, size.context) for count in range(1, size.sequences + 1))
-        return lines * spec.heads * (spec.head_size + 2) * 4
-
-    def _splits(self, decodes: int, spec: AttentionSpec, context: int) -> int:
-        """Split until each processor has two programs, as long as that leaves them enough to read."""
-        wanted = 2 * self._chip.processors // (decodes * spec.kv_heads)
-        keys = min(context, spec.window or context)
-        return max(1, min(wanted, -(-keys // _LEAST_SPLIT_KEYS), _MOST_SPLITS))
+        return self._attend(query, keys, values, layout.tables, layout, spec, extras)
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, spec: AttentionSpec, block_size: int
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        tables: Tensor | None,
+        layout: Layout,
+        spec: AttentionSpec,
+        extras: Extras,
     ) -> Tensor:
-        result, tables, group = query.new_empty(query.shape), layout.tables, spec.heads // spec.kv_heads
-        table_width = 0 if tables is None else tables.shape[1]
-        for spans, tokens in ((layout.prompts, _SPAN_TOKENS), (layout.decodes, 1)):
-            if spans is None:
+        """Keys and values are [blocks, tokens, heads, size]. With no `tables`, the one block is the step."""
+        result = query.new_empty((*query.shape[:2], spec.output_size))
+        group = spec.heads // spec.kv_heads
+        _, rest, value_depth = head_tiles(spec)
+        fp8 = None
+        if keys.dtype == torch.uint8:  # the cache is e4m3fn on every card
+            fp8 = fp8_kind(self._chip.fp8 if self._chip.fp8 == torch.float8_e4m3fn else None)
+        for spans, tokens in ((layout.prompts, SPAN_TOKENS), (layout.decodes, 1)):
+            if not len(spans):
                 continue
-            tiling = self._chip.attention_tiling(spec.head_size, query.dtype, decodes=tokens == 1)
-            splits, partials = 1, None
+            tiling = self._chip.attention_tiling(spec, query.dtype, decodes=tokens == 1)
+            partials = None
             if tokens == 1:
-                splits = self._splits(len(spans), spec, table_width * block_size)
-                partials = query.new_empty((len(spans), spec.heads, splits, spec.head_size + 2), dtype=torch.float32)
+                partials = query.new_empty((len(spans), spec.heads, spec.output_size + 2), dtype=torch.float32)
             launch(
                 attend,
-                (len(spans), spec.kv_heads * -(-tokens * group // tiling.rows), splits),
-                *(result, partials, query, key, value, spans, tables),
-                *(query.stride(0), key.stride(0), value.stride(0), table_width, splits),
-                *(float(spec.scale), float(spec.soft_cap) if spec.soft_cap else None, spec.window),
+                (len(spans), spec.kv_heads * -(-tokens * group // tiling.rows)),
+                *(result, partials, query, keys, values, spans, tables, *extras),
+                *query.stride()[:2],
+                0 if tables is None else keys.stride(0),
+                *(*keys.stride()[1:3], *values.stride()[1:3], spec.cache_group),
+                *(float(spec.scale), float(spec.soft_cap) if spec.soft_cap else None, spec.window, spec.chunk),
+                None if extras.position_bias is None else extras.position_bias.shape[1] // 2,
                 KV_HEADS=spec.kv_heads,
                 GROUP=group,
                 HEAD_SIZE=spec.head_size,
-                BLOCK_SIZE=block_size,
+                VALUE_SIZE=spec.output_size,
+                BLOCK_SIZE=1 if tables is None else keys.shape[1],
                 CAUSAL=spec.causal,
+                LATENT=spec.latent,
+                FP8=fp8,
+                REST=rest,
+                VALUE_DEPTH=value_depth,
                 **tiling.constants(),
             )
-            if splits > 1:
-                sizes = dict(HEADS=spec.heads, HEAD_SIZE=spec.head_size, ROWS=_MOST_SPLITS, DEPTH=tiling.depth)
-                launch(merge, (len(spans), spec.heads), result, partials, spans, splits, **sizes)
+            if partials is not None and len(layout.merges):
+                launch(
+                    merge,
+                    (len(layout.merges), spec.heads),
+                    *(result, partials, spans, layout.merges),
+                    HEADS=spec.heads,
+                    VALUE_SIZE=spec.output_size,
+                    ROWS=_MERGED_AT_ONCE,
+                    DEPTH=power_of_two(spec.output_size),
+                )
         return result
 
 
-def _spans(query_lens: NDArray[np.int32], context_lens: NDArray[np.int32]) -> NDArray[np.int32]:
-    counts = -(-query_lens // _SPAN_TOKENS)
-    sequences = np.repeat(np.arange(len(counts)), counts)
-    done = (np.arange(len(sequences)) - (np.cumsum(counts) - counts)[sequences]) * _SPAN_TOKENS
-    left, contexts = query_lens[sequences] - done, context_lens[sequences]
-    rows = np.cumsum(query_lens)[sequences] - left
-    return np.stack((sequences, rows, np.minimum(left, _SPAN_TOKENS), contexts - left, contexts), 1).astype(np.int32)
+def _keys_and_values(cache: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """View a layer of `PortableCache` as [blocks, tokens, heads, size] twice, with the same strides."""
+    if cache.element_size() == 1:
+        cache = cache.view(torch.uint8)
+    if spec.latent:
+        return cache, cache
+    if spec.output_size < spec.head_size:
+        return cache, cache[..., spec.head_size :]
+    return cache[:, :, 0], cache[:, :, 1]

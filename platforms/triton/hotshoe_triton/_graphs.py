@@ -1,57 +1,83 @@
-"""The forward pass for decodes, captured once for each bucket of sequences."""
+"""The forward pass, captured once for each size of step."""
 
 import gc
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import Batch, GenerationSetup
-from hotshoe_triton._attention import Layout
+from hotshoe.plugin import Batch, RunnerSetup
+from hotshoe_triton._layout import Layout, Room, Work, blank
 
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
-class DecodeGraphs:
-    """A CUDA graph for each bucket. They share one pool and one set of buffers, so only one may run at a time."""
+class StepGraphs:
+    """A CUDA graph for each room. They share one pool and one input buffer, so only one may run at a time.
 
-    def __init__(self, setup: GenerationSetup, largest: Batch, sizes: Iterable[int]) -> None:
-        """`largest` becomes the buffers, so its block tables must be as wide as any to come. `sizes` descend."""
-        self._buffers = _inputs(largest)
-        self._device = largest.token_ids.device
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+    Kernels read every length from that buffer, so a graph serves any step that its room holds.
+    """
+
+    def __init__(
+        self,
+        setup: RunnerSetup,
+        rooms: Sequence[Room],
+        cache: Sequence[Any] | None = None,
+        spare_slot: int = 0,
+        table_entries: int = 0,
+    ) -> None:
+        """`rooms` are in the order to try them in. Those with `prompts` serve only steps that have some."""
+        self._upload = setup.transfer.upload
+        self._spare_slot = spare_slot
+        self._table_entries = table_entries
+        self._buffer = self._upload(blank(max(rooms, key=lambda room: room.length(0)), spare_slot, table_entries))
+        self._device = self._buffer.device
+        self._rooms = rooms
+        self._graphs: dict[Room, torch.cuda.CUDAGraph] = {}
+        hidden = None
         with _capturing, torch.cuda.device(self._device):
             gc.collect()  # a dropped engine's graphs must not be freed in the middle of a capture
-            self._hidden = torch.empty_like(setup.model(largest))
             # torch's default stream for captures belongs to whichever card captured first.
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
-            for size in sizes:
-                token_ids, positions, *layout = (buffer[:size] for buffer in self._buffers)
-                batch = Batch(token_ids, positions, Layout(None, *layout), largest.cache)
+            for room in setup.progress("Capturing graphs", sorted(rooms, reverse=True)):
+                layout = Layout(*room.sections(self._buffer))
+                batch = Batch(layout.token_ids, layout.positions, layout, cache, None if cache else layout.token_types)
                 with torch.cuda.stream(stream):
-                    setup.model(batch)  # compiling a kernel, or setting up BLAS, cannot be captured
-                self._graphs[size] = graph = torch.cuda.CUDAGraph()
+                    self._write(blank(room, spare_slot, 0))
+                    output = setup.model(batch)  # compiling a kernel, or setting up BLAS, cannot be captured
+                if hidden is None:
+                    hidden = torch.empty_like(output)
+                self._graphs[room] = graph = torch.cuda.CUDAGraph()
                 # Other engines' threads may go on using their cards.
                 with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                    self._hidden[:size].copy_(setup.model(batch))
+                    hidden[: room.tokens].copy_(setup.model(batch))
+        assert hidden is not None
+        self._hidden = hidden
 
-    def replay(self, batch: Batch) -> Tensor:
-        """Run a batch that is padded to a bucket. The next replay overwrites the result."""
-        for buffer, fresh in zip(self._buffers, _inputs(batch), strict=True):
-            buffer[tuple(map(slice, fresh.shape))].copy_(fresh)
-        size = len(batch.token_ids)
+    def load(self, work: Work) -> Room | None:
+        """Put a step in the buffer and return its room, or None if no graph holds it."""
+        if len(work.tables) > self._table_entries:
+            return None
+        needed = work.room
+        for room in self._rooms:
+            if room.tokens >= needed.tokens and bool(room.prompts) == bool(needed.prompts) and room.holds(needed):
+                self._write(work.pack(room, self._spare_slot))
+                return room
+        return None
+
+    @property
+    def token_ids(self) -> Tensor:
+        """The buffer, which in every room begins with the step's tokens."""
+        return self._buffer
+
+    def replay(self, room: Room) -> Tensor:
+        """Run the step that was loaded. The next replay overwrites the result."""
         with torch.cuda.device(self._device):
-            self._graphs[size].replay()
-        return self._hidden[:size]
+            self._graphs[room].replay()
+        return self._hidden[: room.tokens]
 
-
-def _inputs(batch: Batch) -> tuple[Tensor, ...]:
-    """List the tensors of a step of decodes that are new in every step. The cache stays where it is."""
-    # Unpacked whole, so that a field which is not handled here is an error.
-    token_ids, positions, layout, _cache, token_types = batch
-    prompts, *decode_layout = layout
-    if prompts is not None or token_types is not None:
-        raise ValueError("a graph for decodes has no buffer for prompts or token types")
-    return token_ids, positions, *decode_layout
+    def _write(self, array: Any) -> None:
+        self._buffer[: len(array)].copy_(self._upload(array))

@@ -1,13 +1,36 @@
-from dataclasses import replace
+"""Runners that replay small steps as graphs and run large ones eagerly. Neither waits for the card."""
 
 from torch import nn
 
-from hotshoe.plugin import GenerationResult, GenerationSetup, GenerationStep, SchedulingLimits, StepHandle, StepSize
-from hotshoe.portable import Buckets, PortableGenerationRunner, blank_generation_step, pad_decodes
-from hotshoe_triton._graphs import DecodeGraphs
-from hotshoe_triton.chip import FEW_ROWS
+from hotshoe.plugin import (
+    Feature,
+    GenerationResult,
+    GenerationSetup,
+    GenerationStep,
+    PoolingResult,
+    PoolingSetup,
+    PoolingStep,
+    RunnerSetup,
+    SchedulingLimits,
+    StepHandle,
+    StepSize,
+)
+from hotshoe.portable import (
+    Buckets,
+    PortableGenerationRunner,
+    PortablePoolingRunner,
+    blank_generation_step,
+    blank_pooling_step,
+)
+from hotshoe_triton._checks import KernelChecks
+from hotshoe_triton._graphs import StepGraphs
+from hotshoe_triton._layout import LEAST_PART_KEYS, Room, Work
+from hotshoe_triton._matrices import MOST_FUSED_TOKENS, WIDENED_BYTES
+from hotshoe_triton.chip import Chip
 
-_MOST_PADDING = 32
+# Past these, a step should keep the card busy for longer than the host takes to launch it. Encoders are smaller.
+_MOST_MIXED_TOKENS = 512
+_MOST_POOLED_TOKENS = 2048
 _CHEAP_TOKENS = 32  # on the low side for any card, since a draft also costs the overlap of one step
 # Estimates, not measurements: the allocator's rounding and a BLAS workspace, and the driver's record of a module's
 # kernels.
@@ -16,12 +39,14 @@ _MODULE_GRAPH_BYTES = 12 << 10
 
 
 class GraphRunner(PortableGenerationRunner):
-    """Replays steps that hold only decodes, and runs the others eagerly. Neither waits for the card."""
+    supported_features: tuple[Feature, ...] = ("cache_groups",)
 
-    def __init__(self, setup: GenerationSetup) -> None:
+    def __init__(self, setup: GenerationSetup, chip: Chip, checks: KernelChecks) -> None:
         super().__init__(setup)
-        self._buckets = Buckets(1, 1)
-        self._graphs: DecodeGraphs | None = None
+        self._pieces = chip.processors
+        self._checks = checks
+        self._groups = 1 + max(layer.cache_group for layer in setup.cache.spec.layers)
+        self._graphs: StepGraphs | None = None
 
     def limits(self) -> SchedulingLimits:
         return SchedulingLimits(
@@ -29,38 +54,84 @@ class GraphRunner(PortableGenerationRunner):
         )
 
     def reserved_bytes(self, size: StepSize) -> int:
-        setup, cache = self.setup, self.setup.cache.spec
+        setup = self.setup
         if setup.enforce_eager:
             return 0
-        tables = 4 * -(-size.context // cache.block_size)
-        workspace = max((setup.attention.workspace_bytes(spec, size) for spec in set(cache.layers)), default=0)
-        assert isinstance(setup.model, nn.Module)
-        graphs = len(_buckets(size).sizes) * len(list(setup.model.modules())) * _MODULE_GRAPH_BYTES
-        return size.sequences * (setup.activation_bytes_per_token + tables) + workspace + graphs + _POOL_BYTES
+        workspace = max(setup.attention.workspace_bytes(spec, size) for spec in set(setup.cache.spec.layers))
+        return _graph_bytes(setup, self._rooms(size)) + workspace + 4 * self._table_entries(size)
 
     def warm_up(self, size: StepSize) -> None:
         setup, block_size = self.setup, self.setup.cache.spec.block_size
         if setup.enforce_eager:
             return
-        # Compile now what the first prompt would wait for, with tiles for many rows as well as for few.
-        length = min(size.tokens, size.context, FEW_ROWS + 1)
+        length = min(size.tokens, size.context, 2)
         prompt = blank_generation_step([length], [length], block_size)
         setup.sampler.warm_up(self.model(self.prepare(prompt)), prompt)
-
-        # Kernels read the contexts from the buffers, so short ones will do, in tables of the full width.
-        ones = [1] * size.sequences
-        widest = blank_generation_step([1], [size.context], block_size).block_tables.repeat(size.sequences, axis=0)
-        largest = self.prepare(replace(blank_generation_step(ones, ones, block_size), block_tables=widest))
-        self._buckets = _buckets(size)
-        self._graphs = DecodeGraphs(setup, largest, setup.progress("Capturing graphs", list(self._buckets)))
+        if not self._checks.has_replaced("attention"):  # the portable backend's shapes follow the step
+            spare_slot = setup.cache.blocks * block_size
+            rooms = self._rooms(size)
+            self._graphs = StepGraphs(setup, rooms, setup.cache.layers, spare_slot, self._table_entries(size))
 
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
-        sequences = len(step.query_lens)
-        if self._graphs is None or len(step.token_ids) > sequences:
+        graphs = self._graphs
+        room = graphs.load(Work(step, self._pieces)) if graphs else None
+        if graphs is None or room is None:
             return super().submit(step)
-        padded = pad_decodes(step, self._buckets.fit(sequences), self.setup.cache)
-        return self.sample(self._graphs.replay(self.prepare(padded)), step)
+        if step.carried:
+            assert self._last_sampled is not None
+            upload = self.setup.transfer.upload
+            graphs.token_ids.index_put_((upload(step.carried.rows),), self._last_sampled[upload(step.carried.samples)])
+        return self.sample(graphs.replay(room), step)
+
+    def _rooms(self, size: StepSize) -> list[Room]:
+        def room(tokens: int, prompts: int) -> Room:
+            decodes = min(tokens, size.sequences)
+            more_parts = min(self._pieces, decodes * ((size.context - 1) // LEAST_PART_KEYS))
+            return Room(tokens, self._groups, prompts, decodes + more_parts, min(decodes, more_parts))
+
+        of_decodes = Buckets(1, size.sequences, most_step=32)
+        mixed = Buckets(32, min(size.tokens, _MOST_MIXED_TOKENS), most_step=64)
+        rooms = [room(tokens, 0) for tokens in of_decodes.sizes]
+        return rooms + [room(tokens, min(tokens, 8 + tokens // 32)) for tokens in mixed.sizes]
+
+    def _table_entries(self, size: StepSize) -> int:
+        return size.sequences * self._groups * -(-size.context // self.setup.cache.spec.block_size)
 
 
-def _buckets(size: StepSize) -> Buckets:
-    return Buckets(1, size.sequences, most_step=_MOST_PADDING)
+class GraphPoolingRunner(PortablePoolingRunner):
+    def __init__(self, setup: PoolingSetup, checks: KernelChecks) -> None:
+        super().__init__(setup)
+        self._checks = checks
+        self._graphs: StepGraphs | None = None
+
+    def limits(self) -> SchedulingLimits:
+        return SchedulingLimits(overlaps_steps=True)
+
+    def reserved_bytes(self, size: StepSize) -> int:
+        return 0 if self.setup.enforce_eager else _graph_bytes(self.setup, self._rooms(size))
+
+    def warm_up(self, size: StepSize) -> None:
+        if self.setup.enforce_eager:
+            return
+        self.submit(blank_pooling_step([1])).result()
+        if not self._checks.has_replaced("attention"):
+            self._graphs = StepGraphs(self.setup, self._rooms(size))
+
+    def submit(self, step: PoolingStep) -> StepHandle[PoolingResult]:
+        graphs = self._graphs
+        room = graphs.load(Work(step, pieces=1)) if graphs else None
+        if graphs is None or room is None:
+            return super().submit(step)
+        return self.setup.pooler(graphs.replay(room), step)
+
+    def _rooms(self, size: StepSize) -> list[Room]:
+        buckets = Buckets(32, min(size.tokens, _MOST_POOLED_TOKENS), most_step=256)
+        return [Room(tokens, 0, min(tokens, 8 + tokens // 8), 0, 0) for tokens in buckets.sizes]
+
+
+def _graph_bytes(setup: RunnerSetup, rooms: list[Room]) -> int:
+    assert isinstance(setup.model, nn.Module)
+    tokens = max(room.tokens for room in rooms)
+    records = len(rooms) * len(list(setup.model.modules())) * _MODULE_GRAPH_BYTES
+    widened = WIDENED_BYTES if tokens > MOST_FUSED_TOKENS else 0
+    return tokens * setup.activation_bytes_per_token + records + widened + _POOL_BYTES

@@ -9,7 +9,9 @@ def properties(name):
         fields = dict(major=int(name[2:-1]), minor=int(name[-1]))
     else:
         fields = dict(gcnArchName=f"{name}:sramecc+:xnack-")
-    return SimpleNamespace(name="Simulated card", multi_processor_count=100, **fields)
+    return SimpleNamespace(
+        name="Simulated card", multi_processor_count=132, total_memory=16 << 30, is_integrated=False, **fields
+    )
 
 
 def chip(name):

@@ -24,6 +24,9 @@ def vendor_plugins(install_plugin, monkeypatch):
         install_plugin(f"hotshoe-{name}", f"from hotshoe_{name} import hotshoe_platforms", name)
     for name in ("CUDA", "HIP", "ROCR"):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name in ("GPU_PINNED_MIN_XFER_SIZE", "NCCL_RAS_ENABLE"):  # the probe sets them, and this undoes that
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
     for name in ("cuda", "hip"):
         monkeypatch.setattr(torch.version, name, None)
 

@@ -12,9 +12,11 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+_patched = set()
 
 
 def run(kernel, *args, **options):
+    _patched.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, of overflow and NaN, where a card is silent
         _interpreted(kernel.fn).run(*args, **options)
@@ -22,14 +24,30 @@ def run(kernel, *args, **options):
 
 def call(helper, *args, **options):
     function = _interpreted(helper.fn)
-    # Each call patches the language anew, which is slow, and needed only for Triton's own helpers.
-    return (function if helper.fn.__module__.startswith("triton.") else function.rewrite())(*args, **options)
+    # A call patches the language anew, which is slow, and needed only for the first of Triton's own helpers.
+    if helper.fn.__module__.startswith("triton.") and helper.fn.__module__ not in _patched:
+        _patched.add(helper.fn.__module__)
+        return function(*args, **options)
+    return function.rewrite()(*args, **options)
 
 
 def install(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", call)
     _mend_bfloat16(monkeypatch)
+    _mend_scalar_masks(monkeypatch)
+
+
+def _mend_scalar_masks(monkeypatch):
+    """The interpreter gives a comparison the type of its operands, so a scalar's is no mask once it is broadcast."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def keeping_truth(self, target, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, target, scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", keeping_truth)
 
 
 def _mend_bfloat16(monkeypatch):

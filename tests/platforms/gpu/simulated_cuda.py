@@ -42,6 +42,7 @@ def _tensors(tree):
 class SimulatedCuda(TorchFunctionMode):
     def __init__(self, monkeypatch, properties, count):
         super().__init__()
+        self.properties = properties
         self.syncs = 0
         self.launches = Counter()
         """By kernel and card, of those that Python asked for: replays do not count."""

@@ -1,57 +1,70 @@
-"""The kernels through Triton's real compiler, which needs no card. Nothing that it builds is run."""
+"""The kernels through Triton's real compiler, which needs no card. Nothing that it builds is run.
+
+Each case is compiled for one chip, or with HOTSHOE_WHOLE_SUITE=1 for all of them.
+"""
 
 import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from triton.runtime.jit import JITFunction
 
+from hotshoe_triton import kernels
 from tests.platforms.gpu.chips import chip
 
-# The most shared memory that one program can have, from the makers' specifications.
-LIMITS = {"sm75": 64 << 10, "sm80": 163 << 10, "sm90": 227 << 10, "gfx942": 64 << 10}
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", LIMITS)]
+# The most shared memory that one program can have, from the makers' specifications.
+LIMITS = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
+PRODUCTS = ("attend", "matmul", "routed_matmul", "lora_narrow", "lora_widen")
 
 
 @pytest.fixture(scope="module")
-def reports():
+def output():
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-
-    def compile_for(name):
-        command = [sys.executable, "-m", "tests.platforms.gpu.compile_kernels", name]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-4000:]
-        return [json.loads(line) for line in done.stdout.splitlines()]
-
-    with ThreadPoolExecutor(2) as pool:
-        futures = {name: pool.submit(compile_for, name) for name in LIMITS}
-    return lambda name: futures[name].result()
+    chips = "all" if os.environ.get("HOTSHOE_WHOLE_SUITE") else "sample"
+    command = [sys.executable, "-m", "tests.platforms.gpu.compile_kernels", chips]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_every_kernel_fits_in_shared_memory(reports, name):
-    _, *kernels = reports(name)
-    names = {"attend", "merge", "write_cache", "norm", "rotary", "activation", "matmul"}
-    assert {each["kernel"] for each in kernels} == names
-    assert chip(name).shared_bytes <= LIMITS[name]
-    assert [each for each in kernels if each["shared"] > chip(name).shared_bytes] == []
+@pytest.fixture
+def reports(output):
+    return output[1:]
 
 
-def test_products_use_matrix_units_except_in_float32(reports, name):
-    for each in reports(name)[1:]:
-        found = set(each["instructions"])
-        assert not found & {"tf32", "xf32"}, each
-        if each["kernel"] in ("attend", "matmul") and each["dtype"] != "torch.float32":
-            assert bool(found & {"mma", "mfma"}) == (name != "sm75"), each
+def test_every_kernel_fits_in_shared_memory_and_in_registers(reports):
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
+    written = {name for module in modules for name, each in vars(module).items() if isinstance(each, JITFunction)}
+    helpers = {"activate", "tanh", "to_fp8", "from_fp8"}
+    assert {each["kernel"] for each in reports} == {name for name in written - helpers if not name.startswith("_")}
+    assert {each["chip"]: chip(each["chip"]).shared_bytes >> 10 for each in reports} == LIMITS
+    assert [each for each in reports if each["shared"] > LIMITS[each["chip"]] << 10 or each["spilled"]] == []
 
 
-def test_fp8_is_converted_by_the_hardware_that_can(reports, name):
-    fp8 = [each for each in reports(name)[1:] if "e4m3" in each["options"].get("KIND", "")]
-    assert {bool({"e4m3", "_fp8"} & set(each["instructions"])) for each in fp8} == {name in ("sm90", "gfx942")}
+def test_products_use_matrix_units_except_in_float32(reports):
+    for each in reports:
+        if each["kernel"] in PRODUCTS:
+            assert bool(each["products"]) == (each["chip"] != "sm75" and "float32" not in each["case"]), each
 
 
-def test_other_step_sizes_compile_nothing_new(reports, name):
-    after_two_sizes, after_many = reports(name)[0]["variants"]
-    assert 0 < after_two_sizes == after_many
+def test_fp8_units_are_used_by_the_cards_that_have_them(reports):
+    many = [each for each in reports if each["case"] in ("fp8, 64 tokens", "block fp8, a prompt") and each["products"]]
+    assert many
+    for each in many:
+        in_fp8 = any(word in each["products"][0] for word in ("e4m3", "fp8", "f8f6f4"))
+        assert in_fp8 == (chip(each["chip"]).fp8 is not None), each
+
+
+def test_nvidias_cards_load_tiles_ahead(reports):
+    for each in reports:
+        if each["kernel"] in PRODUCTS[:3] and each["products"] and each["chip"].startswith("sm"):
+            assert each["loads_ahead"], each
+
+
+def test_other_step_sizes_compile_nothing_new(output):
+    after_a_few_sizes, after_many = output[0]["variants"]
+    assert 0 < after_a_few_sizes == after_many

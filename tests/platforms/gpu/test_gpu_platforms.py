@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from hotshoe._discovery import Plugins
-from hotshoe.plugin import DeviceError
+from hotshoe.checkpoint.auto_dtype import resolve_dtype
+from hotshoe.plugin import ConfigurationError, DeviceError
 from hotshoe_triton import probe
 from tests.platforms.gpu.chips import chip
 from tests.platforms.gpu.simulated_cuda import MEMORY
@@ -75,6 +78,72 @@ def test_no_triton(simulate, monkeypatch, name, card):
     monkeypatch.setattr(probe, "find_spec", lambda _: None)
     with pytest.raises(DeviceError, match="triton is not installed"):
         opened(name)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "advice"), [("compiler", "apt install gcc"), ("CC", "CC='cc9'"), ("headers", "-dev")]
+)
+def test_what_triton_builds_with_is_asked_for_by_name(simulate, monkeypatch, tmp_path, caplog, lacking, advice):
+    simulate("sm80")
+    monkeypatch.delenv("CC", raising=False)
+    if lacking == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif lacking == "CC":
+        monkeypatch.setenv("CC", "cc9")
+    else:
+        monkeypatch.setattr(probe.sysconfig, "get_path", lambda *_: str(tmp_path))
+    with pytest.raises(DeviceError, match=advice):
+        opened("cuda")
+    assert advice in caplog.text
+
+
+def test_rocms_variables_are_set_unless_the_user_has(simulate, monkeypatch):
+    simulate("gfx942")
+    monkeypatch.setenv("NCCL_RAS_ENABLE", "1")
+    availability("rocm")
+    assert (os.environ["GPU_PINNED_MIN_XFER_SIZE"], os.environ["NCCL_RAS_ENABLE"]) == ("4194304", "1")
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "stored", "task", "expected"),
+    [
+        ("sm75", "gemma3_text", "bfloat16", "generate", torch.float32),
+        ("sm75", "llama", "bfloat16", "generate", torch.float16),
+        ("sm80", "gemma2", "float16", "generate", torch.bfloat16),
+        ("sm80", "llama", "float16", "generate", torch.float16),
+        ("sm80", "gpt2", None, "generate", torch.bfloat16),
+        ("sm80", "bert", "float32", "embed", torch.float16),
+    ],
+)
+def test_auto_respects_the_model(simulate, card, family, stored, task, expected):
+    simulate(card)
+    platform, config = opened("cuda"), SimpleNamespace(fields={"model_type": family, "dtype": stored}, task=task)
+    assert platform.precision(resolve_dtype("auto", config, platform.capabilities())).activations == expected
+
+
+def test_a_large_card_takes_larger_steps(simulate):
+    properties = simulate("sm90").properties
+    assert opened("cuda").capabilities().step_tokens == 2048
+    properties.total_memory = 79 << 30
+    assert opened("cuda").capabilities().step_tokens == 8192
+
+
+@pytest.mark.parametrize(("kernel", "available"), [("6.8.0", MEMORY - 10), ("5.15.0-microsoft-standard-WSL2", 100)])
+def test_an_integrated_card_can_have_the_page_cache(simulate, monkeypatch, kernel, available):
+    simulate("sm121").properties.is_integrated = True
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100, MEMORY))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=MEMORY - 10))
+    monkeypatch.setattr("platform.release", lambda: kernel)
+    assert opened("cuda").memory().available == available
+
+
+@pytest.mark.parametrize(
+    "options", [{"portable_kernels": "attention"}, {"portable_kernels": ["x"]}, {"check_kernels": 0}]
+)
+def test_bad_options_are_refused_by_name(simulate, options):
+    simulate("sm80")
+    with pytest.raises(ConfigurationError, match=f"{next(iter(options))} must be"):
+        Plugins().open("cuda", options)
 
 
 @VENDORS

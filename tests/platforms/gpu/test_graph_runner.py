@@ -1,22 +1,27 @@
 """Whole engines on simulated cards: the real plugins, the interpreter and the stand-in for `torch.cuda`."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModel
 
-from hotshoe import LLM, EngineError
+from hotshoe import LLM, EngineError, SamplingParams
+from hotshoe.conformance import run_checks
 from hotshoe.plugin import StepSize
 from hotshoe.portable import PinnedTransfer
 from hotshoe_triton import _graphs
 from hotshoe_triton._runner import GraphRunner
 from hotshoe_triton.platform import TritonPlatform
+from tests.platforms.gpu import interpreter
 from tests.support import families, mechanisms
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, reference_logits
 
 pytestmark = pytest.mark.slow
 
-SMALL = dict(dtype="float32", max_num_seqs=4, max_model_len=64, max_num_batched_tokens=32, num_gpu_blocks_override=16)
+CHECKED = dict(dtype="float32", max_num_seqs=4, max_model_len=64, max_num_batched_tokens=32, num_gpu_blocks_override=16)
+SMALL = dict(CHECKED, additional_config={"check_kernels": False})  # the checks are slow in the interpreter
 
 
 def check_generation(llm, model, lengths=(3, 40, 14), tokens=(7, 3, 5)):
@@ -33,7 +38,7 @@ def steps(monkeypatch):
 
 
 @pytest.mark.parametrize(("model", "card", "device"), [("tiny_llama", "sm80", "cuda"), ("tiny_gpt2", "gfx942", "rocm")])
-def test_generation_replays_decodes_and_waits_once_a_step(simulate, request, steps, model, card, device):
+def test_generation_replays_every_small_step_and_waits_once_a_step(simulate, request, steps, model, card, device):
     model, cuda = request.getfixturevalue(model), simulate(card)
     llm = LLM(model, device=device, **SMALL)
     steps.clear()
@@ -45,20 +50,17 @@ def test_generation_replays_decodes_and_waits_once_a_step(simulate, request, ste
     assert any(step.query_lens.min() == 1 < step.query_lens.max() for step in steps)
     assert any(step.carried for step in steps)
     assert cuda.syncs - syncs == len(steps)
-    four, two, one = (capture.id for capture in cuda.captures)
-    assert cuda.replays == [{1: one, 2: two, 3: four}[count] for count in decodes]
+    mixed, four, two, one = (capture.id for capture in cuda.captures)
+    of_decodes = {1: one, 2: two, 3: four}
+    assert cuda.replays == [mixed if step.query_lens.max() > 1 else of_decodes[len(step.query_lens)] for step in steps]
     assert len({capture.pool for capture in cuda.captures}) == 1
 
 
-@pytest.mark.parametrize("stale", range(5))
-def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, shallow_llama, monkeypatch, stale):
+def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, shallow_llama, monkeypatch):
     simulate("sm80")
     llm = LLM(shallow_llama, device="cuda", **{**SMALL, "max_num_seqs": 1})
-    inputs = _graphs._inputs
-    monkeypatch.setattr(
-        _graphs, "_inputs", lambda batch: [each[:0] if i == stale else each for i, each in enumerate(inputs(batch))]
-    )
-    with pytest.raises((AssertionError, EngineError)):  # a slot that was never written holds NaN
+    monkeypatch.setattr(_graphs.StepGraphs, "_write", lambda self, array: None)
+    with pytest.raises((AssertionError, EngineError)):
         check_generation(llm, shallow_llama, lengths=(18,), tokens=(3,))
 
 
@@ -68,7 +70,7 @@ def test_one_graph_serves_short_and_split_contexts(simulate, shallow_llama):
     llm = LLM(shallow_llama, device="cuda", **{**SMALL, **options})
     assert cuda.launches["merge", 0]
     check_generation(llm, shallow_llama, lengths=(270, 2), tokens=(4, 3))
-    assert len(cuda.replays) == 5
+    assert len(cuda.replays) == 7
 
 
 def test_enforce_eager_captures_and_reserves_nothing(simulate, shallow_llama):
@@ -97,8 +99,9 @@ def test_two_engines_keep_to_their_own_cards(simulate, shallow_llama):
     for card, llm in zip((1, 0), engines, strict=True):
         cuda.launches.clear()
         check_generation(llm, shallow_llama, lengths=(5,), tokens=(3,))
+        llm.generate(random_prompts(1), SamplingParams(max_tokens=1))  # sampling is outside the graphs
         assert {where for _, where in cuda.launches} == {card}
-    assert len(cuda.replays) == 4
+    assert len(cuda.replays) == 8
 
 
 @pytest.mark.parametrize(("card", "dtype"), [("sm75", torch.float16), ("sm90", torch.bfloat16)])
@@ -114,11 +117,17 @@ def test_the_default_dtype_stays_near_float32(simulate, tiny_llama, card, dtype)
 
 def test_embeddings(simulate, tiny_bert):
     cuda = simulate("sm80")
-    llm = LLM(tiny_bert, device="cuda", dtype="float32", max_num_batched_tokens=64, max_num_seqs=4)
-    prompts, syncs = random_prompts(3, 30, 1, vocabulary=range(5, 100)), cuda.syncs
+    llm = LLM(
+        tiny_bert,
+        device="cuda",
+        dtype="float32",
+        max_num_batched_tokens=64,
+        max_num_seqs=4,
+        additional_config={"check_kernels": False},
+    )
+    prompts, syncs = random_prompts(3, 30, 1, 40, vocabulary=range(5, 100)), cuda.syncs
     results = llm.embed(prompts)
-    assert cuda.syncs - syncs == 1
-    assert cuda.launches["attend", 0]
+    assert cuda.syncs - syncs == len(cuda.replays) == 2
     reference = AutoModel.from_pretrained(tiny_bert)
     for prompt, result in zip(prompts, results, strict=True):
         first = reference(torch.tensor([prompt["prompt_token_ids"]])).last_hidden_state[0, 0]
@@ -139,16 +148,49 @@ def test_graphs_read_a_side_buffer_as_it_is_at_each_replay(simulate, shallow_lla
     install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
     cuda = simulate("sm80")
     check_generation(LLM(shallow_llama, device="cuda", **mechanisms.SIDE_BUFFERED, **SMALL), shallow_llama)
-    assert len(set(cuda.replays)) == 3
+    assert len(set(cuda.replays)) == 4
 
 
-def test_sinks_run_on_portable_attention_between_the_cards_own_ops(simulate, tmp_path, install_plugin):
+def test_sinks_keep_their_graphs(simulate, tmp_path, install_plugin):
     install_plugin("hotshoe-mechanisms", mechanisms.PLUGIN)
     folder = mechanisms.save_with_sinks(tmp_path / "sinks")
     cuda = simulate("sm80")
-    llm = LLM(folder, device="cuda", **SMALL)
-    mechanisms.assert_matches_with_sinks(folder, llm.generate(random_prompts(9, 3), greedy(3)))
-    kernels = {name for name, _ in cuda.launches}
-    assert kernels
-    assert "attend" not in kernels
+    llm = LLM(folder, device="cuda", **{**SMALL, "max_num_seqs": 1})
+    mechanisms.assert_matches_with_sinks(folder, llm.generate(random_prompts(9), greedy(2)))
+    assert len(cuda.replays) == 2
+
+
+def test_a_step_of_a_mixture_launches_as_much_for_many_experts_as_for_few(simulate, tmp_path, monkeypatch):
+    def launches(experts):
+        folder = families.save(tmp_path / str(experts), "mixtral", num_hidden_layers=1, num_local_experts=experts)
+        llm = LLM(folder, device="cuda", enforce_eager=True, **SMALL)
+        cuda.launches.clear()
+        for result in llm.generate(random_prompts(5), greedy(1)):
+            assert_matches_reference(folder, result)
+        return dict(cuda.launches)
+
+    cuda = simulate("sm90")
+    monkeypatch.setattr(TritonPlatform, "peak_bytes", lambda self, work: None)
+    assert launches(4) == launches(32)
+    assert cuda.launches["routed_matmul", 0] == 2
+
+
+def test_kernels_that_are_wrong_or_do_not_compile_are_replaced(simulate, shallow_llama, monkeypatch, caplog):
+    def run(kernel, result, *args, **options):
+        if kernel.__name__ == "rotary":
+            raise RuntimeError("ptxas failed")
+        real_run(kernel, result, *args, **options)
+        if kernel.__name__ in ("merge", "activation"):
+            result *= 1.1
+
+    cuda, real_run = simulate("sm80"), interpreter.run
+    monkeypatch.setattr(interpreter, "run", run)
+    llm = LLM(shallow_llama, device="cuda", **{**CHECKED, "max_num_seqs": 1})
+    failed = set(re.findall(r"the kernel for (\w+) failed", caplog.text))
+    assert failed == {"attention", "rotary", "activations"}
+    cuda.launches.clear()
+    check_generation(llm, shallow_llama, lengths=(5,), tokens=(3,))
+    assert {name for name, _ in cuda.launches} == {"norm"}
     assert not cuda.captures
+    # Conformance must not be fooled in the same way.
+    assert run_checks("cuda", only="ops/activation/float32").failures

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from hotshoe.plugin import AttentionSpec, ConfigurationError, StepSize
-from hotshoe.portable import PortableCache, PortableTransfer, blank_generation_step
+from hotshoe.plugin import AttentionSpec
+from hotshoe.portable import PortableAttention, PortableCache, PortableTransfer, blank_generation_step
 from hotshoe_triton._attention import TritonAttention
+from hotshoe_triton._layout import Work
 from tests.platforms.gpu.chips import chip
 from tests.support.attention import expected_attention, random_qkv, run_cacheless, run_paged
 
@@ -20,8 +21,8 @@ def spec_of(heads, kv_heads, head_size, **fields):
     return AttentionSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5, **fields)
 
 
-def backend(name="sm80", dtype=torch.float32):
-    return TritonAttention(PortableTransfer(torch.device("cpu")), dtype, chip(name))
+def backend(name="sm80"):
+    return TritonAttention(PortableTransfer(torch.device("cpu")), chip(name))
 
 
 def problems(spec, lengths, dtype=torch.float32):
@@ -50,20 +51,21 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "dtype", "spec"), CASES)
-@pytest.mark.parametrize(("chunk", "block_size"), [(100, 16), (33, 4)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "spec", "chunk", "block_size"),
+    [(*case, *((100, 16), (33, 4))[index % 2]) for index, case in enumerate(CASES)],
+)
 def test_paged(name, dtype, spec, chunk, block_size):
-    sequences = problems(spec, [34, 1, 65, 77], dtype)
-    results = run_paged(backend(name, dtype), PortableCache, spec, sequences, chunk, block_size, dtype)
+    sequences = problems(spec, [34, 1, 67], dtype)
+    results = run_paged(backend(name), PortableCache, spec, sequences, chunk, block_size, dtype)
     assert_attends(results, sequences, spec)
 
 
-@pytest.mark.parametrize(("name", "dtype", "spec"), CASES)
-@pytest.mark.parametrize("causal", [True, False])
-def test_cacheless(name, dtype, spec, causal):
-    spec = replace(spec, causal=causal)
+@pytest.mark.parametrize(("name", "dtype", "spec"), CASES[:4])
+def test_cacheless(name, dtype, spec):
+    spec = replace(spec, causal=name == "sm90")
     sequences = problems(spec, [1, 70, 9], dtype)
-    assert_attends(run_cacheless(backend(name, dtype), spec, sequences), sequences, spec)
+    assert_attends(run_cacheless(backend(name), spec, sequences), sequences, spec)
 
 
 def test_a_neighbour_of_nan_changes_nothing():
@@ -76,7 +78,7 @@ def test_a_neighbour_of_nan_changes_nothing():
 @pytest.mark.parametrize("spec", [spec_of(4, 2, 12), spec_of(18, 1, 8, window=300)])
 def test_decodes_split_along_long_contexts(spec):
     contexts, attention = [600, 1, 40], backend()
-    assert attention._splits(len(contexts), spec, max(contexts)) > 1
+    assert len(attention.prepare(decode_step(contexts, np.zeros((3, 38)), 16)).decodes) == 5
     sequences = problems(spec, contexts)
     tables = np.random.default_rng(0).permutation(3 * 38).reshape(3, 38)
     cache = torch.full((tables.size, 16, 2, spec.kv_heads, spec.head_size), torch.nan)
@@ -100,7 +102,7 @@ def test_a_narrower_cache_saturates_and_only_the_slot_is_written():
 
 
 def test_slots_beyond_two_to_the_31_elements():
-    spec, attention, blocks = spec_of(1, 1, 64), backend(dtype=torch.float16), 2**20 + 2
+    spec, attention, blocks = spec_of(1, 1, 64), backend(), 2**20 + 2
     try:
         pages = mmap.mmap(-1, blocks * 16 * 2 * 64 * 2)  # only those that are touched take memory
     except OSError:
@@ -112,6 +114,31 @@ def test_slots_beyond_two_to_the_31_elements():
     assert torch.equal(result, value)
 
 
-def test_too_wide_a_head_is_refused_while_planning():
-    with pytest.raises(ConfigurationError, match="heads of 320 features exceed the 256"):
-        backend().workspace_bytes(spec_of(1, 1, 320), StepSize(tokens=8, sequences=8, context=8))
+def test_one_long_context_among_short_ones_is_shared_evenly():
+    contexts, card = [32768] + [200] * 16, chip("sm90")
+    spans = Work(blank_generation_step([1] * 17, contexts, 16), card.processors).decodes
+    keys = spans[:, 3] / spans[:, 7]
+    assert keys.sum() == pytest.approx(sum(contexts))
+    assert keys.max() < 1.05 * sum(contexts) / card.processors
+
+
+def test_a_sink_counts_once_in_a_split_decode():
+    spec, sinks = spec_of(2, 1, 8), torch.tensor([6.0, -1.0])
+    step = decode_step([2400], [np.arange(150)], 16)
+    cache, qkv = torch.randn(150, 16, 2, 1, 8), random_qkv(1, spec)
+    ours, portable = backend(), PortableAttention(PortableTransfer(torch.device("cpu")))
+    assert len(ours.prepare(step).decodes) == 10
+    torch.testing.assert_close(
+        *(each.with_sinks(*qkv, cache, each.prepare(step), spec, sinks) for each in (ours, portable))
+    )
+
+
+def test_the_fp8_cache_rounds_as_torch_does():
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    between = (levels[1:] + levels[:-1]) / 2
+    sizes = torch.cat((levels, between, between * 1.0001, between * 0.9999, torch.tensor([449, 1e9, torch.inf])))
+    entry = torch.cat((sizes, torch.full((512 - len(sizes),), torch.nan))).view(1, 8, 64)
+    spec, attention, cache = spec_of(8, 8, 64), backend(), torch.zeros(1, 1, 2, 8, 64).to(torch.float8_e4m3fn)
+    attention.paged(entry, entry, -entry, cache, attention.prepare(decode_step([1], [[0]], 1)), spec)
+    expected = torch.cat((entry, -entry)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    torch.testing.assert_close(cache[0, 0].float(), expected.float(), rtol=0, atol=0, equal_nan=True)

@@ -1,14 +1,17 @@
 """Each op's kernel, in the interpreter, against the portable op in float32."""
 
+import math
 from typing import get_args
 
 import pytest
 import torch
 
-from hotshoe.plugin import ActivationKind, EightBitWeight, FourBitWeight, Precision
+from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertsSpec, FourBitWeight, Precision, StackedExperts
 from hotshoe.portable import PortableOps, dequantize
+from hotshoe_triton import _matrices
 from hotshoe_triton._ops import TritonOps
 from tests.platforms.gpu.chips import chip
+from tests.platforms.gpu.compile_kernels import Card, launches_of
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -17,8 +20,9 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 portable = PortableOps(HOST, Precision(weights=None, activations=torch.float32, cache=torch.float32))
 
 
-def ops(dtype=torch.float32, name="sm80"):
-    return TritonOps(HOST, Precision(weights=dtype, activations=dtype, cache=dtype), chip(name))
+def ops(dtype=torch.float32, name="sm80", fp8_products=False):
+    precision = Precision(weights=dtype, activations=dtype, cache=dtype)
+    return TritonOps(HOST, precision, chip(name), fp8_products=fp8_products)
 
 
 def columns(tokens, width, dtype=torch.float32):
@@ -78,12 +82,16 @@ def test_activations(kind, name, width, dtype):
     assert getattr(ops(dtype), name)(torch.full((1, 2), torch.nan, dtype=dtype), kind).isnan().all()
 
 
-def assert_multiplies(matrix, weight, dtype):
-    dense = dequantize(weight)
-    for tokens, bias in ((1, None), (67, torch.randn(len(dense)).to(dtype))):
-        x = columns(tokens, dense.shape[1], dtype)
-        expected = x.double() @ dense.to(dtype).double().T + (0 if bias is None else bias.double())
-        assert_rounds_to(matrix.linear(x, bias), expected.float(), dtype)
+def assert_multiplies(matrix, weight, dtype, token_counts=(1, 35)):
+    """The kernel may round each weight once, and then the result."""
+    dense, eps = dequantize(weight), max(torch.finfo(dtype).eps, 1e-6)
+    for tokens in token_counts:
+        x, bias = columns(tokens, dense.shape[1], dtype), torch.randn(len(dense)).to(dtype) if tokens > 1 else None
+        expected = x.double() @ dense.double().T + (0 if bias is None else bias.double())
+        from_weights = 2 * eps * (x.double().square() @ dense.double().square().T).sqrt()
+        actual = matrix.linear(x, bias)
+        assert actual.dtype == dtype
+        assert ((actual - expected).abs() <= eps * expected.abs() + from_weights).all()
     ids = torch.tensor([3, 0], dtype=torch.int32)
     assert torch.equal(matrix.rows(ids), dense[ids].to(dtype))
 
@@ -137,3 +145,82 @@ def test_four_bit(inputs, group_size, table, permuted, dtype):
         permutation=torch.randperm(inputs).int() if permuted else None,
     )
     assert_multiplies(ops(dtype).four_bit(weight), weight, dtype)
+
+
+def int4_weight(outputs, inputs):
+    groups = (outputs, inputs // 128)
+    return FourBitWeight(
+        codes=torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8),
+        scales=(torch.rand(groups) + 0.5) / 100,
+        group_size=128,
+        zeros=torch.randint(17, groups, dtype=torch.uint8),
+    )
+
+
+def fp8_weight(outputs, inputs, block):
+    scales = (torch.rand(-(-outputs // block[0]), -(-inputs // block[1])) + 0.5) / 1000
+    return EightBitWeight(
+        values=(torch.randn(outputs, inputs) * 60).to(torch.float8_e4m3fn), scales=scales, block=block
+    )
+
+
+def test_split_inputs_and_bands_for_blas(monkeypatch):
+    monkeypatch.setattr(_matrices, "WIDENED_BYTES", 12 * 1152 * 2)
+    weight = int4_weight(20, 1152)
+    matrix = ops(torch.float16).four_bit(weight)
+    assert_multiplies(matrix, weight, torch.float16, token_counts=(2, 70, 513))
+    for tokens, kernels in ((2, ["matmul", "sum_parts"]), (513, ["widen", "widen"])):
+        launches = launches_of(lambda: matrix.linear(torch.zeros(tokens, 1152).half(), None))  # noqa: B023
+        assert [kernel.__name__ for kernel, _, _ in launches] == kernels
+
+
+@pytest.mark.parametrize(("name", "block"), [("sm90", (1, 200)), ("sm90", (16, 128)), ("gfx942", (1, 200))])
+def test_fp8_units_multiply_activations_that_are_rounded_by_token(name, block):
+    weight, x = fp8_weight(20, 200, block), columns(18, 200, torch.float16)
+    x[1], x[2, 5] = 0, torch.nan
+    scales = x.float().abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
+    expected = (x / scales).to(torch.float8_e4m3fn).float() * scales @ dequantize(weight).T
+    actual = ops(torch.float16, name, fp8_products=True).eight_bit(weight).linear(x, None)
+    torch.testing.assert_close(actual.float(), expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 17, 64, 256])
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 4096), (4096, 14336)])
+def test_llamas_narrowest_layers_fill_an_h100(tokens, outputs, inputs):
+    card = Card("sm90")
+    (_, _, options), *_ = launches_of(lambda: card.multiply("int4", tokens, outputs, inputs))
+    assert math.prod(options["grid"]) >= card.chip.processors
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens", "make", "fp8_products", "tolerance"),
+    [
+        (9, 1, int4_weight, False, 2e-3),  # too few visits to sort
+        (3, 100, lambda *shape: torch.randn(shape).half() / 12, False, 2e-3),  # tall tiles
+        (2, 18, lambda *shape: fp8_weight(*shape, (128, 128)), True, 0.1),
+    ],
+)
+def test_experts_on_the_paths_that_conformance_leaves_out(count, tokens, make, fp8_products, tolerance):
+    spec = ExpertsSpec(count=count, chosen=2, size=128, inner_size=128)
+    weights = StackedExperts(up=make(count * 256, 128), down=make(count * 128, 128))
+    x, routing = (
+        torch.randn(tokens, 128).half(),
+        (torch.rand(tokens, count).argsort()[:, :2].int(), torch.rand(tokens, 2)),
+    )
+    actual = ops(torch.float16, "sm90", fp8_products).routed_experts(spec, weights)(x, *routing)
+    expected = portable.routed_experts(spec, weights)(x.float(), *routing)
+    assert (actual - expected).abs().max() < tolerance * expected.abs().max()
+
+
+def test_sampling_draws_the_portable_ops_tokens(monkeypatch):
+    monkeypatch.setattr("hotshoe_triton._ops._LOGITS_AT_ONCE", 256)
+    size = 301
+    # Temperature, min-p, top-k and top-p.
+    cases = [(0, 0, 1, 1), (1, 0, size, 1), (2, 0.2, size, 1), (3, 0, 7, 1), (1, 0, size, 0.6), (2, 0.01, 40, 0.9)]
+    cases += [(1e-30, 0, size, 1), (1, 0, size, 1e-9), (1, 1, size, 1)]
+    temperature, min_p, top_k, top_p = torch.tensor(cases).T
+    logits = (torch.randn(len(cases), size) * 4).round() / 2  # many tie at each cut
+    logits[:, ::5] = -torch.inf
+    arguments = (logits, temperature, min_p, top_k.int(), top_p, torch.rand(len(cases)) * 0.2 + 0.79)
+    assert torch.equal(ops().sample(*arguments), portable.sample(*arguments))
+    assert 0 <= ops().sample(logits[1:2] * torch.nan, *(each[1:2] for each in arguments[1:])) < size

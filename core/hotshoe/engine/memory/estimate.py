@@ -118,7 +118,7 @@ class MemoryEstimator:
     def _estimate_weights(self, worker: Worker) -> int:
         """Take the config's word for how the weights are stored, which the loader never does."""
         config = self._checkpoint.config
-        precision = self._platform.precision(self._checkpoint.args.dtype)
+        precision = worker.precision
         stored_dtype = str(config.fields.get("dtype") or config.fields.get("torch_dtype") or "float32")
         stored_bytes = 4 if "float32" in stored_dtype else 2
         dense_bytes = precision.weights.itemsize if precision.weights else stored_bytes

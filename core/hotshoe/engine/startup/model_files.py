@@ -56,6 +56,8 @@ class ModelFiles:
         self.config = config = ModelConfig(source, args, plugins)
         if config.task == "generate" and args.pooler_config:
             raise ConfigurationError("pooler_config has no effect on a model that generates; add runner='pooling'")
+        if config.task != "generate" and args.kv_cache_dtype != "auto":
+            raise ConfigurationError("kv_cache_dtype has no effect on a pooling model, which has no KV cache")
         self.rules = None if config.task == "generate" else read_pooling_rules(source, config, args.pooler_config)
         self.speculation = SpeculativeConfig.parse(args.speculative_config)
         self.draft: ModelFiles | None = None

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from hotshoe_triton.kernels.fp8 import to_fp8
+
 
 @triton.jit
 def _tile(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
@@ -19,6 +21,26 @@ def _load(pointers, mask):
 @triton.jit
 def tanh(x):
     return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
+@triton.jit
+def activate(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        x /= 1 + tl.exp(-x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        x *= 0.5 + 0.5 * tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)  # `maximum` would hide a NaN
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "tanh":
+        x = tanh(x)
+    else:
+        tl.static_assert(KIND == "sigmoid")
+        x = 1 / (1 + tl.exp(-x))
+    return x
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -90,49 +112,29 @@ def activation(
 ):
     rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
     own = source + rows * source_stride + columns
-    x = _load(own, inside)
-    if KIND == "silu":
-        x /= 1 + tl.exp(-x)
-    elif KIND == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    elif KIND == "gelu_tanh":
-        x *= 0.5 + 0.5 * tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
-    elif KIND == "relu":
-        x = tl.where(x < 0, 0.0, x)  # `maximum` would hide a NaN
-    elif KIND == "tanh":
-        x = tanh(x)
-    else:
-        tl.static_assert(KIND == "sigmoid")
-        x = 1 / (1 + tl.exp(-x))
+    x = activate(_load(own, inside), KIND)
     if GATED:
         x *= _load(own + WIDTH, inside)
     tl.store(result + rows * WIDTH + columns, x, inside)
 
 
-@triton.jit
-def _saturated(x, LARGEST: tl.constexpr):
-    if LARGEST is not None:
-        x = x.to(tl.float32)
-        x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
-    return x
-
-
 @triton.jit(do_not_specialize=["count"])
-def write_cache(
-    cache,
-    key,
-    value,
-    slots,
-    key_stride,
-    value_stride,
-    count,
-    LARGEST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def quantise(
+    codes, scales, source, source_stride, unit, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """A slot is a token's keys, then its values."""
+    """Scale each row to fp8's range. `unit` is how many times less the codes mean to the card than in e4m3fn."""
     rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
-    targets = cache + tl.load(slots + rows, rows < count, 0).to(tl.int64) * (2 * WIDTH) + columns
-    tl.store(targets, _saturated(tl.load(key + rows * key_stride + columns, inside), LARGEST), inside)
-    tl.store(targets + WIDTH, _saturated(tl.load(value + rows * value_stride + columns, inside), LARGEST), inside)
+    x = _load(source + rows * source_stride + columns, inside)
+    scale = tl.maximum(tl.max(tl.abs(x), 1)[:, None], 1e-20) / 448
+    tl.store(codes + rows * WIDTH + columns, to_fp8(x / scale), inside)
+    # Zero times NaN is NaN: a row that holds one gets it for its scale.
+    tl.store(scales + rows, scale * unit + tl.sum(x * 0, 1)[:, None], rows < count)
+
+
+@triton.jit(do_not_specialize=["parts", "count"])
+def sum_parts(result, source, parts, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for part in range(parts):
+        total += _load(source + (rows * parts + part) * WIDTH + columns, inside)
+    tl.store(result + rows * WIDTH + columns, total, inside)
