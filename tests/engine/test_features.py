@@ -170,7 +170,7 @@ def test_conformance_says_how_a_feature_is_provided(as_test_device, platform, st
     results = run_checks(as_test_device(platform), only="features/*").results
     outcomes = {result.name: (result.status, result.detail.partition(":")[0]) for result in results}
     if detail != "native":  # cache groups only save memory, so a plugin that lacks them runs without
-        assert outcomes.pop("features/cache_groups/model") == ("passed", "off")
+        assert outcomes.pop("features/cache_groups/generate/model") == ("passed", "off")
     assert set(outcomes.values()) == {(status, detail)}
 
 
