@@ -79,6 +79,8 @@ __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
 
 // A low tile spans several panels, or too few chains would be under way to hide each link's latency.
 constexpr int panels_at_once(int64_t height) {
+  // Such a tile also holds a value of each row. With three, AVX2 runs out of registers and spills its sums.
+  if (kLanes == 8 && height == 3) return 1;
   return height * kMostPanels <= kTileRows ? kMostPanels : height * 2 <= kTileRows ? 2 : 1;
 }
 
