@@ -8,12 +8,12 @@ import pytest
 
 from hotshoe import LLM, ConfigurationError, SamplingParams
 from hotshoe.engine.draft_worker import DraftWorker
-from hotshoe.engine.generation import model_drafter
 from hotshoe.engine.load import loads_of
 from hotshoe.plugin import SchedulingLimits
 from hotshoe.portable import PortableGenerationRunner
 from tests.engine.generation.test_speculation import PARAMS, PROMPT, handler_of
 from tests.support import checkpoints, families, hybrids, vision
+from tests.support.drafts import draft_at_no_cost
 from tests.support.minicpmv import picture
 from tests.support.platforms import HostPlatform
 from tests.support.reference import (
@@ -62,9 +62,7 @@ def plain(target):
 
 @pytest.fixture
 def bold(monkeypatch):
-    """Draft as if it cost nothing."""
-    monkeypatch.setattr(model_drafter, "least_odds", lambda *_: 0)
-    monkeypatch.setattr(model_drafter, "step_cost", lambda _: 0)
+    draft_at_no_cost(monkeypatch)
 
 
 @pytest.fixture
@@ -207,11 +205,17 @@ def test_an_own_copy_sees_images_through_the_cache(tmp_path, bold, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("option", ["tensor_parallel_size", "data_parallel_size"])
-def test_in_two_workers(target, twin, plain, bold, monkeypatch, option):
+@pytest.mark.parametrize(
+    ("option", "speculation"),
+    [
+        ("tensor_parallel_size", {"quantization": "int8"}),
+        ("tensor_parallel_size", {"model": "twin", "draft_tensor_parallel_size": 1}),
+        ("data_parallel_size", OWN_COPY),
+    ],
+)
+def test_in_two_workers(target, twin, plain, bold, monkeypatch, option, speculation):
     monkeypatch.chdir(twin.parent)
-    whole_on_each_rank = {"model": "twin", "draft_tensor_parallel_size": 1}
-    with load(target, whole_on_each_rank if option == "data_parallel_size" else OWN_COPY, **{option: 2}) as llm:
+    with load(target, speculation, **{option: 2}) as llm:
         assert tokens(llm.generate(PROMPTS, SAMPLED)) == tokens(plain.generate(PROMPTS, SAMPLED))
         assert all(each.accepted_tokens for each in loads_of(llm._factory.runtime.engine))
 

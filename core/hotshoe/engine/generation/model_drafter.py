@@ -11,7 +11,6 @@ import math
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe.engine.executor import DraftReport
 from hotshoe.engine.generation.draft_steps import DraftSequence, DraftStepBuilder
-from hotshoe.engine.generation.ngram_drafter import least_odds
 from hotshoe.engine.generation.request import GenerationSequence
 from hotshoe.engine.loop import Work
 from hotshoe.engine.scheduling.scheduler import Scheduler
@@ -24,8 +23,9 @@ _logger = logging.getLogger("hotshoe")
 _STEP_OVERHEAD = 0.08
 # A guess is graded by the probability that the draft model gave it.
 _GRADE_LOGPROBS = tuple(map(math.log, (0.15, 0.3, 0.5, 0.7, 0.9)))
-_PRIOR_ODDS = (0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
-_PRIOR_RATE = 0.85
+_PRIOR_ODDS = (0.3, 0.45, 0.65, 0.8, 0.95, 0.99)
+_PRIOR_RATE = 0.8
+_PRIOR_RATE_OF_COPY = 0.92
 _LEARNING_RATE = 0.04
 # For each token that was not guessed at. It is slow, so that a poor draft model is tried again only now and then.
 _FORGETTING_RATE = 0.002
@@ -36,8 +36,9 @@ _USUAL_REPLY_TOKENS = 256
 class Acceptance:
     """How often guesses have lately been right: `rate` of all, and `odds` by the draft model's confidence."""
 
-    def __init__(self) -> None:
-        self.rate = _PRIOR_RATE
+    def __init__(self, prior_rate: float) -> None:
+        self.prior_rate = prior_rate
+        self.rate = prior_rate
         self.odds = list(_PRIOR_ODDS)
 
     def learn(self, grade: int, *, right: bool) -> None:
@@ -45,7 +46,7 @@ class Acceptance:
         self.odds[grade] += (right - self.odds[grade]) * _LEARNING_RATE
 
     def forget(self) -> None:
-        self.rate += (_PRIOR_RATE - self.rate) * _FORGETTING_RATE
+        self.rate += (self.prior_rate - self.rate) * _FORGETTING_RATE
 
 
 class ModelDrafter:
@@ -54,13 +55,13 @@ class ModelDrafter:
     def __init__(
         self, scheduler: Scheduler[GenerationSequence], vocab_size: int, draft: DraftReport, most_tokens: int
     ) -> None:
-        self.step_cost = step_cost(draft)
+        self._step_cost = step_cost(draft)
         self._scheduler = scheduler
         self._vocab_size = vocab_size
         self._draft = draft
         self._most_tokens = most_tokens
         self._builder = DraftStepBuilder(scheduler.config, vocab_size, draft)
-        self._acceptance = {is_greedy: Acceptance() for is_greedy in (False, True)}
+        self._acceptance = {is_greedy: Acceptance(_prior_rate(draft)) for is_greedy in (False, True)}
         self._sequences: dict[GenerationSequence, DraftSequence] = {}
         self._prefix_in_block: dict[int, bytes] = {}
         """What the full blocks of the draft model's own cache hold. The target may have put other text in its own."""
@@ -141,14 +142,13 @@ class ModelDrafter:
             acceptance.rate = 0.0
 
     def _row_cost(self) -> float:
-        """What one more token in the target's step costs."""
         running, _ = self._scheduler.counts
-        return least_odds(running, self._scheduler.config.limits.cheap_tokens)
+        return row_cost(running, self._scheduler.config.limits.cheap_tokens)
 
     def _worth_a_step(self) -> list[DraftSequence]:
         """List the sequences that should get another guess, or none if together they would not pay for the step."""
-        row_cost = self._row_cost()
-        if row_cost + self.step_cost >= max(_PRIOR_RATE, *(each.rate for each in self._acceptance.values())):
+        cost = self._row_cost()
+        if cost + self._step_cost >= max([max(each.rate, each.prior_rate) for each in self._acceptance.values()]):
             self._sequences.clear()
             return []
         targets = self._scheduler.only_decodes()
@@ -159,11 +159,11 @@ class ModelDrafter:
         chosen = []
         gain = 0.0
         for sequence in self._sequences.values():
-            own_gain = sequence.odds * self._acceptance[sequence.is_greedy].rate - row_cost
+            own_gain = sequence.odds * self._acceptance[sequence.is_greedy].rate - cost
             if own_gain > 0 and self._can_guess(sequence, room) and self._repays_catching_up(sequence, own_gain):
                 chosen.append(sequence)
                 gain += own_gain
-        return chosen if gain > self.step_cost * len(targets) else []
+        return chosen if gain > self._step_cost * len(targets) else []
 
     def _follow(self, target: GenerationSequence) -> DraftSequence:
         """Return the draft model's view of a sequence, anew if that has been preempted."""
@@ -201,7 +201,7 @@ class ModelDrafter:
             return True
         likely = max(_USUAL_REPLY_TOKENS, sequence.seen - target.prompt_length)
         remaining = min(likely, target.max_length - sequence.seen)
-        return unread * self.step_cost * self._row_cost() < remaining * (gain - self.step_cost)
+        return unread * self._step_cost * self._row_cost() < remaining * (gain - self._step_cost)
 
     def _prepare(self, sequence: DraftSequence) -> bool:
         """Give a sequence the tokens for its next chunk, and blocks for them. Say whether there were blocks."""
@@ -235,15 +235,24 @@ class ModelDrafter:
             sequence.published = full
 
 
+def row_cost(sequences: int, cheap_tokens: int) -> float:
+    """Estimate what one more token in the target's step costs. Drafts soon make that step bound by arithmetic."""
+    return sequences / max(1, cheap_tokens)
+
+
 def step_cost(draft: DraftReport) -> float:
     """Estimate a step of the draft model as a share of the target's. Both are bound by reading their weights."""
     return draft.relative_size + _STEP_OVERHEAD
 
 
 def warn_if_too_large(draft: DraftReport, cheap_tokens: int) -> None:
-    if least_odds(1, cheap_tokens) + step_cost(draft) >= _PRIOR_RATE:
+    if row_cost(1, cheap_tokens) + step_cost(draft) >= _prior_rate(draft):
         _logger.warning(
             "speculative_config has no effect: the draft model's weights are %.0f%% of the target's, too many to "
             "gain from. Take a smaller one, or give it quantization='int4'",
             100 * draft.relative_size,
         )
+
+
+def _prior_rate(draft: DraftReport) -> float:
+    return _PRIOR_RATE_OF_COPY if draft.shares_cache else _PRIOR_RATE

@@ -1,6 +1,9 @@
 """Images and drafts on a device that compiles every shape."""
 
+import pytest
+
 from hotshoe import LLM, SamplingParams
+from tests.support.drafts import draft_at_no_cost
 from tests.support.minicpmv import Reference, about, picture, save_minicpmv
 from tests.support.reference import greedy, random_prompts, tokens
 
@@ -21,10 +24,12 @@ def test_images_of_any_shape_compile_nothing_new(mode, bridge, tmp_path):
     assert compiled_so_far(bridge) == warm
 
 
-def test_drafts_compile_nothing_new(bridge, tiny_llama, llm):
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_drafts_compile_nothing_new(bridge, tiny_llama, tiny_gpt2, llm, monkeypatch, method):
+    draft_at_no_cost(monkeypatch)
     bridge.Machine.lazy = True
     bridge.simulator.shapes.clear()
-    drafts = {"num_speculative_tokens": 3}
+    drafts = {"num_speculative_tokens": 3, "model": tiny_gpt2 if method == "draft_model" else None}
     engine = LLM(tiny_llama, device="hpu", **OPTIONS, max_num_seqs=4, max_model_len=60, speculative_config=drafts)
     warm, prompts = compiled_so_far(bridge), random_prompts(20, 9, vocabulary=(7, 8))
     params = SamplingParams(max_tokens=30, seed=0, logit_bias={7: 14, 8: 12}, logprobs=2, frequency_penalty=0.01)
