@@ -3,6 +3,8 @@
 from collections.abc import Collection
 
 PACKAGES = {"cuda": "hotshoe-cuda", "rocm": "hotshoe-rocm", "hpu": "hotshoe-hpu", "xla": "hotshoe-xla"}
+KERNEL_COMPILERS = ("triton", "jax")
+"""What those packages compile with, whose versions belong in a report."""
 
 
 def torchs_accelerator() -> str | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotshoe._discovery import Plugins
+from hotshoe._util.vendor_packages import KERNEL_COMPILERS
 from hotshoe.conformance import _suite
 from hotshoe.plugin import Platform
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 Generate = Callable[[list[list[int]], int], object]
 
-_PACKAGES = ("hotshoe", "torch", "triton", "transformers", "vllm")
+_PACKAGES = ("hotshoe", "torch", "transformers", "vllm", *KERNEL_COMPILERS)
 _ROUNDS = 3
 
 _generate: Generate | None = None
