@@ -236,6 +236,13 @@ class PromptsAssumedToStartAtZero(PortableGenerationRunner):
         return super().prepare(replace(step, positions=restarted) if step.query_lens.max() > 1 else step)
 
 
+@planted("engine/lora", "generation runner")
+class AdaptersReadOnce(PortableOps):
+    def add_lora(self, y, x, slots, a, b, ranks, outputs):
+        first_seen = vars(self).setdefault("first_seen", {})
+        return super().add_lora(y, x, slots, a, first_seen.setdefault(id(b), b.clone()), ranks, outputs)
+
+
 @planted("engine/images", "after images, the generation runner")
 class ImageTokensClamped(PortableGenerationRunner):
     def prepare(self, step):

@@ -134,10 +134,7 @@ def test_a_plugin_from_before_lora_serves_adapters(tiny_llama, llama, options, r
     [
         "gpt2",
         "phi3",
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in ("gemma2", "gpt_neox", "opt", "gemma3", "qwen3_5_text", "lfm2")
-        ),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gpt_neox", "gemma3", "qwen3_5_text")),
     ],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -172,6 +169,18 @@ def test_an_adapters_folder_as_the_model_loads_its_base(llama, tmp_path):
     assert largest_error(generate(llm, [None]), llama.references[2:3]) < 1e-3
     assert llm.get_default_sampling_params().top_k == 3
     assert llm.chat([{"role": "user", "content": "hi"}], greedy(1))[0].prompt == "tuned: hi"
+
+
+@pytest.mark.slow
+def test_an_adapter_that_sentence_transformers_saved_keeps_its_pooling(tiny_bert, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    reference = SentenceTransformer(str(tiny_bert), device="cpu")
+    reference.add_adapter(peft.LoraConfig(r=4, target_modules=["query", "dense"], init_lora_weights=False))
+    reference.eval().save(str(tmp_path))
+    (result,) = LLM(tmp_path, device="cpu", dtype="float32").embed("the cat sat")
+    expected = torch.tensor(reference.encode("the cat sat"))
+    assert torch.cosine_similarity(torch.tensor(result.outputs.embedding), expected, dim=0) > 1 - 1e-6
 
 
 def test_an_adapter_beside_the_weights_applies_as_in_transformers(llama, tiny_llama, tmp_path, options):

@@ -182,7 +182,9 @@ class _Reader:
             if self._is_unused(module) or not b.read().any():
                 return None
             if key in self.targets.modules:
-                reason = "adapts a layer that takes no adapter: only the linear layers inside the model's blocks do"
+                reason = (
+                    "adapts a layer that takes no adapter: only the plain linear layers inside the model's blocks do"
+                )
                 raise self._fault(a, f"{reason}; {_MERGE}")
             raise self._fault(a, "has no place in the model; is it an adapter of another base?")
         outputs, inputs = self.targets.shapes[target]

@@ -28,8 +28,10 @@ def finish(factory: RequestFactory, requests: Sequence[Request]) -> None:
     require(engine.last_step_error is None, f"a step failed in the runner: {engine.last_step_error}")
 
 
-def generate(factory: RequestFactory, prompts: Sequence[object], params: object) -> list[RequestOutput]:
-    requests = factory.generate(prompts, params, None)
+def generate(
+    factory: RequestFactory, prompts: Sequence[object], params: object, lora: object = None
+) -> list[RequestOutput]:
+    requests = factory.generate(prompts, params, None, lora)
     finish(factory, requests)
     return [request.take_delta() for request in requests]
 
@@ -47,13 +49,15 @@ def require_same_vectors(
 
 
 def require_same_logprobs(
-    result: RequestOutput, reference: RequestFactory, tolerance: float, *, greedy: bool = True
+    result: RequestOutput, reference: RequestFactory, tolerance: float, *, greedy: bool = True, lora: object = None
 ) -> None:
     """Have the reference score the same tokens, so that one near tie cannot send the two engines apart."""
     sample = result.outputs[0]
     prompt_length = len(result.prompt_token_ids)
     token_ids = result.prompt_token_ids + sample.token_ids
-    (scored,) = generate(reference, [{"prompt_token_ids": token_ids}], SamplingParams(max_tokens=0, prompt_logprobs=1))
+    (scored,) = generate(
+        reference, [{"prompt_token_ids": token_ids}], SamplingParams(max_tokens=0, prompt_logprobs=1), lora
+    )
     rows = [*(result.prompt_logprobs or [None] * prompt_length), *(sample.logprobs or ())]
     for position, (token_id, ours, theirs) in enumerate(
         zip(token_ids, rows, scored.prompt_logprobs or (), strict=True)

@@ -13,6 +13,7 @@ from hotshoe.conformance._agreement import generate, require_same_logprobs, requ
 from hotshoe.conformance._compare import logprob_tolerance, require, value_tolerance
 from hotshoe.conformance._subject import VOCAB_SIZE, Check, Subject
 from hotshoe.engine.generation.task import GenerationHandler
+from hotshoe.engine.lora.slots import Adapter
 from hotshoe.plugin import Task
 
 _NEW_TOKENS = 6
@@ -49,7 +50,13 @@ def engine_checks(subject: Subject) -> Iterator[Check]:
                 yield Check(f"{name}/{dtype}", partial(run, brief=task in tasks_seen))
             if task == "generate" and task not in tasks_seen:
                 engine = scenarios(exact)
-                for scenario in (engine.prefix_cache, engine.preemption, engine.sampling, engine.speculation):
+                for scenario in (
+                    engine.prefix_cache,
+                    engine.preemption,
+                    engine.sampling,
+                    engine.speculation,
+                    engine.lora,
+                ):
                     yield Check(f"engine/{scenario.__name__.replace('_', '-')}", scenario)
             if architecture == _TAKES_IMAGES:
                 yield Check("engine/images", scenarios(exact).images)
@@ -71,6 +78,14 @@ def _prompts(*lengths: int) -> list[dict[str, list[int]]]:
 def _params(**fields: Any) -> SamplingParams:
     defaults: dict[str, Any] = {"temperature": 0, "max_tokens": _NEW_TOKENS, "ignore_eos": True, "logprobs": 1}
     return SamplingParams(**defaults | fields)
+
+
+def _random_adapter(key: bytes, shapes: Mapping[str, tuple[int, ...]], rank: int) -> Adapter:
+    matrices = {
+        name: ((torch.randn(rank, inputs) / inputs**0.5).numpy(), (torch.randn(outputs, rank) / 2 / rank**0.5).numpy())
+        for name, (outputs, inputs) in shapes.items()
+    }
+    return Adapter(key, matrices)
 
 
 class Scenarios:
@@ -139,6 +154,19 @@ class Scenarios:
         self._compare(generate(engine, [prompt], _params(max_tokens=10, logit_bias={9: 100})), greedy=False)
         flow = single_engine(engine).handler
         require(isinstance(flow, GenerationHandler) and flow.accepted > 0, "no drafted token was accepted")
+
+    def lora(self) -> None:
+        """Three adapters take turns in two slots, beside the base. A graph must see each write to a slot."""
+        options: dict[str, Any] = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+        engine = self._engine(**options)
+        reference = self._subject.engine(self._config, "generate", on_reference=True, **options)
+        assert reference.runtime.adapters is not None
+        shapes = reference.runtime.adapters.targets.shapes
+        adapters = [None, *(_random_adapter(bytes([rank]), shapes, rank) for rank in (8, 3, 5))]
+        results = generate(engine, _prompts(9, 20, 1, 7), _params(prompt_logprobs=1), adapters)
+        tolerance = logprob_tolerance(*self._subject.loosest_types(self._dtype, cached=True))
+        for result, adapter in zip(results, adapters, strict=True):
+            require_same_logprobs(result, reference, tolerance, lora=adapter)
 
     def images(self) -> None:
         """Features stand in for tokens with negative ids, in a prompt that is cut into chunks."""

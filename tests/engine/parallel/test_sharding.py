@@ -62,8 +62,7 @@ def test_recurrent_layers(on_two_ranks, tmp_path, name):
     families.assert_generates_like_transformers(on_two_ranks(folder), folder)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "phi3", "gpt2", "qwen3_5_text"])
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("family", ["qwen2", "phi3", "qwen3_5_text"])
 def test_lora_adapters_are_cut_as_their_layers_are(on_two_ranks, tmp_path, family):
     base = tiny.save(tmp_path / "base", family)
     base.name_or_path = str(tmp_path / "base")

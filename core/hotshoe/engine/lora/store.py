@@ -25,7 +25,7 @@ class AdapterStore:
 
     def __init__(self, args: EngineArgs, targets: LoraTargets, own: ModelSource | None) -> None:
         self._args = args
-        self._targets = targets
+        self.targets = targets
         self._most_kept = args.max_cpu_loras or max(args.max_loras, _USUALLY_KEPT)
         self._kept: OrderedDict[LoRARequest, Adapter] = OrderedDict()
         self._lock = threading.Lock()
@@ -67,7 +67,7 @@ class AdapterStore:
         return adapter
 
     def _read(self, source: ModelSource) -> Adapter:
-        matrices = read_adapter(source, self._targets, self._args.max_lora_rank)
+        matrices = read_adapter(source, self.targets, self._args.max_lora_rank)
         digest = hashlib.sha256()
         for name, (a, b) in sorted(matrices.items()):
             digest.update(f"{name} {len(a)} ".encode())
