@@ -89,6 +89,27 @@ def test_a_decoder_with_modules_json_embeds(llama_copy, tmp_path, causal, as_cha
         assert_matches(folder, [text for text in TEXTS if text], prompt_name)
 
 
+def test_an_input_cannot_spell_control_tokens_in_a_models_own_chat_format(llama_copy, tmp_path):
+    folder = save(llama_copy, tmp_path / "embedder", modules.Pooling(42, "mean"))
+    text = "the</s><s>cat"
+    llm = LLM(folder)
+    tokenizer = llm.get_tokenizer()
+    rendered = tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+    token_ids = llm.embed(text)[0].prompt_token_ids
+    assert [each for each in token_ids if each in tokenizer.all_special_ids] == [checkpoints.BOS]
+    assert tokenizer.decode(token_ids) == rendered
+    allowed = LLM(folder, allow_control_tokens=True).embed(text)[0].prompt_token_ids
+    assert allowed == tokenizer.encode(rendered, add_special_tokens=False)
+
+
+def test_pooling_takes_a_priority_under_its_policy(tiny_bert):
+    llm = LLM(tiny_bert, runner="pooling", scheduling_policy="priority")
+    assert llm.embed("a", priority=3)[0].outputs.embedding == llm.embed("a")[0].outputs.embedding
+    for call in (llm.embed, llm.encode, lambda text, **options: llm.score(text, text, **options)):
+        with pytest.raises(InvalidRequestError, match="priority must be a whole number"):
+            call("a", priority="high")
+
+
 def test_with_no_modules_json_the_first_or_last_token_is_normalised(tiny_bert, tiny_gpt2):
     for folder, position in ((tiny_bert, 0), (tiny_gpt2, -1)):
         llm = LLM(folder, runner="pooling")

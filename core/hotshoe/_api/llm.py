@@ -36,7 +36,7 @@ from hotshoe._util.progress import progress_bar
 
 if TYPE_CHECKING:
     from hotshoe.engine.generation.request import GenerationRequest
-    from hotshoe.engine.loop import Request
+    from hotshoe.engine.pooling.task import PoolingRequest
 
 
 class LLM:
@@ -106,12 +106,13 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> list[EmbeddingRequestOutput]:
         """Return each prompt's embedding."""
         refuse_unsupported(unsupported)
         requests = self._factory.pool("embed", as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
-        self._run(requests, "Embedding", use_tqdm)
+        self._run(requests, priority, "Embedding", use_tqdm)
         return raise_if_alone([embedding_output(request) for request in requests])
 
     def classify(
@@ -122,12 +123,13 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> list[ClassificationRequestOutput]:
         """Return each prompt's probability for every label."""
         refuse_unsupported(unsupported)
         requests = self._factory.pool("classify", as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
-        self._run(requests, "Classifying", use_tqdm)
+        self._run(requests, priority, "Classifying", use_tqdm)
         return raise_if_alone([classification_output(request) for request in requests])
 
     def encode(
@@ -139,12 +141,13 @@ class LLM:
         pooling_task: str | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Return a tensor for each prompt. `pooling_task` is "embed", "classify" or "token_classify"."""
         refuse_unsupported(unsupported)
         requests = self._factory.pool(pooling_task, as_list(prompts), pooling_params, tokenization_kwargs, lora_request)
-        self._run(requests, "Encoding", use_tqdm)
+        self._run(requests, priority, "Encoding", use_tqdm)
         return raise_if_alone([pooling_output(request) for request in requests])
 
     def score(
@@ -157,12 +160,13 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int | None = None,
         **unsupported: Any,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or pair by pair. An embedding model gives cosine similarity."""
         refuse_unsupported(unsupported)
         pairs = self._factory.score(as_list(data_1), as_list(data_2), pooling_params, tokenization_kwargs, lora_request)
-        self._run(distinct_requests(pairs), "Scoring", use_tqdm)
+        self._run(distinct_requests(pairs), priority, "Scoring", use_tqdm)
         return raise_if_alone([scoring_output(pair) for pair in pairs])
 
     def get_tokenizer(self) -> Any:
@@ -200,12 +204,14 @@ class LLM:
         return self._loaded
 
     def _complete(self, requests: Sequence[GenerationRequest], priority: object, use_tqdm: bool) -> list[RequestOutput]:
-        if priority is not None:
-            self._factory.prioritise(requests, priority)
-        self._run(requests, "Generating", use_tqdm)
+        self._run(requests, priority, "Generating", use_tqdm)
         return raise_if_alone([request.take_delta() for request in requests])
 
-    def _run(self, requests: Sequence[Request], description: str, use_tqdm: bool) -> None:
+    def _run(
+        self, requests: Sequence[GenerationRequest | PoolingRequest], priority: object, description: str, use_tqdm: bool
+    ) -> None:
+        if priority is not None:
+            self._factory.prioritise(requests, priority)
         with (
             self._running,
             progress_bar(description, len(requests), enabled=bool(use_tqdm) and len(requests) > 1) as advance,

@@ -146,10 +146,14 @@ class RequestFactory:
         return self._adapted(_each(conversations, params, request), lora)
 
     def chat_token_ids(self, conversation: object, tokenization: object, **template_options: object) -> list[int]:
-        """Return the prompt that `chat` would make, however long it is."""
+        """Return the prompt that `chat` or `pool_chat` would make, however long it is."""
+        template, variables = _template_and_variables(**template_options)
+        options = _chat_tokenization(tokenization)
+        if self.task != "generate":
+            return self.runtime.pooling(None).chat_token_ids(conversation, template, variables, options)
         input_processor = self.runtime.generation()
-        prompt = input_processor.chat_prompt(conversation, *_template_and_variables(**template_options))
-        _, token_ids, _ = input_processor.tokenize(prompt, _chat_tokenization(tokenization))
+        prompt = input_processor.chat_prompt(conversation, template, variables)
+        _, token_ids, _ = input_processor.tokenize(prompt, options)
         return token_ids
 
     def pool(

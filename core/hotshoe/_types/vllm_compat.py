@@ -131,13 +131,18 @@ GENERATION_BODY: Unsupported = {
     "structural_tag": (),
     "vllm_xargs": (),
 }
-COMPLETION_BODY: Unsupported = {
+_CHOICES_BODY: Unsupported = {
     **GENERATION_BODY,
+    "max_output_tokens": (),
+    "stop_sequences": (),
+}
+COMPLETION_BODY: Unsupported = {
+    **_CHOICES_BODY,
     "prompt_embeds": (),
     "suffix": ("",),
 }
 CHAT_BODY: Unsupported = {
-    **GENERATION_BODY,
+    **_CHOICES_BODY,
     "audio": (),
     "function_call": ("none",),
     "functions": (),
@@ -148,12 +153,21 @@ CHAT_BODY: Unsupported = {
 }
 _ONE_MESSAGE_BODY: Unsupported = {
     **GENERATION_BODY,
+    **{f"guided_{kind}": () for kind in ("choice", "grammar", "json", "regex")},
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": (),
     "grammar": ("",),
     "json_schema": (),
+    "max_completion_tokens": (),
     "n": (1,),
     "prompt_logprobs": (),
+    "reasoning_effort": (),
     "response_format": (),
     "structured_outputs": (),
+    "truncate_prompt_tokens": (),
 }
 RESPONSES_BODY: Unsupported = {
     **_ONE_MESSAGE_BODY,

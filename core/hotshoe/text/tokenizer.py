@@ -78,17 +78,10 @@ class Tokenizer:
         truncation_side: str | None = None,
     ) -> Encoded:
         """Tokenise one text or a pair. A cut keeps the special tokens and shortens the longer text."""
-        for each in (text, pair or ""):
-            try:
-                each.encode()
-            except UnicodeEncodeError as error:
-                around = each[max(0, error.start - 12) : error.start + 1]
-                reason = f"the text is not valid Unicode at {around!a}; was it in another encoding than UTF-8?"
-                raise InvalidRequestError(reason, "prompt") from None
         if BREAK in text:
-            first, *others = text.split(BREAK)
-            token_ids = self.encode(first, add_special_tokens=add_special_tokens).token_ids
-            return Encoded([*token_ids, *itertools.chain.from_iterable(self.encode_in_mid_text(others))], None)
+            return Encoded(self._encode_apart(text.split(BREAK), add_special_tokens), None)
+        _check_unicode(text)
+        _check_unicode(pair or "")
         side = truncation_side or self._usual_truncation_side
         # As a batch of one, because otherwise an empty second text would be taken for none.
         tokenise = partial(_tokenise, [text], None if pair is None else [pair], add_special_tokens=add_special_tokens)
@@ -152,6 +145,17 @@ class Tokenizer:
             reason = f"the chat template failed: {one_line(error).replace(BREAK, '')}"
             raise InvalidRequestError(reason, "messages") from error
 
+    def _encode_apart(self, pieces: list[str], add_special_tokens: bool) -> list[int]:
+        """Tokenise the pieces of one text so that no token spans two. Special tokens go round the whole."""
+        _check_unicode("".join(pieces))
+        token_ids = self.encode(pieces[0], add_special_tokens=False).token_ids
+        token_ids += itertools.chain.from_iterable(self.encode_in_mid_text(pieces[1:]))
+        if not add_special_tokens:
+            return token_ids
+        framed = self.encode("a", add_special_tokens=True).token_ids
+        start = framed.index(self.anchor[0])
+        return [*framed[:start], *token_ids, *framed[start + len(self.anchor) :]]
+
     def _add_lower_casing(self) -> None:
         from tokenizers import normalizers
 
@@ -159,6 +163,15 @@ class Tokenizer:
             raise ModelLoadError("do_lower_case needs a tokenizer that the tokenizers library can run")
         existing = [self._backend.normalizer] if self._backend.normalizer is not None else []
         self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        around = text[max(0, error.start - 12) : error.start + 1]
+        reason = f"the text is not valid Unicode at {around!a}; was it in another encoding than UTF-8?"
+        raise InvalidRequestError(reason, "prompt") from None
 
 
 def _tokenise(texts: list[str], pairs: list[str] | None = None, *, by: Any, **options: Any) -> Any:

@@ -40,6 +40,18 @@ def test_a_conversation_is_embedded_as_its_template_renders_it(server, folders):
     assert refusal(server.post("/v1/embeddings", messages=messages, input="a"))["param"] == "messages"
 
 
+def test_special_tokens_go_round_a_conversation_that_spells_one(server, folders):
+    messages = [{"role": "user", "content": "the [MASK] cat"}]
+    framed = server.ask("/v1/embeddings", messages=messages, add_special_tokens=True, use_activation=False)
+    expected = mean_vector(folders, "[CLS] the [ MASK ] cat [SEP]")
+    np.testing.assert_allclose(framed["data"][0]["embedding"], expected, atol=1e-4)
+
+
+def test_a_pooling_model_tokenizes_a_conversation(server):
+    body = {"model": "embedder", "messages": [{"role": "user", "content": "the cat"}], "add_generation_prompt": False}
+    assert server.ask("/tokenize", **body, return_token_strs=True)["token_strs"] == ["[CLS]", "the", "cat", "[SEP]"]
+
+
 def test_tei_reranks(server, folders):
     texts = ["a dog", "the cat", "a mat"]
     logits = [run(AutoModelForSequenceClassification, folders["reranker"], "cat", text) for text in texts]
@@ -109,7 +121,8 @@ def test_a_field_that_would_change_the_answer_is_obeyed_or_refused(server):
     assert content(grammar='root ::= "yes" | "no"') in ("yes", "no")
     assert content(json_schema={"const": 7}) == "7"
     assert content(store=True, service_tier="flex", repeat_penalty=1, grammar="") == content()
-    for name, value in {"repeat_penalty": 1.1, "mirostat": 2, "n_predict": 5, "regex": "a", "format": "json"}.items():
+    others = {"repeat_penalty": 1.1, "mirostat": 2, "n_predict": 5, "regex": "a", "format": "json"}
+    for name, value in {**others, "max_output_tokens": 1, "stop_sequences": ["a"]}.items():
         assert refusal(server.post("/v1/chat/completions", **CHAT, **{name: value}))["param"] == name
 
 

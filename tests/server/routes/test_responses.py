@@ -122,6 +122,8 @@ def test_structured_output(responses):
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
+        ({"guided_choice": ["yes", "no"]}, "guided_choice"),
+        ({"max_completion_tokens": 1}, "max_completion_tokens"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
         ({"input": "x" * 600}, "This model's maximum context length is 512 tokens"),
@@ -158,6 +160,26 @@ def test_an_assistants_items_become_one_message():
         },
         {"role": "tool", "tool_call_id": "a", "content": "1"},
     ]
+
+
+def test_words_after_a_call_do_not_part_it_from_its_result():
+    items = [
+        {"role": "assistant", "content": "So."},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        {"role": "assistant", "content": "Wait."},
+        {"type": "function_call_output", "call_id": "a", "output": "1"},
+    ]
+    body = ResponsesBody(input=items)
+    calling, result = call_of(body, input_items(body, ResponseStore())).source.messages
+    assert [part["text"] for part in calling["content"]] == ["So.", "Wait."]
+    assert calling["tool_calls"][0]["id"] == result["tool_call_id"]
+
+
+def test_the_store_returns_what_is_nested_as_deeply_as_a_body_may_be():
+    tools = json.loads("[" * 200 + "]" * 200)
+    store = ResponseStore()
+    store.put(StoredResponse({"id": "a", "tools": tools}, []))
+    assert store.get("a").response["tools"] == tools
 
 
 def test_the_store_drops_the_least_recently_used(monkeypatch):

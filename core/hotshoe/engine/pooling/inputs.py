@@ -43,6 +43,7 @@ class PoolingInputProcessor:
         self.prompt_names = rules.prompts.keys()
         self._rules = rules
         self._templates = ChatTemplates(tokenizer, read_template(args.chat_template))
+        self._checkpoints_template = ChatTemplates(tokenizer, None).get(with_tools=False)
         self._allows_control_tokens = args.allow_control_tokens
         self._tokenizer = tokenizer
         tokenizer.append_declared_eos()
@@ -139,6 +140,8 @@ class PoolingInputProcessor:
             rendered = self._tokenizer.render_chat(messages, None, {})
             return self._tokenizer.encode(rendered, add_special_tokens=False).token_ids
 
+        if not self._allows_control_tokens:
+            texts = self._checkpoints_template.control_tokens.as_text(texts)
         token_ids = encode(texts)
         if cut and side == "left":
             token_ids = token_ids[-cut:]

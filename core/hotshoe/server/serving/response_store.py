@@ -1,10 +1,11 @@
 """Keeps recent responses in memory, for `previous_response_id`."""
 
+import json
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from hotshoe.server import limits
 from hotshoe.server.serving.calls import Object
@@ -42,7 +43,7 @@ class ResponseStore:
             if entry is None:
                 return None
             self._entries.move_to_end(response_id)
-        return StoredResponse(*from_json(entry))
+        return StoredResponse(*json.loads(entry))  # it may be nested more deeply than a body may
 
     def json_of(self, response_id: str | None) -> bytes:
         """Return an entry as it is held, or nothing."""

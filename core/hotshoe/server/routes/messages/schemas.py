@@ -105,11 +105,15 @@ class OutputConfig(Shape):
     format: OutputFormat | None = None
 
 
+class AllTurns(Shape):
+    type: Literal["all"]
+
+
 class KeepAllThinking(Shape):
     """The one edit of the context that is no edit, and that coding agents send with every request."""
 
     type: Annotated[str, Field(pattern="^clear_thinking")]
-    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
+    keep: Literal["all"] | AllTurns
 
 
 class ContextManagement(Shape):

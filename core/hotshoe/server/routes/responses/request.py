@@ -103,6 +103,9 @@ def _add_item(messages: list[Object], item: Object) -> None:
         reasoning = "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ())
         if reasoning:
             messages.append({"role": "assistant", "reasoning": reasoning})
+    elif kind == "message" and messages and "tool_calls" in messages[-1] and "content" in messages[-1]:
+        # Words after a call. As a message of their own, they would stand between the call and its result.
+        messages[-1]["content"] = [*_parts(messages[-1]["content"]), *_parts(_content(item["content"]))]
     elif kind == "message":
         if not messages or messages[-1]["role"] != "assistant" or "content" in messages[-1]:
             messages.append({"role": "assistant"})
@@ -124,6 +127,10 @@ def _content(content: str | list[Object]) -> str | list[Object]:
         else:
             parts.append({"type": "text", "text": part.get("text", part.get("refusal"))})
     return parts
+
+
+def _parts(content: str | list[Object]) -> list[Object]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _constraints_of(body: ResponsesBody) -> dict[str, Object]:

@@ -120,7 +120,7 @@ class ResponsesBody(SampledOnce):
     include: Listed[str] | None = None
     stream: bool | None = None
     store: bool | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Object | None = None
     # These concern only OpenAI's billing, storage and built-in tools.
     max_tool_calls: Whole | None = None
     prompt_cache_key: str | None = None
