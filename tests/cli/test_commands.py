@@ -79,6 +79,11 @@ def test_chat_remembers_the_conversation(hotshoe, tiny_llama, llm):
     assert hotshoe("chat", tiny_llama, "the cat", "--system", "it", *GREEDY).out == messages[2]["content"] + "\n"
 
 
+def test_chat_says_when_the_context_cuts_a_reply_short(hotshoe, tiny_llama):
+    outcome = hotshoe("chat", tiny_llama, "a" * 485, "--temperature", 0, "--ignore-eos")
+    assert (outcome.status, "the reply was cut short" in outcome.err) == (0, True)
+
+
 def test_chat_drops_the_oldest_turns_when_the_context_is_full(hotshoe, tiny_llama, llm):
     def reply(*turns):
         roles = ["system", *["user", "assistant"] * len(turns)]

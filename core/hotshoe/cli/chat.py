@@ -75,12 +75,15 @@ class _InProcess:
 
     def __init__(self, model: str, engine: Mapping[str, Any], sampling: Mapping[str, Any]) -> None:
         self._factory = options.load(model, engine, runner="generate")
+        self._sampling = sampling
         self._params = sampling_params(self._factory, sampling, None)
         # A model with no chat template should say so before anyone types.
         self._request([{"role": "user", "content": ""}])
 
     def reply(self, messages: Sequence[Message], pieces: list[str]) -> None:
-        stream_text(self._factory, self._request(messages), pieces)
+        request = self._request(messages)
+        stream_text(self._factory, request, pieces)
+        _warn_if_cut(request.samples[0].finish_reason, self._sampling)
 
     def _request(self, messages: Sequence[Message]) -> GenerationRequest:
         try:
@@ -97,11 +100,13 @@ class _OverHttp:
         self._sampling = sampling
 
     def reply(self, messages: Sequence[Message], pieces: list[str]) -> None:
+        finish_reason = None
         try:
             for chunk in self._remote.stream("chat/completions", {**self._sampling, "messages": messages}):
                 for choice in chunk["choices"]:
                     pieces.append(choice["delta"].get("content") or "")
                     print(pieces[-1], end="", flush=True)
+                    finish_reason = choice.get("finish_reason")
         except RefusedError as error:
             if "maximum context length" in str(error):
                 raise ContextLengthError(str(error)) from None
@@ -111,6 +116,7 @@ class _OverHttp:
         finally:
             if pieces:
                 print(flush=True)
+        _warn_if_cut(finish_reason, self._sampling)
 
 
 class _Conversation:
@@ -147,6 +153,11 @@ class _Conversation:
                 raise
             return False
         return True
+
+
+def _warn_if_cut(finish_reason: str | None, sampling: Mapping[str, Any]) -> None:
+    if finish_reason == "length" and "max_tokens" not in sampling:
+        _logger.warning("the reply was cut short at the end of the context, or at the model's own limit")
 
 
 def _lines(interactive: bool) -> Iterator[str]:
