@@ -21,6 +21,7 @@ os.environ.pop("HOTSHOE_DEVICE", None)
 
 def pytest_addoption(parser):
     parser.addoption("--kernels-folder", type=Path, help="Test the CPU kernels built there, not the installed ones.")
+    parser.addoption("--modelled", action="store_true", help="Those kernels run on a software model of x86.")
     parser.addoption("--emulate-arm", action="store_true", help="Those kernels are for Arm: run them under qemu.")
 
 

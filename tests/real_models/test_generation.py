@@ -8,6 +8,7 @@ import pytest
 
 from hotshoe import LLM, AsyncLLM, ModelLoadError, RequestOutputKind, SamplingParams
 from hotshoe.text.detokenizer import Detokenizer
+from hotshoe_cpu._library import bfloat16_arithmetics, instruction_sets
 from tests.support.reference import answers, assert_matches_reference, greedy, reference_logits, scheduler_of, tokens
 
 pytestmark = pytest.mark.slow
@@ -78,8 +79,12 @@ def test_scheduling_changes_no_bit(name, prompts, params, alone, options):
         assert [result.num_cached_tokens for result in again[:4]] == [288, 16, 16, 32]
 
 
-def test_the_default_dtype_is_within_0_005_on_average(name):
-    (result,) = LLM(name).generate(STORY, greedy(30, prompt_logprobs=0))
+@pytest.mark.parametrize(("arithmetic", "bound"), [("float32", 0.005), ("auto", 0.03)])
+def test_the_default_dtype_is_close_on_average(name, arithmetic, bound):
+    if arithmetic == "auto" and not any(map(bfloat16_arithmetics, instruction_sets())):
+        pytest.skip("this processor has only float32 arithmetic")
+    llm = LLM(name, additional_config={"arithmetic": arithmetic})
+    (result,) = llm.generate(STORY, greedy(30, prompt_logprobs=0))
     token_ids = result.prompt_token_ids + result.outputs[0].token_ids
     expected = reference_logits(name, token_ids).log_softmax(-1)
     rows = result.prompt_logprobs[1:] + result.outputs[0].logprobs
@@ -87,7 +92,7 @@ def test_the_default_dtype_is_within_0_005_on_average(name):
         abs(row[token].logprob - expected[i, token])
         for i, (row, token) in enumerate(zip(rows, token_ids[1:], strict=True))
     ]
-    assert np.mean(errors) < 0.005
+    assert np.mean(errors) < bound
 
 
 def test_korean_and_emoji_are_never_split(uncached):

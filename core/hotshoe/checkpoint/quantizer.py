@@ -9,7 +9,7 @@ from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, RoutedExperts, WeightedLayer
-from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, Ops, WeightKind
+from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, ModelTraits, Ops, WeightKind
 from hotshoe.plugin._rounding import round_groups
 
 _KINDS: dict[str, WeightKind] = {"int8": "int8", "int4": "4bit"}
@@ -29,7 +29,7 @@ _GROUP = 32
 _LEVELS = torch.tensor([-35, -29, -22, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 28], dtype=torch.float32)
 # The values that a group's largest weight is tried at.
 _FOUR_BIT_PEAKS = torch.tensor([-35, -33, -37, -31, -29, -39.5, 28, -26.5])
-_EIGHT_BIT_PEAKS = torch.cat((torch.arange(-128.0, -120), torch.arange(127.0, 119, -1)))
+_EIGHT_BIT_PEAKS = torch.arange(-128.0, -124)
 
 
 class Quantizer:
@@ -110,6 +110,16 @@ def quantizer_for(args: EngineArgs, config: ModelConfig, capabilities: Capabilit
         kinds = ", ".join(capabilities.weights)
         raise ConfigurationError(f"this device has no quantization={asked!r}; its weights are {kinds}")
     return Quantizer(_KINDS[asked], capabilities.weights, ops, integer_products=args.dtype != "float32")
+
+
+def traits_of(args: EngineArgs, config: ModelConfig) -> ModelTraits:
+    dtype = config.fields.get("dtype") or config.fields.get("torch_dtype")
+    is_quantised = bool(config.quant_method or args.quantization)
+    return ModelTraits(
+        task=config.task,
+        stored_dtype=None if is_quantised or not dtype else str(dtype).removeprefix("torch."),
+        integer_products=not config.quant_method and args.quantization in _KINDS and args.dtype != "float32",
+    )
 
 
 def _like_the_stored(config: ModelConfig, capabilities: Capabilities, ops: Ops) -> Quantizer | None:

@@ -92,8 +92,9 @@ def verify(
     with explaining_failure(args, name):
         files = ModelFiles(args, plugins)
         args = replace(args, dtype=resolve_dtype(args.dtype, files.config, platform.capabilities()))
-        chosen = files.worker(name, platform).parts.platform
-    watcher = _Watcher(op_by_op(chosen), platform.precision(args.dtype))
+        worker = files.worker(name, platform)
+    precision = worker.precision
+    watcher = _Watcher(op_by_op(worker.parts.platform), precision)
     watched = RequestFactory(start(replace(args, enforce_eager=True), name, cast(Platform, watcher), plugins))
     prompt = text if image is None else _with_image(watched, text, image)
     watcher.enable()
@@ -105,7 +106,7 @@ def verify(
             layer="the whole model", op="the runner", detail=str(error)
         )
     watcher.model = watched = None  # type: ignore[assignment]  # make room for the next engine
-    divergence = watcher.divergence or _compare_whole_runs(args, name, platform, plugins, prompt)
+    divergence = watcher.divergence or _compare_whole_runs(args, name, platform, plugins, prompt, precision)
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
@@ -131,11 +132,10 @@ def _answer(factory: RequestFactory, prompt: object) -> Any:
 
 
 def _compare_whole_runs(
-    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: object
+    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: object, precision: Precision
 ) -> Divergence | None:
     """Compare whole answers, which shows faults in the runner's padding, graphs and compilation."""
-    precision = platform.precision(args.dtype)
-    types = (precision.activations, precision.cache)
+    types = (precision.products or precision.activations, precision.cache)
     try:
         ours = _answer(RequestFactory(start(args, name, platform, plugins)), prompt)
         plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
@@ -163,7 +163,7 @@ class _Watcher:
         """How many of the step's rows are the prompt's own, and not padding."""
         self.divergence: Divergence | None = None
         self.model: Any = None
-        self.tolerance = value_tolerance(precision.activations)
+        self.tolerance = value_tolerance(precision.products or precision.activations)
         self._platform = platform
         self._reference = ReferencePlatform()
 
@@ -458,5 +458,5 @@ class _WatchedAttention(AttentionBackend[Any]):
             if method == "with_lookahead":  # the results of earlier steps' tokens are not looked at
                 extra = nn.functional.pad(extra[: watcher.rows], (self._context - watcher.rows, 0))
             expected = getattr(self._theirs, method)(query, key, value, None, metadata, spec, extra)
-        watcher.compare(op, mixed, expected[-watcher.rows :], value_tolerance(self._precision.activations, stored))
+        watcher.compare(op, mixed, expected[-watcher.rows :], max(watcher.tolerance, value_tolerance(stored)))
         watcher.count += 1

@@ -18,7 +18,7 @@ from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.lora import LoraTargets
 from hotshoe.checkpoint.pooling_head import PoolingHead
 from hotshoe.checkpoint.pooling_rules import PoolingRules
-from hotshoe.checkpoint.quantizer import quantizer_for
+from hotshoe.checkpoint.quantizer import quantizer_for, traits_of
 from hotshoe.checkpoint.random_weights import random_tensors
 from hotshoe.checkpoint.source import ModelSource
 from hotshoe.checkpoint.tensors import StoredTensor, list_tensors
@@ -96,7 +96,8 @@ class Worker:
         self._failure: str | None = None
         self._platform = platform
         self._transfer = platform.transfer()
-        precision = platform.precision(resolve_dtype(args.dtype, config, platform.capabilities()))
+        dtype = resolve_dtype(args.dtype, config, platform.capabilities())
+        precision = platform.precision_for(dtype, traits_of(args, config))
         self._context = context = ModelContext(
             task=config.task,
             ops=platform.ops(precision),

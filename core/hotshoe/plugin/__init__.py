@@ -16,7 +16,7 @@ from hotshoe.plugin._hooks import (
     hookimpl,
 )
 from hotshoe.plugin._ops import ActivationKind, ExpertWeights, Matrix, Ops
-from hotshoe.plugin._platform import Capabilities, DeviceMemory, Platform, PlatformConfig, Precision, Task
+from hotshoe.plugin._platform import Capabilities, DeviceMemory, ModelTraits, Platform, PlatformConfig, Precision, Task
 from hotshoe.plugin._runner import (
     AttentionInputs,
     Batch,
@@ -79,6 +79,7 @@ __all__ = [
     "ModelLoadError",
     "ModelRunner",
     "ModelSpec",
+    "ModelTraits",
     "Ops",
     "PackedWeight",
     "Penalties",

@@ -93,6 +93,19 @@ class Precision:
     """The type of matrices in memory; None keeps each as the checkpoint stores it."""
     activations: torch.dtype
     cache: torch.dtype
+    products: torch.dtype | None = None
+    """If products or attention round their operands further than `activations`, a type that is about as coarse."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelTraits:
+    """What a platform may choose its arithmetic by."""
+
+    task: Task
+    stored_dtype: str | None
+    """The config's word for the weights' type, such as "bfloat16". It is None if they are or will be quantised."""
+    integer_products: bool
+    """Whether the matrices are quantised as they load, for products that may round activations to 8 bits."""
 
 
 class Platform(ABC):
@@ -152,6 +165,10 @@ class Platform(ABC):
     @abstractmethod
     def precision(self, dtype: str) -> Precision:
         """Interpret `dtype`, which is "auto" or one of `capabilities().dtypes`."""
+
+    def precision_for(self, dtype: str, model: ModelTraits) -> Precision:
+        """Interpret `dtype` for one model. Override this if "auto" should depend on it."""
+        return self.precision(dtype)
 
     @abstractmethod
     def transfer(self) -> Transfer:

@@ -4,6 +4,7 @@
 #include <exception>
 #include <new>
 #include <stdexcept>
+#include <string_view>
 
 #include "calls.h"
 #include "context.h"
@@ -12,6 +13,12 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #define HOTSHOE_API extern "C" __attribute__((visibility("default")))
@@ -20,11 +27,50 @@ namespace hotshoe {
 namespace {
 
 template <typename Args>
-void invoke(void (*kernel)(Context&, const Args&), Context& context, const Call& call) {
+Args arguments(const Call& call) {
   static_assert(sizeof(Args) <= sizeof(call.words));
-  Args args;
-  std::memcpy(&args, call.words, sizeof(Args));
-  kernel(context, args);
+  return read<Args>(call.words);
+}
+
+template <typename Args>
+void invoke(void (*kernel)(Context&, const Args&), Context& context, const Call& call) {
+  kernel(context, arguments<Args>(call));
+}
+
+// Runs one row of a norm or an activation, on this thread.
+void run_row(const Call& call, int64_t row) {
+  Context alone(1);
+  const auto for_row = [row](auto args) {
+    args.out += row * args.size;
+    args.x.data = args.x[row];
+    args.rows = 1;
+    return args;
+  };
+  if (call.kernel == Kernel::kActivation) return activation(alone, for_row(arguments<ActivationArgs>(call)));
+  NormArgs args = for_row(arguments<NormArgs>(call));
+  if (args.sum) {
+    args.sum += row * args.size;
+    args.residual.data = args.residual[row];
+  }
+  norm(alone, args);
+}
+
+// Where a norm or an activation feeds a product, each row goes through it in the product's first pass. That saves a
+// barrier and a trip through memory. Returns false, with nothing done, for any other two calls.
+bool run_fused(Context& context, const Call& first, const Call& second) {
+  if (second.kernel != Kernel::kLinear) return false;
+  LinearArgs product = arguments<LinearArgs>(second);
+  const auto feeds = [&](const auto& args) {
+    return args.out == product.x.data && args.size == product.x.stride && args.rows == product.rows;
+  };
+  if (!(first.kernel == Kernel::kNorm && feeds(arguments<NormArgs>(first))) &&
+      !(first.kernel == Kernel::kActivation && feeds(arguments<ActivationArgs>(first)))) {
+    return false;
+  }
+  product.producer = &first;
+  product.produce = run_row;
+  linear(context, product);
+  return true;
 }
 
 void run(Context& context, const Call& call) {
@@ -54,25 +100,56 @@ void run(Context& context, const Call& call) {
   throw std::invalid_argument("unknown kernel");
 }
 
-}  // namespace
-}  // namespace hotshoe
-
-// Whether this processor can run the library built for `isa`. Ask the plainest library.
-HOTSHOE_API int hotshoe_supports(const char* isa) {
+// Whether the processor and the system allow a build, or a kind of bfloat16 arithmetic.
+bool supports(std::string_view name) {
 #if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
+  // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about. Nor can they about the
+  // rest.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if (!std::strcmp(isa, "avx2")) return avx2;
-  if (!std::strcmp(isa, "avx512")) return avx512;
-  if (!std::strcmp(isa, "avx512-vnni")) return avx512 && __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (!std::strcmp(isa, "neon-dot")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  if (!std::strcmp(isa, "neon-dot")) return true;
+  unsigned first[4] = {}, second[4] = {};
+  __get_cpuid_count(7, 0, first, first + 1, first + 2, first + 3);
+  if (first[0] >= 1) __get_cpuid_count(7, 1, second, second + 1, second + 2, second + 3);
+  const bool bfloat16 = avx512 && second[0] >> 5 & 1;
+  if (name == "avx2") return avx2;
+  if (name == "avx2-vnni") return avx2 && second[0] >> 4 & 1;
+  if (name == "avx512") return avx512;
+  if (name == "avx512-vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx512-bf16") return bfloat16;
+#if defined(__linux__)
+  // A process must ask for the tile registers, which enlarge what a signal saves.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  const bool amx = bfloat16 && first[3] >> 22 & 1 && first[3] >> 24 & 1;
+  if (name == "amx") return amx && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #endif
-  return !std::strcmp(isa, "baseline") || !std::strcmp(isa, "neon");
+#elif defined(__aarch64__) && defined(__linux__)
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (name == "neon-dot") return dot;
+  if (name == "neon-i8mm") return dot && getauxval(AT_HWCAP2) >> 13 & 1;
+  if (name == "neon-bf16") return getauxval(AT_HWCAP2) >> 14 & 1;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  const auto has = [](const char* feature) {
+    int value = 0;
+    size_t size = sizeof(value);
+    return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value;
+  };
+  if (name == "neon-dot") return true;
+  if (name == "neon-i8mm") return has("hw.optional.arm.FEAT_I8MM");
+  if (name == "neon-bf16") return has("hw.optional.arm.FEAT_BF16");
+#endif
+  return name == "baseline" || name == "neon";
+}
+
+}  // namespace
+}  // namespace hotshoe
+
+// Whether this processor can run the build or the arithmetic of this name. Ask the plainest library.
+HOTSHOE_API int hotshoe_supports(const char* name) { return hotshoe::supports(name); }
+
+// Whether this library was built with the 16-bit arithmetic that a `Storage` needs.
+HOTSHOE_API int hotshoe_has_arithmetic(int64_t storage) {
+  return hotshoe::has_arithmetic(static_cast<hotshoe::Storage>(storage));
 }
 
 HOTSHOE_API int hotshoe_panel_columns() { return hotshoe::kPanelColumns; }
@@ -89,7 +166,13 @@ HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Ca
   thread_local char message[256];
   try {
     const auto turn = context->take_turn();
-    for (int64_t i = 0; i < count; ++i) hotshoe::run(*context, calls[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      if (i + 1 < count && hotshoe::run_fused(*context, calls[i], calls[i + 1])) {
+        ++i;
+      } else {
+        hotshoe::run(*context, calls[i]);
+      }
+    }
     return nullptr;
   } catch (const std::exception& error) {
     return std::strncpy(message, error.what(), sizeof(message) - 1);

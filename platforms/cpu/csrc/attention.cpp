@@ -1,310 +1,252 @@
 // Paged and cacheless attention. New keys and values are first written to pages, and always read back from
 // there. A score is one chain along the head, an output one chain along absolute positions, and a masked
 // position adds an exact zero to it. So a token's result does not depend on how its prompt was chunked.
+//
+// A cached sequence is cut into segments at fixed positions. Each has a softmax of its own, and they are merged in
+// order. A segment's pages thus stay in a core's cache for all its queries, and threads can share one long decode.
 
 #include <algorithm>
 
-#include "pages.h"
+#include "attention_tile.h"
 #include "tiles.h"
 #include "vector_math.h"
 
 namespace hotshoe {
 namespace {
 
-// A tile's rows are (token, head) pairs that read the same keys.
-struct Query {
-  const float* vector;
+constexpr int64_t kSegmentTokens = 512;
+
+// One query's result, as its segments are merged in order. A segment that it does not see changes no bit.
+struct Result {
   float* out;
-  int64_t begin, end;  // the positions that it sees
-  float sink;          // minus infinity for none
-  int64_t position;
-  const float* bias;  // its head's position bias for a distance of 0, or null
+  Softmax& so_far;
+  int64_t size;
+
+  void start(float sink) const {
+    so_far = {std::max(sink, kLowest), sink == -kInfinity ? 0.0f : 1.0f};
+    std::fill_n(out, size, 0.0f);
+  }
+
+  void merge(Softmax more, const float* sums, float factor) const {
+    const float peak = std::max(so_far.peak, more.peak);
+    const Vec shares = bounded_exp(Vec{so_far.peak - peak, more.peak - peak});
+    const float old_share = shares[0], new_share = shares[1];
+    so_far = {peak, so_far.total * old_share + more.total * new_share};
+    for_vectors(size, [=](int64_t i, int64_t n) {
+      store(out + i, load(out + i, n) * old_share + load(sums + i) * factor * new_share, n);
+    });
+  }
+
+  void finish() const {
+    for_vectors(size, [=, total = so_far.total](int64_t i, int64_t n) { store(out + i, load(out + i, n) / total, n); });
+  }
 };
 
-// A tile's scores are kept as [page][row][kPageTokens].
-template <int Height>
-HOTSHOE_INLINE float* score_at(float* scores, int row, uint64_t position) {
-  return scores + (position / kPageTokens * Height + row) * kPageTokens + position % kPageTokens;
-}
-
-template <typename Stored>
-void write_span(const AttentionArgs& args, const Span& span, int64_t head, const HeadPages<Stored>& pages) {
-  const int64_t size = args.head_size, page = span.position / kPageTokens;
-  Stored *keys = pages.keys(page), *values = pages.values(page);
-  // Free lanes are multiplied along with the rest and then masked; leftover subnormals would slow that down.
-  if (span.position % kPageTokens == 0) std::fill_n(keys, size * kPageTokens, Stored{});
-  for (int64_t token = 0; token < span.tokens; ++token) {
-    const int64_t lane = span.position % kPageTokens + token;
-    const float* key = args.key[span.row + token] + head * size;
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Stored converted[kLanes];
-      store(converted, load(key + i, size - i));
-      for (int64_t j = 0; j < std::min<int64_t>(kLanes, size - i); ++j) {
-        keys[(i + j) * kPageTokens + lane] = converted[j];
-      }
-    }
-    if (!args.value.data) continue;
-    const float* value = args.value[span.row + token] + head * args.value_size;
-    for (int64_t i = 0; i < args.value_size; i += kLanes) {
-      store(values + lane * pages.value_width + i, load(value + i, args.value_size - i));
-    }
-  }
-}
-
-// Scores the positions from `begin` to `end`, which are whole pages. `queries` is [head size][Height].
-template <int Height, typename Stored>
-__attribute__((noinline)) void score(const AttentionArgs& args, const HeadPages<Stored>& pages, const float* queries,
-                                     int64_t begin, int64_t end, float* scores) {
-  const int64_t size = args.head_size, last = end - kLanes;
-  const auto keys_at = [&](int64_t position) { return pages.keys(position / kPageTokens) + position % kPageTokens; };
-  for (int64_t first = begin; first < end; first += 2 * kLanes) {
-    const int64_t second = std::min(first + kLanes, last);  // an odd vector at the end is simply done twice
-    const Stored* keys[2] = {keys_at(first), keys_at(second)};
-    const Stored* ahead[2] = {keys_at(std::min(first + 2 * kPageTokens, last)),
-                              keys_at(std::min(second + 2 * kPageTokens, last))};
-    Vec sums[Height][2] = {};
-    for (int64_t i = 0; i < size; ++i) {
-      // A decode waits on memory, and the processor cannot guess where the next page lies.
-      if constexpr (2 * Height <= kTileRows) {
-        HOTSHOE_UNROLL
-        for (int half = 0; half < (kLanes == kPageTokens ? 2 : 1); ++half) {
-          __builtin_prefetch(ahead[half] + i * kPageTokens);
-          __builtin_prefetch(keys[half] + (pages.width + i) * kPageTokens, 0, 2);
-        }
-      }
-      const Vec low = load(keys[0] + i * kPageTokens), high = load(keys[1] + i * kPageTokens);
-      HOTSHOE_UNROLL
-      for (int row = 0; row < Height; ++row) {
-        const Vec query = splat(queries[i * Height + row]);
-        sums[row][0] = multiply_add(query, low, sums[row][0]);
-        sums[row][1] = multiply_add(query, high, sums[row][1]);
-      }
-    }
-    const Vec scale = splat(args.scale);
-    HOTSHOE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      store(score_at<Height>(scores, row, first), sums[row][0] * scale);
-      store(score_at<Height>(scores, row, second), sums[row][1] * scale);
-    }
-  }
-}
-
-// Adds to each score the bias for its distance. Keys beyond the reach take the nearest one.
-template <int Height>
-void add_position_bias(float* scores, const Query* queries, int64_t begin, int64_t end, int64_t reach) {
-  for (int row = 0; row < Height; ++row) {
-    const float* bias = queries[row].bias;
-    for (int64_t key = begin; key < end; key += kLanes) {
-      const int64_t first = key - queries[row].position, last = first + kLanes - 1;
-      Vec terms;
-      if (first >= -reach && last <= reach) {
-        terms = load(bias + first);
-      } else if (last <= -reach || first >= reach) {
-        terms = splat(bias[std::clamp(first, -reach, reach)]);
-      } else {
-        for (int lane = 0; lane < kLanes; ++lane) terms[lane] = bias[std::clamp(first + lane, -reach, reach)];
-      }
-      float* at = score_at<Height>(scores, row, key);
-      store(at, load(at) + terms);
-    }
-  }
-}
-
-// Turns a tile's scores into unnormalised weights, and gives each row's sum.
-template <int Height>
-__attribute__((noinline)) void weigh(float* scores, const Query* queries, int64_t begin, int64_t end, float soft_cap,
-                                     float* totals) {
-  const auto update = [&](const auto& change) {
-    for (float* page = scores + begin * Height; page != scores + end * Height; page += kPageTokens * Height) {
-      for (int lane = 0; lane < kPageTokens; lane += kLanes) {
-        HOTSHOE_UNROLL
-        for (int row = 0; row < Height; ++row) change(page + row * kPageTokens + lane, row);
-      }
-    }
-  };
-  if (soft_cap != 0) {
-    for (int64_t i = begin * Height; i < end * Height; i += kLanes)
-      store(scores + i, tanh(load(scores + i) / soft_cap) * soft_cap);
-  }
-  for (int row = 0; row < Height; ++row) {
-    for (int64_t i = begin; i < queries[row].begin; ++i) *score_at<Height>(scores, row, i) = -kInfinity;
-    for (int64_t i = queries[row].end; i < end; ++i) *score_at<Height>(scores, row, i) = -kInfinity;
+template <typename Format>
+class Attention {
+ public:
+  Attention(Context& context, const AttentionArgs& args)
+      : context_(context),
+        args_(args),
+        width_(round_up(args.head_size, kPageTokens)),
+        value_width_(round_up(args.value_size, kPageTokens)),
+        head_stride_((width_ + (args.value.data ? value_width_ : 0)) * kPageTokens),
+        group_(args.heads / args.kv_heads),
+        step_(args, args.kv_heads * head_stride_),
+        spans_(step_.spans.size()),
+        segment_tokens_(args.cache ? kSegmentTokens : round_up(step_.longest, kPageTokens)),
+        segments_(divide_up(step_.longest, segment_tokens_)),
+        // With few queries, whole heads would not go round, or not evenly.
+        shares_segments_(context.threads() > 1 && segments_ > 1 &&
+                         args.rows * args.heads <= kSharedQueries * context.threads()),
+        per_thread_((kTileRows + 1) * std::max(width_, value_width_) + kTileRows * segment_tokens_) {
+    const int64_t queries = args.rows * args.heads, softmax_floats = round_up(2 * queries, 16);
+    const int64_t kept_floats = shares_segments_ ? queries * segments_ * kept_stride() : 0;
+    const int64_t own_pages = args.cache ? 0 : step_.pages.size() * args.kv_heads * head_stride_;
+    scratch_ = context.scratch(context.threads() * per_thread_ + softmax_floats + kept_floats + own_pages);
+    softmaxes_ = reinterpret_cast<Softmax*>(scratch_ + context.threads() * per_thread_);
+    kept_ = scratch_ + context.threads() * per_thread_ + softmax_floats;
+    storage_ = static_cast<typename Format::Stored*>(args.cache ? args.cache : kept_ + kept_floats);
   }
 
-  Vec peaks[Height], sums[Height] = {};
-  std::fill_n(peaks, Height, splat(-kInfinity));
-  update([&](float* at, int row) { peaks[row] = at_least(peaks[row], load(at)); });
-  for (int row = 0; row < Height; ++row) peaks[row] = splat(std::max(lane_max(peaks[row]), queries[row].sink));
-  update([&](float* at, int row) {
-    const Vec weight = bounded_exp(load(at) - peaks[row]);
-    store(at, weight);
-    sums[row] += weight;
-  });
-  for (int row = 0; row < Height; ++row)
-    totals[row] = lane_sum(sums[row]) + bounded_exp(queries[row].sink - peaks[row])[0];
-}
+  void run() {
+    context_.for_rows(spans_, args_.rows / spans_ * args_.kv_heads * head_stride_, [&](int64_t span) {
+      for (int64_t head = 0; head < args_.kv_heads; ++head) write(step_.spans[span], head);
+    });
+    shares_segments_ ? run_by_segment() : run_by_head();
+  }
 
-// Sums the weighted values from `begin` to `end`. It reads no position outside them, where leftovers lie.
-template <int Height, typename Stored>
-__attribute__((noinline)) void mix(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
-                                   int64_t size, float* mixed) {
-  const int64_t width = pages.value_width, last = round_up(size, kLanes) - kLanes;
-  for (int64_t first = 0; first < size; first += 2 * kLanes) {
-    const int64_t second = std::min(first + kLanes, last);
-    Vec sums[Height][2] = {};
-    for (int64_t position = begin; position < end;) {
-      const int64_t lane = position % kPageTokens, page_end = std::min(end, position - lane + kPageTokens);
-      const Stored* value = pages.values(position / kPageTokens) + lane * width;
-      const float* weight = score_at<Height>(weights, 0, position);
-      do {
-        const Vec low = load(value + first), high = load(value + second);
-        HOTSHOE_UNROLL
-        for (int row = 0; row < Height; ++row) {
-          const Vec factor = splat(weight[row * kPageTokens]);
-          sums[row][0] = multiply_add(factor, low, sums[row][0]);
-          sums[row][1] = multiply_add(factor, high, sums[row][1]);
-        }
-        value += width;
-        ++weight;
-      } while (++position < page_end);
-    }
-    HOTSHOE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      store(mixed + row * width + first, sums[row][0]);
-      store(mixed + row * width + second, sums[row][1]);
+ private:
+  static constexpr int64_t kSharedQueries = 32;
+
+  // A kept segment is its sums, and then its softmax and the sums' factor.
+  int64_t kept_stride() const { return value_width_ + 16; }
+
+  PagesOf<Format> pages_of(const Span& span, int64_t head, int64_t first_page = 0) const {
+    return {storage_ + head * head_stride_, &step_.pages[span.first_page + first_page], width_, value_width_};
+  }
+
+  // A query's index is row * heads + head. This gives it for a span's `i`th query of one key head.
+  int64_t query_index(const Span& span, int64_t kv_head, int64_t i) const {
+    return (span.row + i / group_) * args_.heads + kv_head * group_ + i % group_;
+  }
+  Result result(int64_t query) const {
+    return {args_.out + query * args_.value_size, softmaxes_[query], args_.value_size};
+  }
+  float sink(int64_t query) const { return args_.sinks ? args_.sinks[query % args_.heads] : -kInfinity; }
+
+  void write(const Span& span, int64_t head) const {
+    const PagesOf<Format> pages = pages_of(span, head);
+    const int64_t page = span.position / kPageTokens, lane = span.position % kPageTokens;
+    // Free lanes are multiplied along with the rest and then masked; leftover subnormals would slow that down.
+    if (lane == 0) std::fill_n(pages.keys(page), width_ * kPageTokens, typename Format::Stored{});
+    for (int64_t token = 0; token < span.tokens; ++token) {
+      const float* key = args_.key[span.row + token] + head * args_.head_size;
+      const float* value = args_.value.data ? args_.value[span.row + token] + head * args_.value_size : nullptr;
+      Format::write({key, value, args_.head_size, args_.value_size}, pages, page, lane + token);
     }
   }
-}
 
-// The same for latent pages, whose vectors span tokens: each lane is a chain of its own, and the lanes are added last.
-template <int Height, typename Stored>
-__attribute__((noinline)) void mix_latent(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
-                                          int64_t size, float* mixed) {
-  Ints lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  for (int64_t first = 0; first < size; first += 2) {
-    const int64_t second = std::min(first + 1, size - 1);
-    Vec sums[Height][2] = {};
-    const auto add = [&](int64_t position, auto is_ragged) __attribute__((always_inline)) {
-      const Stored* keys = pages.keys(position / kPageTokens) + position % kPageTokens;
-      Vec low = load(keys + first * kPageTokens), high = load(keys + second * kPageTokens);
-      if constexpr (is_ragged) {
-        const Ints positions = lanes + static_cast<int32_t>(position);
-        const Ints inside = (positions >= static_cast<int32_t>(begin)) & (positions < static_cast<int32_t>(end));
-        low = inside ? low : Vec{};
-        high = inside ? high : Vec{};
+  void run_by_head() {
+    // A lone decode with one key head still has work for several threads, in its many query heads.
+    const int64_t parts =
+        std::min(divide_up(group_, kTileRows), divide_up(context_.threads(), spans_ * args_.kv_heads));
+    // One head at a time keeps its pages in the cache; late spans go first because they take longest.
+    context_.for_tasks(spans_ * args_.kv_heads * parts, [&](int64_t task, int thread) {
+      const int64_t head = task / parts / spans_;
+      const Span& span = step_.spans[spans_ - 1 - task / parts % spans_];
+      const int64_t rows = span.tokens * group_, tile_rows = even_tile_rows(rows), tiles = divide_up(rows, tile_rows);
+      const int64_t top = tiles * (task % parts) / parts * tile_rows;
+      const int64_t bottom = std::min(rows, tiles * (task % parts + 1) / parts * tile_rows);
+      for (int64_t i = top; i < bottom; ++i) result(query_index(span, head, i)).start(sink(query_index(span, head, i)));
+      for (int64_t segment = 0; segment * segment_tokens_ < span.context; ++segment) {
+        attend_segment(span, head, top, bottom, segment, thread,
+                       [&](int64_t query, Softmax softmax, const float* sums, float factor) {
+                         result(query).merge(softmax, sums, factor);
+                       });
       }
-      HOTSHOE_UNROLL
-      for (int row = 0; row < Height; ++row) {
-        const Vec factors = load(score_at<Height>(weights, row, position));
-        sums[row][0] = multiply_add(factors, low, sums[row][0]);
-        sums[row][1] = multiply_add(factors, high, sums[row][1]);
-      }
+      for (int64_t i = top; i < bottom; ++i) result(query_index(span, head, i)).finish();
+    });
+  }
+
+  void run_by_segment() {
+    const auto kept = [&](int64_t query, int64_t segment) {
+      return kept_ + (query * segments_ + segment) * kept_stride();
     };
-    uint64_t position = begin - begin % kLanes;
-    add(position, std::true_type{});
-    for (position += kLanes; position + kLanes <= static_cast<uint64_t>(end); position += kLanes)
-      add(position, std::false_type{});
-    if (position < static_cast<uint64_t>(end)) add(position, std::true_type{});
-    HOTSHOE_UNROLL
-    for (int row = 0; row < Height; ++row) {
-      mixed[row * pages.value_width + first] = lane_sum(sums[row][0]);
-      mixed[row * pages.value_width + second] = lane_sum(sums[row][1]);
+    context_.for_tasks(spans_ * segments_ * args_.kv_heads, [&](int64_t task, int thread) {
+      const int64_t head = task % args_.kv_heads, segment = task / args_.kv_heads % segments_;
+      const Span& span = step_.spans[task / args_.kv_heads / segments_];
+      const int64_t rows = span.tokens * group_;
+      for (int64_t i = 0; i < rows; ++i) kept(query_index(span, head, i), segment)[value_width_ + 1] = 0;
+      attend_segment(span, head, 0, rows, segment, thread,
+                     [&](int64_t query, Softmax softmax, const float* sums, float factor) {
+                       float* tail = std::copy_n(sums, value_width_, kept(query, segment));
+                       tail[0] = softmax.peak;
+                       tail[1] = softmax.total;
+                       tail[2] = factor;
+                     });
+    });
+    context_.for_rows(args_.rows * args_.heads, segments_ * value_width_, [&](int64_t query) {
+      result(query).start(sink(query));
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        const float *sums = kept(query, segment), *tail = sums + value_width_;
+        if (tail[1] != 0) result(query).merge({tail[0], tail[1]}, sums, tail[2]);
+      }
+      result(query).finish();
+    });
+  }
+
+  Query query(const Span& span, int64_t index) const {
+    const int64_t row = index / args_.heads, head = index % args_.heads, position = span.position + row - span.row;
+    const int64_t reach = args_.window ? args_.window : span.context;
+    const int64_t chunk_begin = args_.chunk ? position - position % args_.chunk : 0;
+    const int64_t chunk_end = args_.chunk ? std::min(span.context, chunk_begin + args_.chunk) : span.context;
+    int64_t end = args_.causal ? position + 1 : std::min(chunk_end, position + reach);
+    if (args_.lookahead) end = std::clamp(position + 1 + args_.lookahead[row], end, span.context);
+    const int64_t bias_offset = head * (2 * args_.bias_reach + 1) + args_.bias_reach;
+    return {args_.query[row] + head * args_.head_size, std::max(chunk_begin, position + 1 - reach), end, position,
+            args_.position_bias ? args_.position_bias + bias_offset : nullptr};
+  }
+
+  // Calls take(query, softmax, sums, factor) for a span's queries from `top` to `bottom`, if they see the segment.
+  template <typename Take>
+  void attend_segment(const Span& span, int64_t head, int64_t top, int64_t bottom, int64_t segment, int thread,
+                      const Take& take) const {
+    const int64_t tile_rows = even_tile_rows(span.tokens * group_);
+    for (int64_t first = top; first < bottom; first += tile_rows) {
+      const int64_t height = std::min(tile_rows, bottom - first);
+      Query queries[kTileRows] = {};
+      int64_t indices[kTileRows], end = 0;
+      for (int64_t i = 0; i < height; ++i) {
+        indices[i] = query_index(span, head, first + i);
+        queries[i] = query(span, indices[i]);
+        end = std::max(end, queries[i].end);
+      }
+      const int64_t begin = std::max(queries[0].begin, segment * segment_tokens_), origin = begin - begin % kPageTokens;
+      end = std::min(end, (segment + 1) * segment_tokens_);
+      if (begin >= end) continue;
+      for (int64_t i = 0; i < height; ++i) {
+        for (int64_t* position : {&queries[i].begin, &queries[i].end, &queries[i].position}) *position -= origin;
+      }
+      const Partial partial = attend_rows(height, pages_of(span, head, origin / kPageTokens), queries, begin - origin,
+                                          end - origin, first == top, scratch_ + thread * per_thread_);
+      for (int64_t i = 0; i < height; ++i) {
+        if (partial.softmaxes[i].total != 0)
+          take(indices[i], partial.softmaxes[i], partial.sums + i * value_width_, partial.factors[i]);
+      }
     }
   }
-}
 
-template <int Height, typename Stored>
-void attend_tile(const AttentionArgs& args, const HeadPages<Stored>& pages, const Query* queries, float* scratch) {
-  const int64_t size = args.head_size, begin = queries[0].begin;
-  int64_t end = 0;
-  for (int row = 0; row < Height; ++row) end = std::max(end, queries[row].end);
-  const int64_t page_begin = begin - begin % kPageTokens, page_end = round_up(end, kPageTokens);
-  float *vectors = scratch, *scores = scratch + Height * pages.width;
-  for (int row = 0; row < Height; ++row) {
-    for (int64_t i = 0; i < size; ++i) vectors[i * Height + row] = queries[row].vector[i];
+  __attribute__((noinline)) Partial attend_rows(int64_t height, const PagesOf<Format>& pages, const Query* queries,
+                                                int64_t begin, int64_t end, bool fetches, float* scratch) const {
+    Partial partial;
+    with_tile_rows(height, [&](auto rows) {
+      partial = attend_tile<decltype(rows)::value, Format>(args_, pages, queries, begin, end, fetches, scratch);
+    });
+    return partial;
   }
-  score<Height>(args, pages, vectors, page_begin, page_end, scores);
-  if (args.position_bias) add_position_bias<Height>(scores, queries, page_begin, page_end, args.bias_reach);
-  float totals[Height];
-  weigh<Height>(scores, queries, page_begin, page_end, args.soft_cap, totals);
-  const auto mix_values = args.value.data ? mix<Height, Stored> : mix_latent<Height, Stored>;
-  mix_values(pages, scores, begin, end, args.value_size, vectors);
-  for (int row = 0; row < Height; ++row) {
-    for (int64_t i = 0; i < args.value_size; i += kLanes) {
-      store(queries[row].out + i, load(vectors + row * pages.value_width + i) / totals[row], args.value_size - i);
-    }
-  }
-}
 
-template <typename Stored>
-void attend_span(const AttentionArgs& args, const Span& span, int64_t kv_head, const HeadPages<Stored>& pages,
-                 Part tiles, float* scratch) {
-  const int64_t group = args.heads / args.kv_heads, rows = span.tokens * group, tile_rows = even_tile_rows(rows);
-  const int64_t reach = args.window ? args.window : span.context;
-  for (int64_t top = tiles.index * tile_rows; top < rows; top += tiles.count * tile_rows) {
-    const int64_t height = std::min(tile_rows, rows - top);
-    Query queries[kTileRows];
-    for (int64_t i = 0; i < height; ++i) {
-      const int64_t token = (top + i) / group, head = kv_head * group + (top + i) % group;
-      const int64_t row = span.row + token, position = span.position + token;
-      const int64_t chunk_begin = args.chunk ? position - position % args.chunk : 0;
-      const int64_t chunk_end = args.chunk ? std::min(span.context, chunk_begin + args.chunk) : span.context;
-      int64_t end = args.causal ? position + 1 : std::min(chunk_end, position + reach);
-      if (args.lookahead) end = std::clamp(position + 1 + args.lookahead[row], end, span.context);
-      const int64_t bias_offset = head * (2 * args.bias_reach + 1) + args.bias_reach;
-      queries[i] = {args.query[row] + head * args.head_size,
-                    args.out + (row * args.heads + head) * args.value_size,
-                    std::max(chunk_begin, position + 1 - reach),
-                    end,
-                    args.sinks ? args.sinks[head] : -kInfinity,
-                    position,
-                    args.position_bias ? args.position_bias + bias_offset : nullptr};
-    }
-    with_tile_rows(height, [&](auto tile) { attend_tile<decltype(tile)::value>(args, pages, queries, scratch); });
-  }
-}
-
-template <typename Stored>
-void attend(Context& context, const AttentionArgs& args) {
-  const int64_t width = round_up(args.head_size, kPageTokens), value_width = round_up(args.value_size, kPageTokens);
-  const int64_t head_stride = (width + (args.value.data ? value_width : 0)) * kPageTokens;
-  const int64_t page_stride = args.kv_heads * head_stride;
-  const StepPages step(args, page_stride);
-  const int64_t spans = step.spans.size();
-  int64_t longest = 0;
-  for (const Span& span : step.spans) longest = std::max(longest, span.context);
-
-  const int64_t per_thread = kTileRows * (width + round_up(longest, kPageTokens));
-  const int64_t own_pages = args.cache ? 0 : step.pages.size() * page_stride;
-  float* scratch = context.scratch(context.threads() * per_thread + own_pages);
-  auto* storage = static_cast<Stored*>(args.cache ? args.cache : scratch + context.threads() * per_thread);
-  const auto pages_of = [&](const Span& span, int64_t head) {
-    return HeadPages<Stored>{storage + head * head_stride, &step.pages[span.first_page], width, value_width};
-  };
-
-  context.for_rows(spans, args.rows / spans * page_stride, [&](int64_t index) {
-    const Span& span = step.spans[index];
-    for (int64_t head = 0; head < args.kv_heads; ++head) write_span(args, span, head, pages_of(span, head));
-  });
-  // A lone decode with one key head still has work for several threads, in its many query heads.
-  const int64_t tiles = divide_up(args.heads / args.kv_heads, kTileRows);
-  const int64_t parts = std::min(tiles, divide_up(context.threads(), spans * args.kv_heads));
-  // One head at a time keeps its pages in the cache; late spans go first because they take longest.
-  context.for_tasks(spans * args.kv_heads * parts, [&](int64_t task, int thread) {
-    const int64_t head = task / parts / spans;
-    const Span& span = step.spans[spans - 1 - task / parts % spans];
-    attend_span(args, span, head, pages_of(span, head), {task % parts, parts}, scratch + thread * per_thread);
-  });
-}
+  Context& context_;
+  const AttentionArgs& args_;
+  const int64_t width_, value_width_, head_stride_, group_;
+  const StepPages step_;
+  const int64_t spans_, segment_tokens_, segments_;
+  const bool shares_segments_;
+  const int64_t per_thread_;
+  float *scratch_, *kept_;
+  Softmax* softmaxes_;
+  typename Format::Stored* storage_;
+};
 
 }  // namespace
 
+// This file is compiled for each build that has any of them.
+bool has_arithmetic([[maybe_unused]] Storage storage) {
+#if defined(HOTSHOE_BFLOAT16)
+  if (storage == Storage::kBFloat16Pairs) return true;
+#endif
+#if defined(HOTSHOE_AMX)
+  if (storage == Storage::kAmxPairs) return true;
+#endif
+#if defined(__AVX2__)
+  if (storage == Storage::kInt16Pairs) return true;
+#endif
+  return false;
+}
+
 void attention(Context& context, const AttentionArgs& args) {
   if (args.rows == 0) return;
-  if (!args.cache || args.cache_storage == Storage::kFloat32) return attend<float>(context, args);
-  if (args.cache_storage == Storage::kFloat16) return attend<Float16>(context, args);
-  throw std::invalid_argument("the cache must be float32 or float16");
+  switch (args.cache_storage) {
+    case Storage::kFloat32: return Attention<FloatPages<float>>(context, args).run();
+    case Storage::kFloat16: return Attention<FloatPages<Float16>>(context, args).run();
+#if defined(HOTSHOE_BFLOAT16)
+    case Storage::kBFloat16Pairs: return Attention<BFloat16Pages>(context, args).run();
+#endif
+#if defined(__AVX2__)
+    case Storage::kInt16Pairs: return Attention<Int16Pages>(context, args).run();
+#endif
+    default: throw std::invalid_argument("these kernels have no attention on such a cache");
+  }
 }
 
 }  // namespace hotshoe

@@ -54,6 +54,10 @@ enum class Storage : int64_t {
   // packed.h, with float32 and with integer products
   kPacked,
   kPackedIntegers,
+  // 16-bit arithmetic (dot_steps.h). A matrix has float32's panels, with two neighbouring inputs in each lane.
+  kBFloat16Pairs,
+  kAmxPairs,
+  kInt16Pairs,  // only for pages
 };
 enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kRelu, kTanh, kSigmoid, kReluSquared };
 
@@ -98,6 +102,15 @@ struct LinearArgs {
   PackedMatrix matrix;
   const float* bias;  // optional
   Part columns;       // the outputs to compute; the others are left as they are
+  // Optional, and set by api.cpp: a call that is yet to write x, and what runs it for one row.
+  const Call* producer = nullptr;
+  void (*produce)(const Call&, int64_t row) = nullptr;
+
+  // A product takes each row this way, once, in its first pass.
+  const float* take_row(int64_t row) const {
+    if (producer) produce(*producer, row);
+    return x[row];
+  }
 };
 
 struct LookupArgs {
@@ -170,8 +183,8 @@ struct AttentionArgs {
   int64_t rows;
   // {sequences, table width, cache groups, query lengths..., context lengths..., each group's block tables...}
   const int32_t* layout;
-  void* cache;  // null for cacheless attention; see pages.h
-  Storage cache_storage;
+  void* cache;            // null for cacheless attention; see pages.h
+  Storage cache_storage;  // or that of the pages that cacheless attention makes
   int64_t cache_blocks, block_size;
   int64_t heads, kv_heads, head_size;
   int64_t causal, window;  // a window of 0 is none
@@ -260,9 +273,11 @@ struct AddLoraArgs {
   const int32_t* widths;  // of each part
 };
 
+bool has_arithmetic(Storage);
 void pack(Context&, const PackArgs&);
 void quantize(Context&, const QuantizeArgs&);
 void linear(Context&, const LinearArgs&);
+void amx_linear(Context&, const LinearArgs&);
 void lookup(Context&, const LookupArgs&);
 void add(Context&, const AddArgs&);
 void concat(Context&, const ConcatArgs&);

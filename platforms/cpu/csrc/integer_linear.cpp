@@ -1,14 +1,11 @@
 // Linear layers on integer dot products. Activations are rounded to 8 bits in groups of 32, as the weights were.
 // A group's dot product is exact, and every output is one chain of multiply-adds over its groups, in order.
-//
-// Where bytes are multiplied in 16 bits, two neighbours' products share a sum. A group's scale then also keeps each two
-// neighbouring activations' total within 128, so that the sum cannot saturate: 255 * 128 fits. Levels that span less
-// than 64 leave room to add up four such sums before they are widened.
 
 #include "integer_linear.h"
 
 #include <algorithm>
 
+#include "dot_steps.h"
 #include "packed_simd.h"
 #include "panels.h"
 #include "tiles.h"
@@ -24,6 +21,16 @@ constexpr int64_t kTilesToDecode = 3;
 constexpr int64_t kBlockBytes = 256 << 10;
 constexpr int64_t kPrefetchBytes = 4096, kCacheLine = 64;
 
+// How a group's dot products are made. Without an instruction for whole bytes, x86 has two ways.
+enum class Method {
+  kBytes,
+  // Both sides are widened to 16 bits, the even inputs apart from the odd.
+  kShorts,
+  // For levels that span less than 64, with half the multiplications. A group's scale also keeps each two neighbouring
+  // activations' total within 128, so four quads' products add up within 16 bits.
+  kNarrowBytes,
+};
+
 // One group of one panel. A lane holds four consecutive inputs of one column. At 4 bits, columns i and
 // i + kLanes share their bytes, the first in the low halves.
 template <int Width>
@@ -34,63 +41,82 @@ struct WeightGroup {
   BFloat16 scales[kPanelColumns];  // in the order of `panel_slot`
 };
 
+template <Method M>
+constexpr int kParts = M == Method::kShorts ? 2 : 1;
+
 // A group as the dot products take it.
+template <Method M>
 struct DecodedGroup {
-  Bits quads[kQuads][2];
+  Bits quads[kQuads][kParts<M>][2];
   Bits scales;
 };
 
-template <int Width>
-HOTSHOE_INLINE Bits weights_of(const WeightGroup<Width>& group, int quad, int half, Bits levels) {
-  if constexpr (Width == 8) return add_weight_bias(read<Bits>(group.quads[quad][half]));
-  return look_up_bytes(levels, read<Bits>(group.quads[quad][0]) >> 4 * half & 0x0f0f0f0f);
+template <Method M, int Width>
+HOTSHOE_INLINE Bits weights_of(const WeightGroup<Width>& group, int quad, int part, int half, Bits levels) {
+  const Bits stored = read<Bits>(group.quads[quad][Width == 8 ? half : 0]);
+  const Bits bytes = Width == 8 ? add_weight_bias(stored) : look_up_bytes(levels, stored >> 4 * half & 0x0f0f0f0f);
+  if constexpr (M != Method::kShorts) return bytes;
+  using Pairs = uint16_t __attribute__((vector_size(sizeof(Bits))));
+  return part ? bit_cast<Bits>(bit_cast<Pairs>(bytes) >> 8) : bytes & 0x00ff00ff;
 }
 
-HOTSHOE_INLINE Bits weights_of(const DecodedGroup& group, int quad, int half, Bits) { return group.quads[quad][half]; }
+template <Method M>
+HOTSHOE_INLINE Bits weights_of(const DecodedGroup<M>& group, int quad, int part, int half, Bits) {
+  return group.quads[quad][part][half];
+}
 
-template <int Width>
-void decode(const WeightGroup<Width>* weights, int64_t groups, Bits levels, DecodedGroup* decoded) {
+template <Method M, int Width>
+void decode(const WeightGroup<Width>* weights, int64_t groups, Bits levels, DecodedGroup<M>* decoded) {
   for (const auto* end = weights + groups; weights != end; ++weights, ++decoded) {
     HOTSHOE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      const Bits low = weights_of(*weights, quad, 0, levels), high = weights_of(*weights, quad, 1, levels);
-      decoded->quads[quad][0] = low;
-      decoded->quads[quad][1] = high;
+      Bits parts[2 * kParts<M>];  // all are read before any is stored, which might alias them
+      HOTSHOE_UNROLL
+      for (int i = 0; i < 2 * kParts<M>; ++i) parts[i] = weights_of<M>(*weights, quad, i / 2, i % 2, levels);
+      HOTSHOE_UNROLL
+      for (int i = 0; i < 2 * kParts<M>; ++i) decoded->quads[quad][i / 2][i % 2] = parts[i];
     }
     decoded->scales = read<Bits>(weights->scales);
   }
 }
 
+template <Method M>
 struct RoundedGroup {
-  CodeQuad quads[kQuads];
+  CodeQuad quads[kParts<M> * kQuads];
   int32_t start;  // undoes the weights' bias
   float scale;
 };
 
-HOTSHOE_INLINE float peak_of(const float* x) {
-  // Magnitudes order like their bits, with NaN above all, so that it reaches the scale.
-  const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
-  Bits highest = {};
+template <Method M>
+HOTSHOE_INLINE float group_peak(const float* x) {
+  if constexpr (M != Method::kNarrowBytes) return peak_of(x, kGroup);
+  float values_and_pairs[2 * kGroup];
   HOTSHOE_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
     const Vec values = load(x + i);
-    highest = larger(highest, bit_cast<Bits>(values) & 0x7fffffff);
-    if constexpr (!kMultipliesWholeBytes) {
-      const Vec pairs = values + swap_lanes<1>(values, std::make_integer_sequence<int, kLanes>{});
-      highest = larger(highest, bit_cast<Bits>(pairs) & 0x7fffffff);
-    }
+    store(values_and_pairs + i, values);
+    store(values_and_pairs + kGroup + i, values + swap_lanes<1>(values, std::make_integer_sequence<int, kLanes>{}));
   }
-  return bit_cast<Vec>(reduce(highest, larger))[0];
+  return peak_of(values_and_pairs, 2 * kGroup);
 }
 
-HOTSHOE_INLINE void round_group(const float* x, float factor, int32_t weight_bias, RoundedGroup& rounded) {
+template <Method M>
+HOTSHOE_INLINE void round_group(const float* x, float factor, int32_t weight_bias, RoundedGroup<M>& rounded) {
   const Vec rounder = splat(0x1.8p23f);
   Bits total = {};
   HOTSHOE_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
     const Bits whole = bit_cast<Bits>(load(x + i) * factor + rounder) - bit_cast<Bits>(rounder);
     const NarrowBytes bytes = to_bytes(bit_cast<Ints>(whole));
-    store_code_quads(rounded.quads + i / 4, &bytes);
+    if constexpr (M == Method::kShorts) {
+      using Pairs = int16_t __attribute__((vector_size(kLanes)));
+      using UnsignedPairs = uint16_t __attribute__((vector_size(kLanes)));
+      const Pairs even = bit_cast<Pairs>(bit_cast<UnsignedPairs>(bytes) << 8) >> 8, odd = bit_cast<Pairs>(bytes) >> 8;
+      std::memcpy(rounded.quads + i / 4, &even, kLanes);
+      std::memcpy(rounded.quads + kQuads + i / 4, &odd, kLanes);
+    } else {
+      store_code_quads(rounded.quads + i / 4, &bytes);
+    }
     total += whole;
   }
   // What NaN leaves is cut short, or it could overflow the sums.
@@ -98,8 +124,9 @@ HOTSHOE_INLINE void round_group(const float* x, float factor, int32_t weight_bia
 }
 
 // In two passes, since one group alone is a long chain of dependent steps.
-void round_row(const float* x, int64_t groups, int32_t weight_bias, RoundedGroup* rounded, int64_t stride) {
-  for (int64_t i = 0; i < groups; ++i) rounded[i * stride].scale = peak_of(x + i * kGroup);
+template <Method M>
+void round_row(const float* x, int64_t groups, int32_t weight_bias, RoundedGroup<M>* rounded, int64_t stride) {
+  for (int64_t i = 0; i < groups; ++i) rounded[i * stride].scale = group_peak<M>(x + i * kGroup);
   for (int64_t i = 0; i < groups; ++i) {
     const float peak = rounded[i * stride].scale;
     rounded[i * stride].scale = peak * (1.0f / 127);
@@ -107,8 +134,9 @@ void round_row(const float* x, int64_t groups, int32_t weight_bias, RoundedGroup
   }
 }
 
+template <Method M>
 struct Tile {
-  const RoundedGroup* x;  // [group][row]
+  const RoundedGroup<M>* x;  // [group][row]
   int64_t groups;
   Bits levels;
   const float* bias;
@@ -120,15 +148,15 @@ struct Tile {
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 // One instruction multiplies eight inputs of two rows by two columns.
-template <int Height, typename Group>
-HOTSHOE_INLINE void dot_row_pairs(const Group& group, Bits levels, const RoundedGroup* x, Ints (&dots)[Height][2]) {
+template <Method M, int Height, typename Group>
+HOTSHOE_INLINE void dot_row_pairs(const Group& group, Bits levels, const RoundedGroup<M>* x, Ints (&dots)[Height][2]) {
   HOTSHOE_UNROLL
   for (int half = 0; half < 2; ++half) {
     int32x4_t squares[Height / 2][2] = {};
     HOTSHOE_UNROLL
     for (int quad = 0; quad < kQuads; quad += 2) {
       const uint32x4x2_t columns =
-          vzipq_u32(weights_of(group, quad, half, levels), weights_of(group, quad + 1, half, levels));
+          vzipq_u32(weights_of<M>(group, quad, 0, half, levels), weights_of<M>(group, quad + 1, 0, half, levels));
       HOTSHOE_UNROLL
       for (int pair = 0; pair < Height / 2; ++pair) {
         const int8x16_t rows =
@@ -146,27 +174,54 @@ HOTSHOE_INLINE void dot_row_pairs(const Group& group, Bits levels, const Rounded
 }
 #endif
 
-// One group's dot products, in chains of `ChainQuads`.
-template <int ChainQuads, int Height, typename Group>
-HOTSHOE_INLINE void dot_group(const Group& group, Bits levels, const RoundedGroup* x, Ints (&dots)[Height][2]) {
+// The even inputs and then the odd, in 16 bits.
+#if defined(__AVX2__) && !defined(HOTSHOE_VNNI)
+template <int Height, typename Group>
+HOTSHOE_INLINE void dot_group(const Group& group, Bits levels, const RoundedGroup<Method::kShorts>* x,
+                              Ints (&dots)[Height][2]) {
+  Bits sums[Height][2];
+  HOTSHOE_UNROLL
+  for (int row = 0; row < Height; ++row) sums[row][0] = sums[row][1] = Bits{} + x[row].start;
+  HOTSHOE_UNROLL
+  for (int step = 0; step < 2 * kQuads; ++step) {
+    const int quad = step / 2, part = step % 2;
+    const Bits low = weights_of<Method::kShorts>(group, quad, part, 0, levels),
+               high = weights_of<Method::kShorts>(group, quad, part, 1, levels);
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      const auto* word = reinterpret_cast<const float*>(x[row].quads + part * kQuads + quad);
+      sums[row][0] = Int16Step::add(sums[row][0], low, word);
+      sums[row][1] = Int16Step::add(sums[row][1], high, word);
+    }
+  }
+  HOTSHOE_UNROLL
+  for (int i = 0; i < 2 * Height; ++i) dots[i / 2][i % 2] = bit_cast<Ints>(sums[i / 2][i % 2]);
+}
+#endif
+
+// Bytes, in chains that are as long as their sums allow.
+template <Method M, int Height, typename Group>
+HOTSHOE_INLINE void dot_group(const Group& group, Bits levels, const RoundedGroup<M>* x, Ints (&dots)[Height][2]) {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
   if constexpr (Height % 2 == 0) return dot_row_pairs(group, levels, x, dots);
 #endif
+  constexpr int kChainQuads = M == Method::kBytes ? kQuads : 4;
   Chain chains[Height][2];
   HOTSHOE_UNROLL
   for (int quad = 0; quad < kQuads; ++quad) {
-    const Codes codes[2] = {to_codes(weights_of(group, quad, 0, levels)), to_codes(weights_of(group, quad, 1, levels))};
+    const Codes codes[2] = {to_codes(weights_of<M>(group, quad, 0, 0, levels)),
+                            to_codes(weights_of<M>(group, quad, 0, 1, levels))};
     HOTSHOE_UNROLL
     for (int row = 0; row < Height; ++row) {
       const Ints start = Ints{} + (kWeightBias ? x[row].start : 0);
       HOTSHOE_UNROLL
       for (int half = 0; half < 2; ++half) {
         Chain& chain = chains[row][half];
-        if (quad % ChainQuads == 0) chain = kMultipliesWholeBytes ? bit_cast<Chain>(start) : Chain{};
+        if (quad % kChainQuads == 0) chain = M == Method::kBytes ? bit_cast<Chain>(start) : Chain{};
         chain = chain_add(codes[half], x[row].quads[quad], chain);
         settle(chain);
-        if ((quad + 1) % ChainQuads) continue;
-        if (quad < ChainQuads) dots[row][half] = kMultipliesWholeBytes ? Ints{} : start;
+        if ((quad + 1) % kChainQuads) continue;
+        if (quad < kChainQuads) dots[row][half] = M == Method::kBytes ? Ints{} : start;
         dots[row][half] += chain_times(chain, to_factor(Ints{} + 1));
         settle(dots[row][half]);
       }
@@ -174,8 +229,8 @@ HOTSHOE_INLINE void dot_group(const Group& group, Bits levels, const RoundedGrou
   }
 }
 
-template <int Height, int ChainQuads, typename Group>
-__attribute__((noinline)) void multiply(const Tile& tile, const Group* weights) {
+template <int Height, Method M, typename Group>
+__attribute__((noinline)) void multiply(const Tile<M>& tile, const Group* weights) {
   const int64_t columns = tile.columns;
   const Bits levels = tile.levels;
   Vec sums[Height][2];
@@ -186,14 +241,14 @@ __attribute__((noinline)) void multiply(const Tile& tile, const Group* weights) 
     HOTSHOE_UNROLL
     for (int row = 0; row < Height; ++row) sums[row][half] = bias;
   }
-  const RoundedGroup* x = tile.x;
+  const RoundedGroup<M>* x = tile.x;
   const char* upcoming = tile.upcoming;
   const int64_t fetch_bytes = tile.fetch_bytes;
   for (const auto *group = weights, *end = group + tile.groups; group != end; ++group, x += Height) {
     for (const char* stop = upcoming + fetch_bytes; upcoming < stop; upcoming += kCacheLine)
       __builtin_prefetch(upcoming);
     Ints dots[Height][2];
-    dot_group<ChainQuads>(*group, levels, x, dots);
+    dot_group(*group, levels, x, dots);
     Vec scales[2];
     load_columns(reinterpret_cast<const BFloat16*>(&group->scales), scales[0], scales[1]);
     HOTSHOE_UNROLL
@@ -215,18 +270,18 @@ __attribute__((noinline)) void multiply(const Tile& tile, const Group* weights) 
 }
 
 // `weight_bias` is added to every weight, for instructions that take them unsigned.
-template <int Width, int ChainQuads>
+template <int Width, Method M>
 void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
   const PackedMatrix& matrix = args.matrix;
   const int64_t groups = matrix.inputs / kGroup, outputs = matrix.outputs,
                 tile_rows = even_tile_rows(args.rows, kHeight);
-  const int64_t row_bytes = groups * sizeof(RoundedGroup);
-  const int64_t decoded_bytes = context.threads() * groups * sizeof(DecodedGroup);
+  const int64_t row_bytes = groups * sizeof(RoundedGroup<M>);
+  const int64_t decoded_bytes = context.threads() * groups * sizeof(DecodedGroup<M>);
   float* scratch = context.scratch((decoded_bytes + args.rows * row_bytes) / sizeof(float));
-  auto* rounded = reinterpret_cast<RoundedGroup*>(scratch + decoded_bytes / sizeof(float));
+  auto* rounded = reinterpret_cast<RoundedGroup<M>*>(scratch + decoded_bytes / sizeof(float));
   context.for_rows(args.rows, matrix.inputs * 2, [&](int64_t row) {
     const int64_t top = row - row % tile_rows, height = std::min(tile_rows, args.rows - top);
-    round_row(args.x[row], groups, weight_bias, rounded + top * groups + row - top, height);
+    round_row(args.take_row(row), groups, weight_bias, rounded + top * groups + row - top, height);
   });
 
   Bytes table = {};
@@ -241,23 +296,23 @@ void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
     const int64_t fetch_bytes = round_up(divide_up(group_bytes, tiles), kCacheLine);
     const int64_t lead = tiles == 1 ? kPrefetchBytes : groups * group_bytes;
     const bool decodes = tiles >= kTilesToDecode && (Width == 4 || kWeightBias);
-    DecodedGroup* decoded = reinterpret_cast<DecodedGroup*>(scratch) + block.thread * groups;
+    DecodedGroup<M>* decoded = reinterpret_cast<DecodedGroup<M>*>(scratch) + block.thread * groups;
     for (int64_t panel = block.first_panel; panel < block.end_panel; ++panel) {
       if (decodes) decode(weights + panel * groups, groups, levels, decoded);
       const int64_t column = panel * kPanelColumns;
       for (int64_t row = block.top, fetched = 0; row < block.bottom; row += tile_rows, fetched += fetch_bytes) {
-        const Tile tile = {rounded + row * groups,
-                           groups,
-                           levels,
-                           args.bias ? args.bias + column : nullptr,
-                           args.out + row * outputs + column,
-                           outputs,
-                           outputs - column,
-                           reinterpret_cast<const char*>(weights + panel * groups) + lead + fetched * groups,
-                           std::min(fetch_bytes, group_bytes - fetched)};
+        const Tile<M> tile = {rounded + row * groups,
+                              groups,
+                              levels,
+                              args.bias ? args.bias + column : nullptr,
+                              args.out + row * outputs + column,
+                              outputs,
+                              outputs - column,
+                              reinterpret_cast<const char*>(weights + panel * groups) + lead + fetched * groups,
+                              std::min(fetch_bytes, group_bytes - fetched)};
         with_tile_rows<kHeight>(std::min(tile_rows, block.bottom - row), [&](auto height) {
-          if (decodes) return multiply<decltype(height)::value, ChainQuads>(tile, decoded);
-          multiply<decltype(height)::value, ChainQuads>(tile, weights + panel * groups);
+          if (decodes) return multiply<decltype(height)::value>(tile, decoded);
+          multiply<decltype(height)::value>(tile, weights + panel * groups);
         });
       }
     }
@@ -281,14 +336,14 @@ void copy_row(const PackedMatrix& matrix, int64_t id, float* out) {
 }  // namespace
 
 void integer_linear(Context& context, const LinearArgs& args) {
-  constexpr int kChainQuads = kMultipliesWholeBytes ? kQuads : 1;
-  if (args.matrix.storage == Storage::kIntegers8) return run<8, kChainQuads>(context, args, kWeightBias);
-  if constexpr (!kMultipliesWholeBytes) {
-    const auto* levels = static_cast<const int8_t*>(args.matrix.levels);
-    const auto [lowest, highest] = std::minmax_element(levels, levels + 16);
-    if (*highest - *lowest < 64) return run<4, 4>(context, args, -*lowest);
-  }
-  run<4, kChainQuads>(context, args, kWeightBias);
+  constexpr Method kForAny = kMultipliesWholeBytes ? Method::kBytes : Method::kShorts;
+  if (args.matrix.storage == Storage::kIntegers8) return run<8, kForAny>(context, args, kWeightBias);
+#if defined(__AVX2__) && !defined(HOTSHOE_VNNI)
+  const auto* levels = static_cast<const int8_t*>(args.matrix.levels);
+  const auto [lowest, highest] = std::minmax_element(levels, levels + 16);
+  if (*highest - *lowest < 64) return run<4, Method::kNarrowBytes>(context, args, -*lowest);
+#endif
+  run<4, kForAny>(context, args, kWeightBias);
 }
 
 void copy_integer_row(const PackedMatrix& matrix, int64_t id, float* out) {

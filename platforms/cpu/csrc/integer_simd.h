@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "simd.h"
+#include "instructions.h"
 
 namespace hotshoe {
 
@@ -21,8 +21,7 @@ HOTSHOE_INLINE NarrowBytes to_bytes(Ints values) {
 #endif
 }
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-#define HOTSHOE_VNNI
+#if defined(HOTSHOE_VNNI)
 
 // The instruction takes one side unsigned, so weights are raised by this much and each sum starts that far down.
 constexpr int32_t kWeightBias = 128;
@@ -33,16 +32,7 @@ HOTSHOE_INLINE Operand to_operand(Bits bytes) { return bytes; }
 HOTSHOE_INLINE void store_quads(Quad* quads, const void* bytes) { std::memcpy(quads, bytes, kLanes); }
 
 HOTSHOE_INLINE Ints dot_add(Operand weights, Quad x, Ints sums) {
-  const Bits repeated = Bits{} + x;
-  // GCC 12 copies the sums to another register and back around the intrinsic.
-#if defined(HOTSHOE_MODELLED)
-  sums = model_of_vpdpbusd(sums, weights, repeated);
-#elif defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(repeated));
-#else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(repeated));
-#endif
-  return sums;
+  return bit_cast<Ints>(dot_bytes(bit_cast<Bits>(sums), weights, Bits{} + x));
 }
 
 #elif defined(__AVX2__)

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "context.h"
+#include "dot_steps.h"
 #include "integer_linear.h"
 #include "packed.h"
 #include "panels.h"
@@ -26,6 +27,18 @@ constexpr int kMostPanels = 4;
 
 constexpr float kZeros[kMostPanels * kPanelColumns] = {};
 
+// Panels of floats are widened to float32. With panels of pairs, an input is two neighbouring ones, in bfloat16.
+template <typename Weight>
+struct StepFor {
+  using Type = FloatStep<float>;
+};
+#if defined(HOTSHOE_BFLOAT16)
+template <>
+struct StepFor<BFloat16Pair> {
+  using Type = BFloat16Step;
+};
+#endif
+
 template <typename Weight>
 struct Tile {
   const float* x;
@@ -38,6 +51,7 @@ struct Tile {
 
 template <int Height, int Panels, typename Weight>
 __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
+  using Step = typename StepFor<Weight>::Type;
   Vec sums[Height][2 * Panels];
   HOTSHOE_UNROLL
   for (int row = 0; row < Height; ++row) {
@@ -56,13 +70,12 @@ __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
         for (size_t byte = 0; byte < sizeof(Weight) * kPanelColumns; byte += 64) {
           __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + byte);
         }
-        Vec low, high;
+        std::conditional_t<Step::kValues == 1, Vec, Bits> low, high;
         load_columns(weights, low, high);
         HOTSHOE_UNROLL
         for (int row = 0; row < Height; ++row) {
-          const Vec value = splat(x[row * kChunk]);
-          sums[row][2 * panel] = multiply_add(value, low, sums[row][2 * panel]);
-          sums[row][2 * panel + 1] = multiply_add(value, high, sums[row][2 * panel + 1]);
+          sums[row][2 * panel] = Step::add(sums[row][2 * panel], low, x + row * kChunk);
+          sums[row][2 * panel + 1] = Step::add(sums[row][2 * panel + 1], high, x + row * kChunk);
         }
       }
       line += kPanelColumns;
@@ -137,7 +150,8 @@ class Product {
   Product(Context& context, const LinearArgs& args)
       : context_(context),
         args_(args),
-        inputs_(args.matrix.inputs),
+        in_pairs_(args.matrix.storage == Storage::kBFloat16Pairs),
+        inputs_(in_pairs_ ? args.matrix.inputs / 2 : args.matrix.inputs),
         outputs_(args.matrix.outputs),
         tile_rows_(even_tile_rows(args.rows)),
         padded_inputs_(round_up(inputs_, kChunk)),
@@ -148,11 +162,14 @@ class Product {
     context_.for_rows(divide_up(args_.rows, tile_rows_), tile_rows_ * inputs_, [&](int64_t tile) {
       const int64_t top = tile * tile_rows_, height = std::min(tile_rows_, args_.rows - top);
       for (int64_t row = 0; row < height; ++row) {
-        const float* source = args_.x[top + row];
+        const float* source = args_.take_row(top + row);
         const auto target = [&](int64_t i) {
           return regrouped_ + top * padded_inputs_ + (i / kChunk * height + row) * kChunk + i % kChunk;
         };
-        if (permutation) {
+        if (in_pairs_) {
+          for (int64_t i = 0; i < 2 * inputs_; i += kLanes)
+            store(target(i / 2), to_halves(to_bfloat16(load(source + i)) >> 16));
+        } else if (permutation) {
           for (int64_t i = 0; i < inputs_; ++i) *target(i) = source[permutation[i]];
         } else {
           for (int64_t i = 0; i < inputs_; i += kLanes) store(target(i), load(source + i, inputs_ - i));
@@ -207,6 +224,7 @@ class Product {
 
   Context& context_;
   const LinearArgs& args_;
+  const bool in_pairs_;
   const int64_t inputs_, outputs_, tile_rows_, padded_inputs_;
   float* const regrouped_;
 };
@@ -218,8 +236,16 @@ void linear(Context& context, const LinearArgs& args) {
   if (args.rows == 0) return;
   if (multiplies_integers(matrix.storage)) return integer_linear(context, args);
   if (matrix.storage == Storage::kPackedIntegers) return packed_linear(context, args);
+  if (matrix.storage == Storage::kAmxPairs) return amx_linear(context, args);
+  if (args.rows == 1 && widens_in_registers(matrix)) return widening_linear(context, args);
   Product product(context, args);
   product.regroup_activations();
+#if defined(HOTSHOE_BFLOAT16)
+  if (matrix.storage == Storage::kBFloat16Pairs) {
+    const StoredPanels<BFloat16Pair> panels = {static_cast<const BFloat16Pair*>(matrix.panels), matrix.inputs / 2};
+    return product.for_blocks([&](const Block& block) { product.run(block, panels); });
+  }
+#endif
   if (needs_widening(matrix.storage)) {
     return product.for_blocks([&](const Block& block) {
       alignas(64) float buffer[kWidenedWeights];

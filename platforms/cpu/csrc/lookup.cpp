@@ -31,6 +31,16 @@ void copy_widened_row(const PackedMatrix& matrix, int64_t id, float* out) {
   }
 }
 
+void copy_paired_row(const PackedMatrix& matrix, int64_t id, float* out) {
+  const int64_t pairs = matrix.inputs / 2;
+  const auto* column =
+      static_cast<const uint32_t*>(matrix.panels) + id / kPanelColumns * pairs * kPanelColumns + id % kPanelColumns;
+  for (int64_t i = 0; i < pairs; ++i) {
+    *out++ = bit_cast<float>(column[i * kPanelColumns] << 16);
+    *out++ = bit_cast<float>(column[i * kPanelColumns] & 0xffff0000);
+  }
+}
+
 }  // namespace
 
 void lookup(Context& context, const LookupArgs& args) {
@@ -46,6 +56,7 @@ void lookup(Context& context, const LookupArgs& args) {
                      [&](int64_t row) { copy_row(matrix, args.ids[row], args.out + row * inputs); });
   };
   if (multiplies_integers(matrix.storage)) return for_ids(copy_integer_row);
+  if (holds_pairs(matrix.storage)) return for_ids(copy_paired_row);
   if (needs_widening(matrix.storage)) return for_ids(copy_widened_row);
   with_panels(matrix, [&](const auto* panels) {
     for_ids([&](const PackedMatrix&, int64_t id, float* out) {

@@ -30,14 +30,6 @@ struct Rounding {
   int32_t zero;
 };
 
-float peak_of(const float* x, int64_t count) {
-  // Magnitudes order like their bits, with NaN above all, so that it reaches the scale.
-  const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
-  Bits highest = {};
-  for (int64_t i = 0; i < count; i += kLanes) highest = larger(highest, read<Bits>(x + i) & 0x7fffffff);
-  return bit_cast<Vec>(reduce(highest, larger))[0];
-}
-
 HOTSHOE_INLINE void round_run(const float* x, float peak, const Rounding& rounding, RoundedRun& rounded) {
   const Vec rounder = splat(0x1.8p23f);
   const float factor = 127 / std::max(peak, 0x1p-100f);
@@ -66,7 +58,7 @@ const RoundedRun* round_rows(Context& context, const LinearArgs& args, int64_t t
   context.for_rows(args.rows, inputs * 2, [&](int64_t row) {
     const int64_t top = row - row % tile_rows, height = std::min(tile_rows, args.rows - top);
     RoundedRun* rounded = all + top * runs + row - top;
-    for (const float *x = args.x[row], *end = x + inputs; x != end;) {
+    for (const float *x = args.take_row(row), *end = x + inputs; x != end;) {
       const float peak = peak_of(x, rounding.block_size);
       for (const float* stop = x + rounding.block_size; x != stop; x += kRun, rounded += height) {
         round_run(x, peak, rounding, *rounded);

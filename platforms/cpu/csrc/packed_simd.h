@@ -37,14 +37,6 @@ HOTSHOE_INLINE Chain chain_add(Codes codes, CodeQuad x, Chain chain) {
 #endif
 }
 
-// Keeps the compiler from regrouping a whole chain of sums, and running out of registers.
-template <typename Sums>
-HOTSHOE_INLINE void settle([[maybe_unused]] Sums& sums) {
-#if !defined(HOTSHOE_MODELLED)
-  asm("" : "+v"(sums));
-#endif
-}
-
 HOTSHOE_INLINE Bits to_factor(Ints scales) { return (bit_cast<Bits>(scales) & 0xffff) | bit_cast<Bits>(scales) << 16; }
 
 HOTSHOE_INLINE Ints chain_times(Chain chain, Bits factor) {
@@ -68,7 +60,6 @@ HOTSHOE_INLINE uint32_t chain_start(FourInts sums, int32_t zero) {
   return (sums[0] + sums[1] + sums[2] + sums[3]) * -zero;
 }
 HOTSHOE_INLINE Chain chain_add(const Codes& codes, const CodeQuad& x, Chain chain) { return dot_add(codes, x, chain); }
-HOTSHOE_INLINE void settle(Chain&) {}
 HOTSHOE_INLINE Bits to_factor(Ints scales) { return bit_cast<Bits>(scales); }
 HOTSHOE_INLINE Ints chain_times(Chain chain, Bits factor) { return chain * bit_cast<Ints>(factor); }
 

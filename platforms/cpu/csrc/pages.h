@@ -2,7 +2,8 @@
 //
 // A cache block is block_size / 16 pages. For each key-value head, a page holds the keys of 16 tokens as
 // [width][16], so that a vector spans tokens, and then their values as [16][width], so that a vector spans
-// features. Each width is that size rounded up to 16. Latent pages hold only the keys.
+// features. Each width is that size rounded up to 16. Latent pages hold only the keys. 16-bit arithmetic
+// interleaves two features of a key, and two tokens of the values: see page_formats.h.
 
 #pragma once
 
@@ -27,6 +28,7 @@ struct Span {
 struct StepPages {
   std::vector<Span> spans;
   std::vector<int64_t> pages;  // where each starts, in values
+  int64_t longest = 0;         // context
 
   // Checks the layout against the tensors, since a wrong block number would write outside the cache.
   // With no cache, the sequences get consecutive pages of their own.
@@ -43,6 +45,7 @@ struct StepPages {
       if (start < 0 || start >= context || (args.cache ? context > table_width * args.block_size : start != 0)) {
         throw std::out_of_range("a sequence's lengths do not agree with its blocks");
       }
+      longest = std::max(longest, context);
       for (int64_t page = 0; page * kPageTokens < context; ++page) {
         if (!args.cache) {
           pages.push_back((first_page + page) * page_stride);

@@ -30,6 +30,16 @@ HOTSHOE_INLINE void load_columns(const Weight* line, Vec& low, Vec& high) {
   }
 }
 
+// Two neighbouring inputs of one column. Such a matrix's inputs are a multiple of 32.
+enum class BFloat16Pair : uint32_t {};
+
+inline bool holds_pairs(Storage storage) { return storage == Storage::kBFloat16Pairs || storage == Storage::kAmxPairs; }
+
+HOTSHOE_INLINE void load_columns(const BFloat16Pair* line, Bits& low, Bits& high) {
+  low = read<Bits>(line);
+  high = read<Bits>(line + kLanes);
+}
+
 // Calls body(panels) with the pointer typed as the matrix is stored.
 template <typename Body>
 void with_panels(const PackedMatrix& matrix, const Body& body) {

@@ -1,5 +1,5 @@
 // The vector type, as wide as the instruction set that this library is compiled for. All that differs
-// between instruction sets is in this file and in integer_simd.h.
+// between instruction sets is in this file, instructions.h, dot_steps.h, integer_simd.h and packed_simd.h.
 
 #pragma once
 
@@ -50,7 +50,7 @@ enum class BFloat16 : uint16_t {};
 template <typename T>
 HOTSHOE_INLINE T read(const void* source) {
   T value;
-  std::memcpy(&value, source, sizeof(T));
+  std::memcpy(static_cast<void*>(&value), source, sizeof(T));
   return value;
 }
 
@@ -152,6 +152,14 @@ HOTSHOE_INLINE Ints load_signed(const uint8_t* bytes) {
 #endif
 }
 
+HOTSHOE_INLINE Ints load_unsigned(const uint8_t* bytes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return bit_cast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(bytes))));
+#else
+  return load_signed(bytes) & 0xff;
+#endif
+}
+
 struct FloatTable {
   Vec parts[16 / kLanes];
 };
@@ -226,6 +234,15 @@ HOTSHOE_INLINE Vector reduce(Vector value, Combine combine) {
 HOTSHOE_INLINE float lane_sum(Vec value) { return reduce(value, std::plus{})[0]; }
 HOTSHOE_INLINE float lane_max(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return at_least(a, b); })[0];
+}
+
+// The largest magnitude. Magnitudes order like their bits, with NaN above all, so that it reaches a scale.
+HOTSHOE_INLINE float peak_of(const float* x, int64_t size) {
+  const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+  Bits highest = {};
+  for_vectors(size,
+              [&](int64_t i, int64_t n) { highest = larger(highest, bit_cast<Bits>(load(x + i, n)) & 0x7fffffff); });
+  return bit_cast<Vec>(reduce(highest, larger))[0];
 }
 
 }  // namespace hotshoe

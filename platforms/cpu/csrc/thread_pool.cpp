@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <string>
 #include <thread>
 
 namespace hotshoe {
@@ -53,7 +54,13 @@ void ThreadPool::replace_shared() { current_pool() = new ThreadPool; }
 
 void ThreadPool::run(int threads, int64_t count, Task task, const void* closure) {
   threads = std::min(threads, kMostThreads);
-  for (; threads_ < threads; ++threads_) std::thread(&ThreadPool::work, this, threads_).detach();
+  for (; threads_ < threads; ++threads_) {
+    std::thread worker(&ThreadPool::work, this, threads_);
+#if defined(__linux__)
+    pthread_setname_np(worker.native_handle(), ("hotshoe-" + std::to_string(threads_)).c_str());  // for _numa.py
+#endif
+    worker.detach();
+  }
   task_ = task;
   closure_ = closure;
   job_threads_ = threads;

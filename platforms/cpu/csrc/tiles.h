@@ -30,14 +30,16 @@ struct Block {
 // Calls body(block) for blocks of whole tiles, about `block_rows` high at most, that cover a product's `columns`.
 template <typename Body>
 void for_blocks(Context& context, const LinearArgs& args, int64_t tile_rows, int64_t block_rows, const Body& body) {
-  constexpr int64_t kWeightsPerTask = 1 << 20;
+  constexpr int64_t kWeightsPerTask = 1 << 20, kLeastWeightsPerTask = 1 << 18, kTasksPerThread = 3;
   const int64_t all_panels = divide_up(args.matrix.outputs, kPanelColumns),
                 parts = std::max<int64_t>(args.columns.count, 1);
   const int64_t first = all_panels * args.columns.index / parts;
   const int64_t panels = all_panels * (args.columns.index + 1) / parts - first, outputs = panels * kPanelColumns;
   const int64_t tiles = divide_up(args.rows, tile_rows), blocks = divide_up(args.rows, block_rows);
-  // Large products get many tasks, so that threads finish together; small ones get one per thread.
-  const int64_t wanted = divide_up(divide_up(tiles, blocks) * outputs * args.matrix.inputs, kWeightsPerTask);
+  // Threads finish together, even on unequal cores, if each has a few tasks. Small products get just one for each.
+  const int64_t weights = divide_up(tiles, blocks) * outputs * args.matrix.inputs;
+  const int64_t few_each = std::min(kTasksPerThread * context.threads(), weights / kLeastWeightsPerTask);
+  const int64_t wanted = std::max(few_each, divide_up(weights, kWeightsPerTask));
   const int64_t strips = std::min(panels, round_up(wanted, context.threads()));
   context.for_tasks(blocks * strips, [&](int64_t task, int thread) {
     const int64_t block = task / strips, strip = task % strips;

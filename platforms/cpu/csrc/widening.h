@@ -18,4 +18,10 @@ inline bool needs_widening(Storage storage) {
 // Writes `count` inputs of a panel, from `first` on, as a float32 panel.
 void widen_panel(const PackedMatrix&, int64_t panel, int64_t first, int64_t count, float* out);
 
+// The product for one row, which has no others to share the widening with. It gives the bits of the widened panels'.
+inline bool widens_in_registers(const PackedMatrix& matrix) {
+  return needs_widening(matrix.storage) && !is_packed(matrix.storage);
+}
+void widening_linear(Context&, const LinearArgs&);
+
 }  // namespace hotshoe

@@ -10,10 +10,13 @@ from torch import Tensor
 from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, GenerationStep, Step, StepSize
 from hotshoe.portable import PortableCache
 from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._library import BFLOAT16_PAIRS, INT16_PAIRS
 from hotshoe_cpu._pages import map_bytes
 
 PAGE_TOKENS = 16
 _MOST_TILE_ROWS = 12
+_SEGMENT_TOKENS = 512
+_SHARED_QUERIES = 32
 
 
 def _page_shape(spec: AttentionSpec) -> tuple[int, ...]:
@@ -61,8 +64,13 @@ class CpuAttention(AttentionBackend[Tensor]):
         "cache_groups",
     )
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, products: torch.dtype | None = None) -> None:
         self._kernels = kernels
+        self._pairs = None
+        if products == torch.bfloat16:
+            self._pairs = BFLOAT16_PAIRS
+        elif products == torch.float16 and kernels.has_arithmetic(INT16_PAIRS):
+            self._pairs = INT16_PAIRS
 
     def prepare(self, step: Step) -> Tensor:
         if isinstance(step, GenerationStep):
@@ -116,7 +124,17 @@ class CpuAttention(AttentionBackend[Tensor]):
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
         scores = self._kernels.threads * _MOST_TILE_ROWS * size.context
         own_pages = (size.tokens // PAGE_TOKENS + size.sequences) * torch.Size(_page_shape(spec)).numel()
-        return 4 * (scores + own_pages)
+        segments = size.context // _SEGMENT_TOKENS + 1
+        kept = self._kernels.threads * _SHARED_QUERIES * segments * (spec.output_size + 2 * PAGE_TOKENS)
+        return 4 * (scores + own_pages + kept + 2 * size.tokens * spec.heads)
+
+    def _storage(self, spec: AttentionSpec, cache: Tensor | None) -> int:
+        """Return what the pages hold. Only this kernel reads a cache, so its dtype need only be as wide."""
+        if cache is not None and cache.dtype == torch.float32:
+            return STORAGE_CODES[torch.float32]
+        if self._pairs and not spec.latent:
+            return self._pairs
+        return STORAGE_CODES[torch.float32 if cache is None else torch.float16]
 
     def _attend(
         self,
@@ -130,11 +148,11 @@ class CpuAttention(AttentionBackend[Tensor]):
         lookahead: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        described: tuple[Tensor | None, int, int, int] = (None, 0, 0, 0)
+        described: tuple[Tensor | None, int, int, int] = (None, self._storage(spec, None), 0, 0)
         if cache is not None:
             if cache.shape[2:] != _page_shape(spec) or not cache[0].is_contiguous():
                 raise ValueError(f"a cache of shape {list(cache.shape)} was not made for {spec}")
-            described = (cache, STORAGE_CODES[cache.dtype], cache.shape[0], cache.shape[1] * PAGE_TOKENS)
+            described = (cache, self._storage(spec, cache), cache.shape[0], cache.shape[1] * PAGE_TOKENS)
         count = query.shape[0]
         heads = spec.heads
         kv_heads = spec.kv_heads

@@ -80,7 +80,11 @@ def _physical_cores() -> int:
 
 
 def _cores() -> list[list[int]]:
-    """Return the allowed CPUs of each physical core, with the cores of a NUMA node together."""
+    return [cpus for cpus, _ in cores_and_nodes()]
+
+
+def cores_and_nodes() -> list[tuple[list[int], int]]:
+    """Return the allowed CPUs and the node of each physical core, with the cores of a NUMA node together."""
     cores: dict[tuple[str, ...], list[int]] = {}
     nodes = {}
     for cpu in sorted(os.sched_getaffinity(0)):
@@ -88,7 +92,7 @@ def _cores() -> list[list[int]]:
         siblings = tuple(_words(folder / "topology/thread_siblings_list")) or (str(cpu),)
         cores.setdefault(siblings, []).append(cpu)
         nodes[cpu] = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
-    return sorted(cores.values(), key=lambda core: nodes[core[0]])
+    return sorted(((core, nodes[core[0]]) for core in cores.values()), key=lambda each: each[1])
 
 
 def _unreclaimable(group: Path) -> int:

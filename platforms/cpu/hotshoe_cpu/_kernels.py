@@ -49,6 +49,9 @@ class Kernels:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self.threads = threads
         self.panel_columns: int = library.hotshoe_panel_columns()
+        self.has_arithmetic: Callable[[int], int] = library.hotshoe_has_arithmetic
+        self.arithmetic = "float32"
+        """Or the name of the instructions to use where a `Precision` has bfloat16 products."""
         self.listener: Callable[[Sequence[Argument]], None] | None = None
         self.replace_threads: Callable[[], None] = library.hotshoe_replace_threads
         self._run = library.hotshoe_run

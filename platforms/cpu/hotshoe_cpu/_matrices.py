@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight
 from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._library import BFLOAT16_STORAGES
 from hotshoe_cpu._packed import packed_format, packed_panels
 
 _INT8, _FLOAT8, _ZEROED_4, _TABLED_4, _INTEGERS_8, _INTEGERS_4, _PACKED, _PACKED_INTEGERS = range(3, 11)
@@ -65,6 +66,15 @@ class Packer:
         packed = Panels(memory, STORAGE_CODES[weight.dtype], outputs, inputs)
         self._kernels.call(Kernel.PACK, *packed, weight.contiguous())
         return packed
+
+    def in_pairs(self, weight: Tensor) -> Panels:
+        """For bfloat16 products. Two neighbouring inputs move as one float32."""
+        outputs, inputs = weight.shape
+        pairs = weight.contiguous()
+        if pairs.storage_offset() % 2:
+            pairs = pairs.clone()
+        panels = self.dense(pairs.view(torch.float32)).panels
+        return Panels(panels, BFLOAT16_STORAGES[self._kernels.arithmetic], outputs, inputs)
 
     def eight_bit(self, weight: EightBitWeight) -> Panels:
         outputs, inputs = weight.values.shape

@@ -24,6 +24,8 @@ from hotshoe_cpu._kernels import ACTIVATION_CODES, STORAGE_CODES, Kernel, Kernel
 from hotshoe_cpu._matrices import PackedMatrix, Packer
 from hotshoe_cpu._recurrent_ops import CpuRecurrentOps
 
+_PAIRED_INPUTS = 32
+
 
 class CpuOps(CpuRecurrentOps):
     """The ops that have a C++ kernel. The rest are the portable ones."""
@@ -35,6 +37,8 @@ class CpuOps(CpuRecurrentOps):
         self._lora_widths: dict[tuple[int, ...], Tensor] = {}
 
     def dense(self, weight: Tensor) -> Matrix:
+        if weight.dtype == self.precision.products == torch.bfloat16 and not weight.shape[1] % _PAIRED_INPUTS:
+            return PackedMatrix(self._kernels, self._packer.in_pairs(weight))
         if weight.dtype not in STORAGE_CODES:
             weight = weight.float()
         return PackedMatrix(self._kernels, self._packer.dense(weight))

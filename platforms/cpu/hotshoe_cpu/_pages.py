@@ -8,6 +8,8 @@ import sys
 import torch
 from torch import Tensor
 
+from hotshoe_cpu._numa import Nodes
+
 _HUGE_PAGE = 2 << 20
 _CHUNK = 64 << 20
 _CACHE_LINE = 64
@@ -34,12 +36,17 @@ def return_freed_memory() -> None:
 class WeightArena:
     """Lays weights end to end, since many are smaller than a huge page."""
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: Nodes | None = None) -> None:
+        self._nodes = nodes
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
         if size > len(self._free):
             self._free = map_bytes(max(size, _CHUNK))
+            if self._nodes:  # for the matrices that are too small to divide
+                self._nodes.interleave(self._free.data_ptr(), len(self._free))
         taken = self._free[:size]
+        if self._nodes:
+            self._nodes.divide(taken.data_ptr(), size)
         self._free = self._free[size + -size % _CACHE_LINE :]
         return taken

@@ -26,6 +26,7 @@ from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
 from hotshoe_cpu._attention import step_layout
 from hotshoe_cpu._core_lock import holds_core_lock, replace_core_lock, with_core_lock
 from hotshoe_cpu._kernels import Kernels
+from hotshoe_cpu._numa import Nodes
 from hotshoe_cpu._pages import return_freed_memory
 
 _logger = logging.getLogger("hotshoe.cpu")
@@ -36,8 +37,9 @@ ResultT = TypeVar("ResultT")
 class Cores:
     """How an engine uses the processor: through `kernels` and their pool, or, without them, through torch's."""
 
-    def __init__(self, kernels: Kernels | None, threads: int) -> None:
+    def __init__(self, kernels: Kernels | None, threads: int, nodes: Nodes) -> None:
         self._kernels = kernels
+        self._nodes = nodes
         # Two pools that spin on the same cores ruin both, so beside the kernels torch gets no workers.
         self._torch_threads = 1 if kernels else threads
 
@@ -53,6 +55,7 @@ class Cores:
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
         """Return a replay of the model, which gives the same bits, or the model itself if that is all that works."""
+        self._nodes.bind_threads()  # which loading has started
         if self._kernels is None or setup.enforce_eager:
             return setup.model
         try:

@@ -1,4 +1,5 @@
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,11 +8,11 @@ import torch
 from hotshoe.plugin import Precision
 from hotshoe.portable import PortableOps
 from hotshoe_cpu._kernels import Kernels
-from hotshoe_cpu._library import instruction_sets, library_path, open_library
+from hotshoe_cpu._library import BFLOAT16_STORAGES, bfloat16_arithmetics, instruction_sets, library_path, open_library
 from hotshoe_cpu._ops import CpuOps
 from tests.platforms.cpu.emulated import EmulatedKernels, EmulatedLibrary
 
-ARM_PROCESSORS = {"neon": "cortex-a72", "neon-dot": "neoverse-n1"}
+ARM_PROCESSORS = {"neon": "cortex-a72", "neon-dot": "neoverse-n1", "neon-i8mm": "max"}
 FLOAT32 = Precision(weights=None, activations=torch.float32, cache=torch.float32)
 
 
@@ -23,6 +24,8 @@ def seeded():
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
         names = list(ARM_PROCESSORS) if metafunc.config.getoption("--emulate-arm") else instruction_sets()
+        if metafunc.config.getoption("--modelled"):
+            names = ["avx512-vnni", "avx512", "avx2-vnni"]
         if folder := metafunc.config.getoption("--kernels-folder"):
             names = [name for name in names if (folder / f"kernels_{name}.so").exists()]
         metafunc.parametrize("isa", names or ["baseline"], scope="session")
@@ -44,6 +47,20 @@ def kernels(make_kernels):
     return make_kernels(3)
 
 
+@pytest.fixture(params=BFLOAT16_STORAGES)
+def bfloat16_kernels(request, isa, kernels):
+    if request.config.getoption("--kernels-folder") and not kernels.has_arithmetic(BFLOAT16_STORAGES[request.param]):
+        usable = []
+    elif request.config.getoption("--emulate-arm"):
+        usable = ["neon-bf16"]
+    else:
+        usable = ["amx", "avx512-bf16"] if request.config.getoption("--modelled") else bfloat16_arithmetics(isa)
+    if request.param not in usable:
+        pytest.skip("this build or this processor lacks the instructions")
+    kernels.arithmetic = request.param
+    return kernels
+
+
 @pytest.fixture
 def make_ops():
     def allocate(kernels, size):
@@ -53,7 +70,9 @@ def make_ops():
             kernels.weights.append(memory)
         return memory
 
-    return lambda kernels: CpuOps(kernels, FLOAT32, partial(allocate, kernels))
+    return lambda kernels, products=None: CpuOps(
+        kernels, replace(FLOAT32, products=products), partial(allocate, kernels)
+    )
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ class EmulatedLibrary:
             shared_file,
         ]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.base, self.panel_columns, self.has_dot_products = map(int, self.process.stdout.readline().split())
+        self.base, self.panel_columns, self.storages, *self.supports = map(int, self.process.stdout.readline().split())
 
     def close(self):
         self.process.communicate()
@@ -35,6 +35,9 @@ class EmulatedKernels:
         self.library, self.threads, self.panel_columns = library, threads, library.panel_columns
         self.weights = []
         """Tables of matrices point into these."""
+
+    def has_arithmetic(self, storage):
+        return self.library.storages >> storage & 1
 
     def call(self, kernel, *arguments):
         library, tensors = self.library, [each for each in arguments if isinstance(each, torch.Tensor)]

@@ -19,7 +19,11 @@ int main(int, char** arguments) {
 
   const int file = open(arguments[2], O_RDWR);
   void* memory = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  std::printf("%ld %d %d\n", reinterpret_cast<long>(memory), columns(), supports("neon-dot"));
+  const auto has_arithmetic = reinterpret_cast<int (*)(int64_t)>(dlsym(library, "hotshoe_has_arithmetic"));
+  int storages = 0;
+  for (int storage = 0; storage < 31; ++storage) storages |= has_arithmetic(storage) << storage;
+  std::printf("%ld %d %d %d %d %d\n", reinterpret_cast<long>(memory), columns(), storages, supports("neon-dot"),
+              supports("neon-i8mm"), supports("neon-bf16"));
   for (int threads; std::fflush(stdout), std::scanf("%d", &threads) == 1;) {
     void* context = open_context(threads);
     const char* message = run(context, memory, 1);

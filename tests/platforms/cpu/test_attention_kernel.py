@@ -40,6 +40,26 @@ def test_paged(kernels, spec, dtype, block_size):
     assert torch.equal(run(sequences[3:4], 100)[0], whole[3])
 
 
+LONG_SPECS = [
+    AttentionSpec(heads=2, kv_heads=1, head_size=6, scale=0.4),
+    AttentionSpec(heads=1, kv_heads=1, head_size=6, scale=0.4, window=30),
+    AttentionSpec(heads=2, kv_heads=1, head_size=8, scale=0.4, value_size=5, latent=True, chunk=520),
+]
+
+
+@pytest.mark.parametrize("spec", LONG_SPECS)
+@pytest.mark.parametrize("products", [None, torch.float16])
+def test_threads_that_share_a_long_sequence_give_the_same_bits(make_kernels, spec, products):
+    sequences = [random_qkv(length, spec) for length in (1040, 20)]
+    alone, shared = (
+        run_paged(CpuAttention(make_kernels(threads), products), CpuCache, spec, sequences, chunk, 16, torch.float16)
+        for threads, chunk in ((1, 700), (3, 37))
+    )
+    assert_close(shared, alone, atol=0, rtol=0)
+    expected = run_paged(PORTABLE, PortableCache, spec, sequences, 700, 16, torch.float16)
+    assert_close(alone, expected, atol=1e-2 if products else 1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("spec", [*SPECS, *(replace(spec, causal=False) for spec in SPECS)])
 def test_cacheless(kernels, spec):
     sequences = [random_qkv(length, spec) for length in LENGTHS]

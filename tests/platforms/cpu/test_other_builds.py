@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -31,10 +32,7 @@ def build(folder, compiler, *options, **variables):
 
 
 def run_kernel_tests(folder, *options, **variables):
-    tests = [
-        f"tests/platforms/cpu/test_{name}.py"
-        for name in ("op_kernels", "attention_kernel", "quantised_kernels", "expert_kernels", "packed_kernels")
-    ]
+    tests = sorted(ROOT.glob("tests/platforms/cpu/test_*_kernel*.py"))
     command = (sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", f"--kernels-folder={folder}")
     assert " passed" in run(*command, *options, *tests, **variables)
 
@@ -60,7 +58,37 @@ def test_for_arm_under_an_emulator(tmp_path):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
     )
     run(ARM_COMPILER, "tests/platforms/cpu/emulated_host.cpp", "-o", tmp_path / "host", "-ldl")
-    for processor, expected in {"cortex-a72": False, "neoverse-n1": True}.items():
+    for processor, expected in {"cortex-a72": [0, 0, 0], "neoverse-n1": [1, 0, 0], "max": [1, 1, 1]}.items():
         with closing(EmulatedLibrary(tmp_path, "neon", processor, tmp_path / "shared")) as library:
-            assert library.has_dot_products == expected
-    run_kernel_tests(tmp_path, "--emulate-arm")
+            assert library.supports == expected
+    # The trials are too long for an emulator, and the i8mm build differs in few kernels.
+    run_kernel_tests(tmp_path, "--emulate-arm", "-k", "not trial and (not i8mm or integer_products or bfloat16)")
+
+
+MODELLED_BUILDS = {
+    "avx512-vnni": ["-DMODEL_AVX512", "-DMODEL_VNNI", "-DHOTSHOE_BFLOAT16", "-DHOTSHOE_AMX"],
+    "avx512": ["-DMODEL_AVX512"],
+    "avx2-vnni": ["-DMODEL_VNNI"],
+}
+
+
+def build_modelled(folder, isa):
+    model = ["-isystem", "tests/platforms/cpu/modelled", "-DHOTSHOE_INSTRUCTION_MODEL=<instruction_model.h>"]
+    flags = ["-std=c++17", "-Og", "-fPIC", "-ffp-contract=off", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", *model]
+
+    def compiled(source):
+        run(
+            "g++", *flags, *MODELLED_BUILDS[isa], "-fvisibility=hidden", "-c", source, "-o", folder / f"{source.stem}.o"
+        )
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compiled, ROOT.glob("platforms/cpu/csrc/*.cpp")))
+    run("g++", "-shared", "-pthread", *objects, "-o", folder / f"kernels_{isa}.so")
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="the model runs on AVX2")
+@pytest.mark.parametrize("name", MODELLED_BUILDS if os.environ.get("HOTSHOE_WHOLE_SUITE") else ["avx512-vnni"])
+def test_against_a_software_model_of_the_instructions(tmp_path, name):
+    build_modelled(tmp_path, name)
+    run_kernel_tests(tmp_path, "--modelled")

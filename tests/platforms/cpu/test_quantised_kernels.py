@@ -74,10 +74,10 @@ def test_a_quantised_weight_gives_the_bits_of_the_matrix_that_it_stands_for(ops,
         assert torch.equal(packed.linear(x[:rows], bias), expected[:rows])
 
 
-def rounded(x, isa):
+def rounded(x, in_pairs):
     groups = x.unflatten(-1, (-1, 32))
     peaks = groups.abs().amax(-1, keepdim=True)
-    if isa in ("avx2", "avx512"):  # where two neighbours' products share 16 bits
+    if in_pairs:
         peaks = peaks.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True))
     return ((groups * torch.full_like(peaks, 127).div(peaks)).nan_to_num().round() * peaks / 127).flatten(-2)
 
@@ -98,9 +98,11 @@ def test_integer_products_round_the_activations_and_nothing_else(ops, portable, 
     x, bias = torch.randn(200, inputs + 3)[:, 3:], torch.randn(outputs)
     x[1], x[2, :32] = x[1].sign(), 0  # the largest products, and a group with no scale
     x[3], x[4] = 1, -1  # the largest sums, with the first output's weights
+    # Without VNNI, narrow levels' products are added in 16 bits, which limits two neighbouring activations' total.
+    in_pairs = isa in ("avx2", "avx512") and table is not None and table.max() < 32
     whole = packed.linear(x, bias)
-    assert_close(whole, rounded(x, isa) @ plain.T + bias, atol=2e-5, rtol=1e-5)
-    assert_close(packed.linear(x[:5], None), rounded(x[:5], isa) @ plain.T, atol=2e-5, rtol=1e-5)
+    assert_close(whole, rounded(x, in_pairs) @ plain.T + bias, atol=2e-5, rtol=1e-5)
+    assert_close(packed.linear(x[:5], None), rounded(x[:5], in_pairs) @ plain.T, atol=2e-5, rtol=1e-5)
     for rows in [*range(14), 25, 97]:
         assert torch.equal(packed.linear(x[:rows], bias), whole[:rows])
 

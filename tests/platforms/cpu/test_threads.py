@@ -92,7 +92,7 @@ def test_the_users_torch_threads_are_left_as_they_were(llm):
     [
         ({"additional_config": {"threads": 0}}, "threads must be"),
         ({"additional_config": {"kernels": "sse9"}}, "choose from: .*portable"),
-        ({"additional_config": {"thread": 2}}, "no option 'thread'; its options: kernels, threads"),
+        ({"additional_config": {"thread": 2}}, "no option 'thread'; its options: arithmetic, kernels, threads"),
         ({"block_size": 8}, r"block_size must be one of \[16, 32, 64, 128\]"),
         ({"device": "cpu:1"}, "no device cpu:1"),
     ],

@@ -1,0 +1,226 @@
+// Attention for a register tile of queries, over one segment of their sequence.
+
+#pragma once
+
+#include <algorithm>
+
+#include "page_formats.h"
+#include "vector_math.h"
+
+namespace hotshoe {
+
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+// A tile's rows are (token, head) pairs that read the same keys. Positions count from the tile's first page.
+struct Query {
+  const float* vector;
+  int64_t begin, end;  // the positions that it sees
+  int64_t position;
+  const float* bias;  // its head's position bias for a distance of 0, or null
+};
+
+// A softmax over some positions: their highest score, and the sum of their weights if that one's is 1.
+struct Softmax {
+  float peak, total;
+};
+
+// A tile's scores are kept as [page][row][kPageTokens].
+template <int Height>
+HOTSHOE_INLINE float* score_at(float* scores, int row, uint64_t position) {
+  return scores + (position / kPageTokens * Height + row) * kPageTokens + position % kPageTokens;
+}
+
+template <typename Format>
+using PagesOf = HeadPages<typename Format::Stored>;
+
+// Scores the positions up to `end`, which are whole pages. `queries` is [step][Height].
+template <int Height, typename Format, bool Fetches>
+__attribute__((noinline)) void score(const PagesOf<Format>& pages, int64_t size, const float* queries,
+                                     const float* factors, int64_t end, float* scores) {
+  constexpr int kValues = Format::kValues, kLine = kValues * kPageTokens;
+  const int64_t steps = divide_up(size, kValues), last = end - kLanes;
+  const auto keys_at = [&](uint64_t position) {
+    return pages.keys(position / kPageTokens) + position % kPageTokens * kValues;
+  };
+  for (int64_t first = 0; first < end; first += 2 * kLanes) {
+    const int64_t second = std::min(first + kLanes, last);  // an odd vector at the end is simply done twice
+    const typename Format::Stored* keys[2] = {keys_at(first), keys_at(second)};
+    const typename Format::Stored* ahead[2] = {keys_at(std::min(first + 2 * kPageTokens, last)),
+                                               keys_at(std::min(second + 2 * kPageTokens, last))};
+    typename Format::Sums sums[Height][2] = {};
+    for (int64_t i = 0; i < steps; ++i) {
+      // A segment's first tile waits on memory, and the processor cannot guess where the next page lies.
+      if constexpr (Fetches) {
+        HOTSHOE_UNROLL
+        for (int half = 0; half < (kLanes == kPageTokens ? 2 : 1); ++half) {
+          __builtin_prefetch(ahead[half] + i * kLine);
+          __builtin_prefetch(keys[half] + pages.width * kPageTokens + i * kLine, 0, 2);
+        }
+      }
+      const auto low = Format::operand(keys[0] + i * kLine), high = Format::operand(keys[1] + i * kLine);
+      HOTSHOE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        sums[row][0] = Format::add(sums[row][0], low, queries + i * Height + row);
+        sums[row][1] = Format::add(sums[row][1], high, queries + i * Height + row);
+      }
+    }
+    HOTSHOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto scales = Format::key_scales(keys[half]);
+      float* at = score_at<Height>(scores, 0, half ? second : first);
+      HOTSHOE_UNROLL
+      for (int row = 0; row < Height; ++row)
+        store(at + row * kPageTokens, to_floats(sums[row][half]) * scales * factors[row]);
+    }
+  }
+}
+
+// Adds to each score the bias for its distance. Keys beyond the reach take the nearest one.
+template <int Height>
+void add_position_bias(float* scores, const Query* queries, int64_t end, int64_t reach) {
+  for (int row = 0; row < Height; ++row) {
+    const float* bias = queries[row].bias;
+    for (int64_t key = 0; key < end; key += kLanes) {
+      const int64_t first = key - queries[row].position, last = first + kLanes - 1;
+      Vec terms;
+      if (first >= -reach && last <= reach) {
+        terms = load(bias + first);
+      } else if (last <= -reach || first >= reach) {
+        terms = splat(bias[std::clamp(first, -reach, reach)]);
+      } else {
+        for (int lane = 0; lane < kLanes; ++lane) terms[lane] = bias[std::clamp(first + lane, -reach, reach)];
+      }
+      float* at = score_at<Height>(scores, row, key);
+      store(at, load(at) + terms);
+    }
+  }
+}
+
+// Turns a tile's scores into unnormalised weights. A row that sees none of them gets zeros.
+template <int Height>
+__attribute__((noinline)) void weigh(float* scores, const Query* queries, int64_t end, float soft_cap,
+                                     Softmax* softmaxes) {
+  if (soft_cap != 0) {
+    for (int64_t i = 0; i < end * Height; i += kLanes) store(scores + i, tanh(load(scores + i) / soft_cap) * soft_cap);
+  }
+  for (int row = 0; row < Height; ++row) {
+    for (int64_t i = 0; i < std::min(end, queries[row].begin); ++i) *score_at<Height>(scores, row, i) = -kInfinity;
+    for (int64_t i = std::max<int64_t>(0, queries[row].end); i < end; ++i)
+      *score_at<Height>(scores, row, i) = -kInfinity;
+  }
+
+  Vec peaks[Height], sums[Height] = {};
+  std::fill_n(peaks, Height, splat(kLowest));
+  for_scores<Height>(scores, end, [&](float* at, int row, int64_t) { peaks[row] = at_least(peaks[row], load(at)); });
+  for (int row = 0; row < Height; ++row) peaks[row] = splat(lane_max(peaks[row]));
+  for_scores<Height>(scores, end, [&](float* at, int row, int64_t) {
+    const Vec weight = bounded_exp(load(at) - peaks[row]);
+    store(at, weight);
+    sums[row] += weight;
+  });
+  for (int row = 0; row < Height; ++row) softmaxes[row] = {peaks[row][0], lane_sum(sums[row])};
+}
+
+// Sums the weighted values from `begin` to `end`. It reads no step outside them, where leftovers lie.
+template <int Height, typename Format>
+__attribute__((noinline)) void mix(const PagesOf<Format>& pages, float* weights, uint64_t begin, uint64_t end,
+                                   int64_t size, float* mixed) {
+  constexpr int kValues = Format::kValues;
+  const int64_t width = pages.value_width, last = round_up(size, kLanes) - kLanes;
+  for (int64_t first = 0; first < size; first += 2 * kLanes) {
+    const int64_t second = std::min(first + kLanes, last);
+    typename Format::Sums sums[Height][2] = {};
+    for (uint64_t position = begin - begin % kValues; position < end;) {
+      const uint64_t lane = position % kPageTokens, page_end = std::min(end, position - lane + kPageTokens);
+      const typename Format::Stored* value = pages.values(position / kPageTokens) + lane * width;
+      const float* weight = score_at<Height>(weights, 0, position - lane) + lane / kValues;
+      do {
+        const auto low = Format::operand(value + first * kValues), high = Format::operand(value + second * kValues);
+        HOTSHOE_UNROLL
+        for (int row = 0; row < Height; ++row) {
+          sums[row][0] = Format::add(sums[row][0], low, weight + row * kPageTokens);
+          sums[row][1] = Format::add(sums[row][1], high, weight + row * kPageTokens);
+        }
+        value += width * kValues;
+        ++weight;
+      } while ((position += kValues) < page_end);
+    }
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      store(mixed + row * width + first, to_floats(sums[row][0]));
+      store(mixed + row * width + second, to_floats(sums[row][1]));
+    }
+  }
+}
+
+// The same for latent pages, whose vectors span tokens: each lane is a chain of its own, and the lanes are added last.
+template <int Height, typename Stored>
+__attribute__((noinline)) void mix_latent(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
+                                          int64_t size, float* mixed) {
+  Ints lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int64_t first = 0; first < size; first += 2) {
+    const int64_t second = std::min(first + 1, size - 1);
+    Vec sums[Height][2] = {};
+    const auto add = [&](int64_t position, auto is_ragged) __attribute__((always_inline)) {
+      const Stored* keys = pages.keys(position / kPageTokens) + position % kPageTokens;
+      Vec low = load(keys + first * kPageTokens), high = load(keys + second * kPageTokens);
+      if constexpr (is_ragged) {
+        const Ints positions = lanes + static_cast<int32_t>(position);
+        const Ints inside = (positions >= static_cast<int32_t>(begin)) & (positions < static_cast<int32_t>(end));
+        low = inside ? low : Vec{};
+        high = inside ? high : Vec{};
+      }
+      HOTSHOE_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        const Vec factors = load(score_at<Height>(weights, row, position));
+        sums[row][0] = multiply_add(factors, low, sums[row][0]);
+        sums[row][1] = multiply_add(factors, high, sums[row][1]);
+      }
+    };
+    uint64_t position = begin - begin % kLanes;
+    add(position, std::true_type{});
+    for (position += kLanes; position + kLanes <= static_cast<uint64_t>(end); position += kLanes)
+      add(position, std::false_type{});
+    if (position < static_cast<uint64_t>(end)) add(position, std::true_type{});
+    HOTSHOE_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      mixed[row * pages.value_width + first] = lane_sum(sums[row][0]);
+      mixed[row * pages.value_width + second] = lane_sum(sums[row][1]);
+    }
+  }
+}
+
+// What one segment gives a tile's rows.
+struct Partial {
+  Softmax softmaxes[kTileRows];
+  float factors[kTileRows];  // for the sums
+  const float* sums;         // [row][value width]
+};
+
+template <int Height, typename Format>
+Partial attend_tile(const AttentionArgs& args, const PagesOf<Format>& pages, const Query* queries, int64_t begin,
+                    int64_t end, bool fetches, float* scratch) {
+  const int64_t size = args.head_size, page_end = round_up(end, kPageTokens),
+                widest = std::max(pages.width, pages.value_width);
+  float *vectors = scratch, *words = vectors + Height * widest, *scores = words + widest;
+  Partial partial;
+  for (int row = 0; row < Height; ++row) {
+    partial.factors[row] = Format::round_query(queries[row].vector, size, words) * static_cast<float>(args.scale);
+    for (int64_t i = 0; i < divide_up(size, Format::kValues); ++i)
+      std::memcpy(vectors + i * Height + row, words + i, 4);
+  }
+  const auto score_keys = fetches ? score<Height, Format, true> : score<Height, Format, false>;
+  score_keys(pages, size, vectors, partial.factors, page_end, scores);
+  if (args.position_bias) add_position_bias<Height>(scores, queries, page_end, args.bias_reach);
+  weigh<Height>(scores, queries, page_end, args.soft_cap, partial.softmaxes);
+  Format::template round_weights<Height>(pages, scores, page_end, partial.factors);
+  if constexpr (Format::kValues == 1) {
+    if (!args.value.data) mix_latent<Height>(pages, scores, begin, end, args.value_size, vectors);
+  }
+  if (args.value.data) mix<Height, Format>(pages, scores, begin, end, args.value_size, vectors);
+  partial.sums = vectors;
+  return partial;
+}
+
+}  // namespace hotshoe
