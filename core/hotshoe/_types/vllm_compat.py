@@ -147,7 +147,9 @@ CHAT_BODY: Unsupported = {
     "function_call": ("none",),
     "functions": (),
     "modalities": ("text",),
+    "options": (),
     "prediction": (),
+    "system": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }

@@ -9,6 +9,7 @@ from hotshoe._api.request_factory import RequestFactory
 from hotshoe.server.serving.calls import Caller, PoolingCall
 from hotshoe.server.serving.preparation import Preparation
 from hotshoe.server.settings import ModelSettings
+from tests.server.agent import ANSWER, THOUGHT
 from tests.server.process import refusal
 from tests.server.routes.test_pooling import run
 
@@ -182,3 +183,21 @@ def test_each_streamed_choice_gets_the_prompts_logprobs(server):
     choices = [choice for chunk in server.events("/v1/completions", **body) for choice in chunk["choices"]]
     streamed = [(choice["index"], choice["prompt_logprobs"]) for choice in choices if choice["prompt_logprobs"]]
     assert sorted(streamed, key=lambda each: each[0]) == sorted(whole.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("enable_thinking", True, False),
+        ("think", "high", False),
+        ("thinking", {"type": "enabled"}, {"type": "disabled"}),
+        ("reasoning", {"effort": "low"}, {"enabled": False}),
+    ],
+)
+def test_other_servers_switches_for_reasoning_are_obeyed(server, name, on, off):
+    def content(value):
+        reply = server.ask("/v1/chat/completions", **{**CHAT, "model": "agent", name: value})
+        return reply["choices"][0]["message"]["content"]
+
+    assert THOUGHT in content(on)
+    assert content(off) == ANSWER

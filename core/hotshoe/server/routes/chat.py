@@ -9,7 +9,7 @@ from hotshoe._types.outputs import CompletionOutput, Logprob
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.choices import ChoicesReply, finite
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
-from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Message, Object, Tool
+from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Message, Object, ThinkingSwitch, Tool
 from hotshoe.server.serving.calls import GenerationCall, NamedTool
 from hotshoe.server.serving.generation import ChoiceUpdate, Generation
 from hotshoe.text.reply import Reasoning, Text, ToolCall
@@ -39,6 +39,14 @@ def _call_of(body: ChatBody) -> GenerationCall:
     elif body.tool_choice:
         conversation.tool_choice = body.tool_choice
 
+    thinking = _thinking_of(body)
+    if thinking:
+        enabled = thinking.enabled is not False and thinking.type != "disabled" and thinking.effort != "none"
+        variables = fields.thinking_variables(enabled)
+        if thinking.effort:
+            variables["reasoning_effort"] = thinking.effort
+        conversation.template_variables = variables | conversation.template_variables
+
     sampling = fields.sampling_of(body)
     field_names = {"prompt": "messages", "multi_modal_data": "messages", "logprobs": "top_logprobs"}
     if body.logprobs:
@@ -52,10 +60,22 @@ def _call_of(body: ChatBody) -> GenerationCall:
         source=conversation,
         sampling=sampling,
         constraints=fields.constraints_of(body),
+        thinking_budget=thinking.budget_tokens if thinking else None,
         stream=fields.streams(body),
         tokenization=fields.tokenization_of(body),
         field_names=field_names,
     )
+
+
+def _thinking_of(body: ChatBody) -> ThinkingSwitch | None:
+    for given in (body.thinking, body.reasoning, body.enable_thinking, body.think):
+        if isinstance(given, bool):
+            return ThinkingSwitch(enabled=given)
+        if isinstance(given, str):
+            return ThinkingSwitch(effort=given)
+        if given is not None:
+            return given
+    return None
 
 
 class _ChatCompletion(ChoicesReply):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import (
+from pydantic import AliasChoices, (
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -224,6 +224,15 @@ class CompletionBody(GenerationBody):
     logprobs: Whole | None = None
 
 
+class ThinkingSwitch(Shape):
+    """DeepSeek's and Anthropic's `thinking`, or OpenRouter's `reasoning`."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: Annotated[Whole | None, Field(validation_alias=AliasChoices("budget_tokens", "max_tokens"))] = None
+
+
 class ChatBody(GenerationBody, Templated):
     lacking = vllm_compat.CHAT_BODY
 
@@ -233,6 +242,11 @@ class ChatBody(GenerationBody, Templated):
     top_logprobs: Whole | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
     include_reasoning: bool | None = None
+    # Other servers' ways to turn reasoning on or off. A string is an effort.
+    enable_thinking: bool | None = None
+    think: bool | str | None = None
+    thinking: bool | ThinkingSwitch | None = None
+    reasoning: bool | ThinkingSwitch | None = None
     parallel_tool_calls: bool | None = None
     metadata: Object | None = None
     # These concern only OpenAI's billing and storage.
