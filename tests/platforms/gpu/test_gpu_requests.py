@@ -1,12 +1,16 @@
-"""Images and drafts on a simulated card: neither takes a step away from the captured graphs."""
+"""Images, drafts and adapters on a simulated card: none takes a step away from the captured graphs."""
 
 import math
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from hotshoe import LLM, SamplingParams
+from hotshoe.engine.generation import model_drafter
+from hotshoe.lora.request import LoRARequest
+from tests.support import adapters
 from tests.support.minicpmv import Reference, about, picture, save_minicpmv
-from tests.support.reference import greedy, random_prompts, tokens
+from tests.support.reference import assert_matches_reference, greedy, random_prompts, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -29,3 +33,23 @@ def test_drafts_are_replayed_with_the_decodes(simulate, tiny_llama, llm):
     handler = engine._factory.runtime.engine.handler
     assert 0 < handler.accepted < handler.drafted
     assert len(cuda.replays) == params.max_tokens - handler.accepted
+
+
+def test_a_draft_model_replays_graphs_of_its_own(simulate, shallow_llama, monkeypatch):
+    monkeypatch.setattr(model_drafter, "step_cost", lambda _: 0)  # or it would not draft with so large a model
+    cuda, speculation = simulate("sm80"), {"model": str(shallow_llama), "num_speculative_tokens": 2}
+    llm = LLM(shallow_llama, **SMALL, max_num_seqs=3, speculative_config=speculation)
+    (result,) = llm.generate(random_prompts(3), greedy(5))
+    assert_matches_reference(shallow_llama, result)
+    assert llm._factory.runtime.engine.handler.accepted
+    assert len({capture.pool for capture in cuda.captures if capture.id in cuda.replays}) == 2
+
+
+def test_an_adapter_is_replayed_beside_the_base(simulate, shallow_llama, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(shallow_llama).eval()
+    reference, cuda = adapters.save_adapter(tmp_path, base), simulate("sm80")
+    llm = LLM(shallow_llama, **SMALL, max_num_seqs=2, enable_lora=True, max_lora_rank=8)
+    results = adapters.generate(llm, [LoRARequest("a", 1, tmp_path), None], random_prompts(5, 3), max_tokens=2)
+    assert adapters.largest_error(results, [reference, base]) < 1e-4
+    assert cuda.launches["lora_widen", 0]
+    assert len(cuda.replays) == 2

@@ -164,6 +164,7 @@ def fp8_weight(outputs, inputs, block):
     )
 
 
+@pytest.mark.slow
 def test_split_inputs_and_bands_for_blas(monkeypatch):
     monkeypatch.setattr(_matrices, "WIDENED_BYTES", 12 * 1152 * 2)
     weight = int4_weight(20, 1152)
@@ -192,6 +193,7 @@ def test_llamas_narrowest_layers_fill_an_h100(tokens, outputs, inputs):
     assert math.prod(options["grid"]) >= card.chip.processors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "tokens", "make", "fp8_products", "tolerance"),
     [
@@ -212,6 +214,7 @@ def test_experts_on_the_paths_that_conformance_leaves_out(count, tokens, make, f
     assert (actual - expected).abs().max() < tolerance * expected.abs().max()
 
 
+@pytest.mark.slow
 def test_sampling_draws_the_portable_ops_tokens(monkeypatch):
     monkeypatch.setattr("hotshoe_triton._ops._LOGITS_AT_ONCE", 256)
     size = 301

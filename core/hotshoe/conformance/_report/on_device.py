@@ -151,10 +151,11 @@ def _with_transformers(folder: Path, device: str, dtype: str) -> Generate:
     return generate
 
 
-def time_workload(batch: int, prompt_tokens: int, steps: int, vocab_size: int) -> float:
+def time_workload(batch: int, prompt_tokens: int, steps: int, vocab_size: int) -> float | None:
     """Return the seconds of one decode step, or with no `steps` those of a prompt.
 
     Decoding is the difference between replies of `steps` and of twice as many tokens, in which the prompts cancel.
+    It is None if noise swamps that.
     """
     tokens = random.Random(0)
     prompts = [tokens.choices(range(3, vocab_size), k=prompt_tokens) for _ in range(batch)]
@@ -169,6 +170,4 @@ def time_workload(batch: int, prompt_tokens: int, steps: int, vocab_size: int) -
     if not steps:
         return min(seconds(1) for _ in range(_ROUNDS))
     short, long = (min(seconds(length) for _ in range(2)) for length in (steps, 2 * steps))
-    if long <= short:
-        raise RuntimeError("the times vary by more than the decodes take; is something else running?")
-    return (long - short) / steps
+    return (long - short) / steps if long > short else None

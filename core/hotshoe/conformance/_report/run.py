@@ -168,6 +168,9 @@ class Reporter:
                 warnings = call(f"{_ON_DEVICE}:load", engine, folder, machine, self._options, sizes[0], sizes[1] + 2)
                 for workload, row in zip(workloads, rows, strict=True):
                     seconds = call(f"{_ON_DEVICE}:time_workload", *workload[1:], model.vocab_size)
+                    if seconds is None:
+                        row["detail"] = "the times vary by more than the decodes take; is something else running?"
+                        continue
                     row.update(self._rates(model, workload, seconds), status="measured", detail="; ".join(warnings))
             except CallError as error:
                 if error.status == "timed out" and self._left() <= 0:
