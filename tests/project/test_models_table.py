@@ -9,7 +9,8 @@ from pathlib import Path
 from hotshoe.checkpoint.formats import hotshoe_weight_formats
 from hotshoe.conformance._suite import _list_checks, open_subject
 from hotshoe_models import hotshoe_models
-from tests.platforms.gpu.test_gpu_conformance import PARTS
+from tests.platforms.gpu.test_gpu_conformance import PARTS as GPU_PARTS
+from tests.platforms.xla.test_xla import PARTS as XLA_PARTS
 
 ROOT = Path(__file__).parents[2]
 TABLE = re.search(r"\| Architecture or format .*?\n\n", (ROOT / "docs/models.md").read_text(), re.DOTALL)[0]
@@ -17,6 +18,7 @@ HEADER, _, *ROWS = ([cell.strip() for cell in line.split("|")[1:-1]] for line in
 
 # test_the_cpu_conforms and test_it_conforms_in_lazy_mode each require a complete run.
 RUN_THE_WHOLE_SUITE = ("cpu", "hpu")
+PARTS = [*((device, only) for device, _, only in GPU_PARTS), *(("xla", only) for only in XLA_PARTS)]
 
 
 def family_of(spec):
@@ -32,7 +34,7 @@ def test_it_lists_every_architecture_and_format_with_its_tasks():
 
 def checks_run_on(device, names):
     """The conformance checks that CI runs on a device, without the dtype that ends their names."""
-    patterns = ["*"] if device in RUN_THE_WHOLE_SUITE else [only for name, _, only in PARTS if name == device]
+    patterns = ["*"] if device in RUN_THE_WHOLE_SUITE else [only for name, only in PARTS if name == device]
     return {name.rpartition("/")[0] for name in names if any(fnmatchcase(name, only) for only in patterns)}
 
 
@@ -56,7 +58,7 @@ def test_each_cell_follows_from_the_checks_that_ci_runs(monkeypatch):
     names = [check.name for check in _list_checks(open_subject("cpu", None)) if check.run]
     platforms = []
     for folder in (ROOT / "platforms").iterdir():
-        if folder.name not in ("triton", "accelerator", "xla"):  # the last two run whatever the portable parts do
+        if folder.name not in ("triton", "accelerator"):  # the latter runs whatever the portable parts do
             monkeypatch.syspath_prepend(folder)
             platforms += importlib.import_module(f"hotshoe_{folder.name}").hotshoe_platforms()
     for row in ROWS:

@@ -16,7 +16,7 @@ from tests.support.watching import mixed_requests
 
 FEW_BUCKETS = {"bucket_growth": 16}
 SMALL = {"device": "xla", "additional_config": FEW_BUCKETS, "max_model_len": 60, "max_num_batched_tokens": 32}
-# Compiling is slow, so these stand for the rest.
+# Compiling is slow, so these stand for the rest. The xla column of the table in docs/models.md follows from them.
 PARTS = [
     "platform/*",
     "ops/sample",
