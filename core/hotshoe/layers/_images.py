@@ -68,6 +68,7 @@ class ImageEncoder(WeightedLayer):
 
     The core runs it before a step and leaves the features in `table`. The model's forward pass then reads them
     through `embed`, with the same operations whether a batch has images or not, so it can be captured as ever.
+    The table's values change between steps, so a runner must not compile it in as a constant, as it may a weight.
     """
 
     table: Tensor
