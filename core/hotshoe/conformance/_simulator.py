@@ -108,8 +108,9 @@ class Simulator:
                 if waits or strangers:
                     raise RuntimeError(f"{operation} involves the host, so it cannot be captured")
                 self._tape.append((operation, host_args, host_kwargs, result))
-            if packet in _UNINITIALISED and result.is_floating_point():
-                result.fill_(torch.nan)
+            if packet in _UNINITIALISED:  # which needs no kernel, and so no compilation
+                if result.is_floating_point():
+                    result.fill_(torch.nan)
             elif not (operation.is_view or leaves or strangers or _is_plain_copy(operation, args)):
                 self.shapes.add((operation, *((each.shape, each.dtype) for each in touched)))
             if not leaves:

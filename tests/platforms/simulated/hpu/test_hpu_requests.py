@@ -1,8 +1,10 @@
-"""Images and drafts on a device that compiles every shape."""
+"""Images, drafts and adapters on a device that compiles every shape."""
 
 import pytest
+from transformers import AutoModelForCausalLM
 
-from hotshoe import LLM, SamplingParams
+from hotshoe import LLM, LoRARequest, SamplingParams
+from tests.support import adapters
 from tests.support.drafts import draft_at_no_cost
 from tests.support.minicpmv import Reference, about, picture, save_minicpmv
 from tests.support.reference import greedy, random_prompts, tokens
@@ -36,4 +38,17 @@ def test_drafts_compile_nothing_new(bridge, tiny_llama, tiny_gpt2, llm, monkeypa
     assert tokens(engine.generate(prompts, params)) == tokens(llm.generate(prompts, params))
     handler = engine._factory.runtime.engine.handler
     assert 0 < handler.accepted < handler.drafted
+    assert compiled_so_far(bridge) == warm
+
+
+def test_adapters_that_take_turns_in_a_slot_compile_nothing_new(mode, bridge, shallow_llama, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(shallow_llama).eval()
+    bridge.simulator.shapes.clear()
+    slots = {"enable_lora": True, "max_loras": 1, "max_lora_rank": 8}
+    llm = LLM(shallow_llama, device="hpu", **OPTIONS, **slots, max_num_seqs=2, max_model_len=60)
+    warm = compiled_so_far(bridge)
+    for number in (1, 2):
+        reference = adapters.save_adapter(folder := tmp_path / str(number), base, number)
+        results = adapters.generate(llm, [LoRARequest(folder.name, number, folder), None], random_prompts(9, 5))
+        assert adapters.largest_error(results, [reference, base]) < 1e-3
     assert compiled_so_far(bridge) == warm

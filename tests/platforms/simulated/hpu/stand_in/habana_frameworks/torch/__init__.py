@@ -1,4 +1,5 @@
 import os
+import weakref
 from collections import Counter
 
 import torch
@@ -29,19 +30,30 @@ def _initialising(value):
     return value
 
 
+def _capture_without_tensor_cache(work):
+    """Such a graph holds only its result on the card. The simulator's tape needs the rest, so that is not counted."""
+    before = simulator.allocated
+    result, replay = simulator.capture(work)
+    temporary = simulator.allocated - before - result.nbytes
+    simulator.allocated -= temporary
+    weakref.finalize(replay, lambda: setattr(simulator, "allocated", simulator.allocated + temporary))
+    return result, replay
+
+
 def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
     """Graphs are keyed on shapes and on the values of Python numbers. A replay runs no Python of the module's."""
     require(Machine.lazy, "HPU graphs exist only in lazy mode")
     if not disable_tensor_cache:
         calls["graphs that keep their tensors"] += 1
     forward, graphs = module.forward, {}
+    capture = _capture_without_tensor_cache if disable_tensor_cache else simulator.capture
 
     def replaying(*args):
         leaves, nesting = pytree.tree_flatten(args)
         key = (str(nesting), *((each.shape, each.dtype) if torch.is_tensor(each) else each for each in leaves))
         if key not in graphs:
             calls["graph captures"] += 1
-            graphs[key] = (leaves, *simulator.capture(lambda: forward(*args)))
+            graphs[key] = (leaves, *capture(lambda: forward(*args)))
             return graphs[key][1]
         captured, result, replay = graphs[key]
         for old, new in zip(captured, leaves, strict=True):
