@@ -4,13 +4,14 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 import hotshoe_xla
-from hotshoe import LLM, SamplingParams
+from hotshoe import LLM, LoRARequest, SamplingParams
 from hotshoe._discovery import Plugins
 from hotshoe.conformance import run_checks
 from tests.server.process import Server
-from tests.support import hybrids
+from tests.support import adapters, hybrids
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, tokens
 from tests.support.watching import mixed_requests
 
@@ -95,6 +96,16 @@ def test_a_hybrid_keeps_its_state_through_swaps(cache_home, tmp_path):
     for result in engine.generate(random_prompts(14, 13), greedy(8)):
         assert_matches_reference(folder, result)
     assert engine._factory.runtime.engine.handler.scheduler.preemptions
+
+
+@pytest.mark.slow
+def test_an_adapter_that_takes_anothers_slot_reaches_the_device(cache_home, tiny_llama, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny_llama).eval()
+    engine = LLM(tiny_llama, **SMALL, enforce_eager=True, enable_lora=True, max_loras=1, max_lora_rank=8)
+    for number in (1, 2):
+        reference = adapters.save_adapter(folder := tmp_path / str(number), base, number)
+        results = adapters.generate(engine, [LoRARequest(folder.name, number, folder), None], random_prompts(9, 5), 1)
+        assert adapters.largest_error(results, [reference, base]) < 1e-3
 
 
 def serving(folder, model, *flags):
