@@ -66,7 +66,7 @@ class _Launching:
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_in_torch_dispatch_mode():  # a mixture that is being traced calls its matrices
             return function(*args, **kwargs)
-        takes_over_a_weight = getattr(function, "__name__", "") == "dense"
+        takes_over_a_weight = getattr(function, "__name__", "") in ("dense", "head_linear")
         if not takes_over_a_weight and any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
             return self._launcher.call(function, *args, **kwargs)
         result = function(*args, **kwargs)

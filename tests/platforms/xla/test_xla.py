@@ -24,6 +24,7 @@ PARTS = [
     "ops/rotary/float32",
     "ops/routed_experts/4bit/float32",
     "ops/add_*/*",
+    "ops/head_linear/float32",
     "weights/*/float32",
     "attention/paged/stale-slots",
     "cache/swap",
