@@ -5,7 +5,7 @@ import logging
 import pytest
 import transformers
 
-from hotshoe import LLM, ConfigurationError, LoRARequest, ModelLoadError, SamplingParams
+from hotshoe import LLM, LoRARequest, ModelLoadError, SamplingParams
 from hotshoe.engine.parallel import executor
 from tests.engine.parallel.agreement import assert_same_logprobs
 from tests.engine.parallel.processes import is_gone, workers_behind, workers_of
@@ -169,9 +169,9 @@ def test_on_the_simulated_accelerator_with_weights_quantised_as_they_load(tmp_pa
         assert_same_logprobs(shared.generate(families.PROMPTS, SCORED), alone.generate(families.PROMPTS, SCORED))
 
 
-def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
-    with pytest.raises(ConfigurationError, match=r"The sizes that work for this model: 1$"):
-        LLM(families.save(tmp_path, "gpt-neox"), tensor_parallel_size=2)
+def test_a_wide_tier_model_whose_projections_are_interleaved_by_head(on_two_ranks, tmp_path):
+    folder = families.save(tmp_path, "gpt-neox")
+    families.assert_generates_like_transformers(on_two_ranks(folder), folder)
 
 
 def test_a_bad_value_in_one_ranks_slice_is_named(on_two_ranks, llama_copy):
