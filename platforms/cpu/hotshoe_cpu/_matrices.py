@@ -103,7 +103,7 @@ class Packer:
             and _suits_integers(weight.scales, weight.group_size, inputs)
         ):
             groups = self._integer_groups(codes, weight.scales)
-            return Panels(groups, _INTEGERS_4, outputs, inputs, levels=table.to(torch.int8))
+            return Panels(groups, _INTEGERS_4, outputs, inputs, levels=self._keep(table.to(torch.int8)))
         if table is None:
             assert weight.zeros is not None
             storage = _ZEROED_4
