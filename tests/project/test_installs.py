@@ -65,7 +65,7 @@ def test_a_wheel_built_from_the_source_distribution(repository, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("hotshoe-*-py3-none-*.whl")
     top_level = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert top_level == {"hotshoe", "hotshoe_cpu", "hotshoe_models", "hotshoe_triton"}
+    assert top_level == {"hotshoe", "hotshoe_accelerator", "hotshoe_cpu", "hotshoe_models", "hotshoe_triton"}
     device, _ = install_and_run(wheel, tmp_path)
     assert device.endswith(" kernels")
     assert "portable" not in device
