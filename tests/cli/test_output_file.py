@@ -18,6 +18,14 @@ def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.fixture(autouse=True)
+def hearing_ctrl_c():
+    """A test run started in the background ignores SIGINT."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 @pytest.fixture
 def generate(hotshoe, tiny_llama):
     flags = ("--input", "-", "--temperature", 0, "--ignore-eos", "--n", 2, "--enforce-eager")
