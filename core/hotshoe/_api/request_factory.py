@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from hotshoe._types.params import SamplingParams
     from hotshoe.engine.generation.checked_params import CheckedParams
     from hotshoe.engine.generation.request import GenerationRequest
+    from hotshoe.engine.lora.slots import Adapter
     from hotshoe.engine.pooling.task import PoolingRequest, Vector
     from hotshoe.engine.startup.build import Runtime
+    from hotshoe.text.chat_template import ChatTemplate
 
 RequestT = TypeVar("RequestT")
 AdaptableT = TypeVar("AdaptableT", "GenerationRequest", "PoolingRequest")
@@ -79,6 +81,23 @@ class RequestFactory:
     def recommended_sampling(self) -> Mapping[str, Any]:
         """The sampling options in the model's generation_config.json."""
         return self.runtime.generation().recommended
+
+    @property
+    def pooling_task(self) -> PoolingTask:
+        return self.runtime.pooling(None).task
+
+    @property
+    def output_size(self) -> int:
+        """How many numbers a pooling model gives for an input, or for a token."""
+        return self.runtime.pooling(None).output_size
+
+    def tool_template(self, own_template: str | None) -> ChatTemplate:
+        """Return the chat template that a conversation with tools gets."""
+        return self.runtime.generation().templates.get(own_template, with_tools=True)
+
+    def read_adapter(self, path: str) -> Adapter:
+        assert self.runtime.adapters is not None
+        return self.runtime.adapters.read(path)
 
     def default_params(self) -> SamplingParams:
         return self.runtime.generation().default_params()

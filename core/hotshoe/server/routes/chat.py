@@ -9,8 +9,9 @@ from hotshoe._types.outputs import CompletionOutput, Logprob
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.choices import ChoicesReply, finite
 from hotshoe.server.routes.context import Context, off_the_loop_if_large
-from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Message, Object, ThinkingSwitch, Tool
+from hotshoe.server.routes.schemas import AllowedToolsChoice, ChatBody, Object, ThinkingSwitch, Tool
 from hotshoe.server.serving.calls import GenerationCall, NamedTool
+from hotshoe.server.serving.conversations import text_of
 from hotshoe.server.serving.generation import ChoiceUpdate, Generation
 from hotshoe.text.reply import Reasoning, Text, ToolCall
 from hotshoe.text.token_bytes import token_bytes
@@ -86,7 +87,7 @@ class _ChatCompletion(ChoicesReply):
         self._shows_reasoning = _splits_reasoning(context) and body.include_reasoning is not False
         self._echo = ""
         if body.echo and body.messages[-1].role == "assistant":
-            self._echo = _text_of(body.messages[-1])
+            self._echo = text_of(body.messages[-1].content)
 
     def about_the_prompt(self, update: ChoiceUpdate) -> Object:
         return {"prompt_token_ids": self.prompt_token_ids(update), "prompt_logprobs": self.prompt_logprobs(update)}
@@ -162,9 +163,3 @@ def _tool_call(call: ToolCall) -> Object:
         "type": "function",
         "function": {"name": call.name, "arguments": call.arguments},
     }
-
-
-def _text_of(message: Message) -> str:
-    if not isinstance(message.content, list):
-        return message.content or ""
-    return "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in message.content)

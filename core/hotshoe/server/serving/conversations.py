@@ -47,6 +47,13 @@ def characters_in(conversation: Conversation) -> int:
     return count
 
 
+def text_of(content: str | list[str | Object] | None) -> str:
+    """Return the words of a message's content, which is a text or a list of parts."""
+    if not isinstance(content, list):
+        return content or ""
+    return "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in content)
+
+
 def _variables(conversation: Conversation) -> Object:
     if not conversation.tools:
         return conversation.template_variables

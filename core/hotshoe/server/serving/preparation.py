@@ -132,8 +132,7 @@ class Preparation:
         if call_format is None or not conversation.tools or conversation.tool_choice == "none":
             return conversation
         own_template = self._checked_template_options(conversation)["chat_template"]
-        template = self._factory.runtime.generation().templates.get(own_template, with_tools=True)
-        return with_tools_described(conversation, call_format, template)
+        return with_tools_described(conversation, call_format, self._factory.tool_template(own_template))
 
     def _generation_request(
         self, call: GenerationCall, source: Any, params: CheckedParams, caller: Caller

@@ -7,6 +7,7 @@ from functools import partial
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe.engine.generation.reply_rules import ReplyRules
 from hotshoe.server.serving.calls import Conversation, GenerationCall, NamedTool, Object
+from hotshoe.server.serving.conversations import text_of
 from hotshoe.server.settings import ModelSettings
 from hotshoe.text import call_formats, declared_formats, reasoning, schemas
 from hotshoe.text.call_arguments import Tools
@@ -135,7 +136,4 @@ def _forced(conversation: Conversation, tools: Tools) -> tuple[Object, Callable[
 def _prefill(conversation: Conversation) -> str:
     if not conversation.continue_final_message or not conversation.messages:
         return ""
-    content = conversation.messages[-1].get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in content)
+    return text_of(conversation.messages[-1].get("content"))

@@ -71,9 +71,7 @@ class ModelService:
 
     def read_adapter(self, path: str) -> Adapter:
         """Read and check a LoRA adapter. It takes a while."""
-        adapters = self._factory.runtime.adapters
-        assert adapters is not None
-        return adapters.read(path)
+        return self._factory.read_adapter(path)
 
     async def generate(self, call: GenerationCall, caller: Caller) -> Generation:
         """Start a call. Whatever is wrong with it is raised here, before a stream's headers are sent."""
@@ -151,9 +149,8 @@ class ModelService:
         return [min(length, self.max_model_len) for length in lengths]
 
     def _cost_of_pooling(self, lengths: Sequence[int]) -> int:
-        inputs = self._factory.runtime.pooling(None)
-        vectors = sum(lengths) if inputs.task == "token_classify" else len(lengths)
-        return costs.of_prompts(lengths) + costs.of_vectors(vectors, inputs.output_size)
+        vectors = sum(lengths) if self._factory.pooling_task == "token_classify" else len(lengths)
+        return costs.of_prompts(lengths) + costs.of_vectors(vectors, self._factory.output_size)
 
     async def _inline_images(self, source: object, caller: Caller) -> bool:
         """Return whether there are any. Those for a model that takes none are left for the engine to refuse."""
