@@ -1,10 +1,11 @@
-"""Checks a conversation and gives it the plain shape that chat templates expect."""
+"""Checks a conversation, gives it the plain shape that chat templates expect, and renders it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hotshoe._types.errors import InvalidRequestError
+from hotshoe.text.chat_template import ChatTemplates
 from hotshoe.text.control_tokens import ControlTokens
 from hotshoe.text.images import data_url_bytes
 
@@ -12,8 +13,25 @@ from hotshoe.text.images import data_url_bytes
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
-def plain_messages(
-    conversation: object, image_marker: str | None = None, control_tokens: ControlTokens | None = None
+def render_conversation(
+    templates: ChatTemplates,
+    conversation: object,
+    template: object,
+    options: Mapping[str, Any],
+    *,
+    allows_control_tokens: bool,
+    image_marker: str | None = None,
+) -> tuple[str, list[object]]:
+    """Return the prompt and its images. `template` is the caller's own, if there is one."""
+    chosen = templates.get(read_template(template), with_tools=options.get("tools") is not None)
+    control_tokens = None if allows_control_tokens else chosen.control_tokens
+    marker = image_marker and chosen.image_marker(image_marker)
+    messages, images = _plain_messages(conversation, marker, control_tokens)
+    return chosen.render(messages, options), images
+
+
+def _plain_messages(
+    conversation: object, image_marker: str | None, control_tokens: ControlTokens | None
 ) -> tuple[list[dict[str, Any]], list[object]]:
     """Also return the images, each of which leaves `image_marker` in the text. Without one they are refused.
 

@@ -19,7 +19,7 @@ from hotshoe.engine.generation.reply_rules import ReplyParams, ReplyRules
 from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
 from hotshoe.engine.scheduling.sequence import PlacedImage
-from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.chat import read_template, render_conversation
 from hotshoe.text.chat_template import ChatTemplates
 from hotshoe.text.control_tokens import BREAK
 from hotshoe.text.reasoning import reasoning_format
@@ -78,11 +78,14 @@ class GenerationInputProcessor:
 
     def chat_prompt(self, conversation: object, template: object, options: Mapping[str, Any]) -> TextPrompt:
         """Render a conversation. The template adds all special tokens, so the tokenizer must not."""
-        chosen = self.templates.get(read_template(template), with_tools=options.get("tools") is not None)
-        control_tokens = None if self._allows_control_tokens else chosen.control_tokens
-        marker = self.image_marker and chosen.image_marker(self.image_marker)
-        messages, images = plain_messages(conversation, marker, control_tokens)
-        text = chosen.render(messages, options)
+        text, images = render_conversation(
+            self.templates,
+            conversation,
+            template,
+            options,
+            allows_control_tokens=self._allows_control_tokens,
+            image_marker=self.image_marker,
+        )
         return {"prompt": text, "multi_modal_data": {"image": images}}
 
     def tokenize(self, prompt: object, tokenization: Tokenization) -> tuple[str | None, list[Any], list[PlacedImage]]:

@@ -13,7 +13,7 @@ from hotshoe._types.params import PoolingParams
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.pooling.task import PoolingRequest, PoolingTask, Vector, normalised
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
-from hotshoe.text.chat import plain_messages, read_template
+from hotshoe.text.chat import read_template, render_conversation
 from hotshoe.text.chat_template import ChatTemplates
 from hotshoe.text.tokenizer import Encoded, Tokenizer
 
@@ -86,10 +86,9 @@ class PoolingInputProcessor:
     def chat_token_ids(
         self, conversation: object, template: object, options: Mapping[str, Any], tokenization: Tokenization
     ) -> list[int]:
-        chosen = self._templates.get(read_template(template), with_tools=options.get("tools") is not None)
-        control_tokens = None if self._allows_control_tokens else chosen.control_tokens
-        messages, _ = plain_messages(conversation, None, control_tokens)
-        text = chosen.render(messages, options)
+        text, _ = render_conversation(
+            self._templates, conversation, template, options, allows_control_tokens=self._allows_control_tokens
+        )
         return self._tokenizer.encode(text, add_special_tokens=bool(tokenization.add_special_tokens)).token_ids
 
     def _encode(
@@ -177,7 +176,7 @@ def _softmax(logits: Vector) -> Vector:
     return weights
 
 
-def _sigmoid(logits: Vector) -> Vector:
+def sigmoid(logits: Vector) -> Vector:
     with np.errstate(invalid="ignore"):  # a failed request's logits are NaN
         result: Vector = np.exp(-np.logaddexp(np.float32(0), -logits))
     return result
@@ -185,7 +184,7 @@ def _sigmoid(logits: Vector) -> Vector:
 
 _ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
     "identity": np.copy,
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "softmax": _softmax,
     "tanh": np.tanh,
 }

@@ -3,6 +3,7 @@
 import numpy as np
 from starlette.responses import Response
 
+from hotshoe.engine.pooling.inputs import sigmoid
 from hotshoe.server.http.responses import reply_of_size
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context
@@ -41,7 +42,7 @@ async def rerank(context: Context[TeiRerankBody]) -> Response:
     raw_scores, _ = await context.model.score(call, context.caller)
     scores = raw_scores
     if context.model.task == "classify" and not body.raw_scores:
-        scores = np.exp(-np.logaddexp(0, -np.array(raw_scores))).tolist()
+        scores = sigmoid(np.array(raw_scores)).tolist()
     results = []
     for index in sorted(range(len(scores)), key=lambda index: -raw_scores[index]):
         result: Object = {"index": index, "score": scores[index]}
