@@ -27,6 +27,7 @@ def first_sample(llm, params):
         {"presence_penalty": 1.5},
         {"frequency_penalty": -0.4, "presence_penalty": 2},
         {"logit_bias": {7: 3, "8": 3.5}, "repetition_penalty": 1.5, "frequency_penalty": 0.3},
+        {"logit_bias": {token: token % 5 - 2 for token in range(150)}, "repetition_penalty": 1.5},
         {"allowed_token_ids": [5, 50, 150]},
     ],
 )

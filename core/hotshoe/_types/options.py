@@ -141,6 +141,9 @@ class TokenIds(Kind):
         fields.store(name, [int(each) for each in ids])
 
 
+_TOKEN_ID = re.compile(r"[0-9]{1,18}")
+
+
 @dataclass(frozen=True)
 class TokenBiases(JsonObject):
     """A number for each of some token ids, clamped to within `limit` of zero."""
@@ -152,7 +155,7 @@ class TokenBiases(JsonObject):
         biases = {}
         for key, bias in fields.value(name).items():
             # JSON has only string keys.
-            token_id = int(key) if isinstance(key, str) and re.fullmatch(r"[0-9]{1,18}", key) else key
+            token_id = int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key
             if not is_integer(token_id) or token_id < 0:
                 raise fields.refuse(name, "keyed by token ids", key)
             if not is_real(bias):

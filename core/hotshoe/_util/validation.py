@@ -66,10 +66,13 @@ class Fields:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    # Asking an abstract class is slow, and a request may list half a million numbers.
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def is_real(value: Any) -> bool:
+    if type(value) is float:
+        return not math.isnan(value)
     if is_integer(value):  # which may be too large for isnan
         return True
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)

@@ -60,6 +60,13 @@ class Penalties:
     amounts: Floats
 
 
+class DenseBias(NamedTuple):
+    """Add `values`, one for each token of the vocabulary, to the logits of `samples`. It is for the sampler alone."""
+
+    samples: Ints
+    values: Floats
+
+
 class NewTokens(NamedTuple):
     """Tokens to add to the table of `CountedPenalties`."""
 
@@ -117,6 +124,8 @@ class Sampling:
     """How many of the likeliest tokens to report beside the sampled one; None for no logprobs at all."""
     counted: CountedPenalties | None = None
     """Set only for a runner whose limits say `penalties_on_device`."""
+    dense_biases: tuple[DenseBias, ...] = ()
+    """Likewise. These biases cover much of the vocabulary, and are left out of `bias`."""
 
 
 @dataclass(frozen=True, kw_only=True)

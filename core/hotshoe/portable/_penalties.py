@@ -13,6 +13,15 @@ def add_bias(logits: Tensor, samples: Tensor, token_ids: Tensor, values: Tensor)
     logits[samples, token_ids] = logits[samples, token_ids] + values
 
 
+def add_dense_bias(logits: Tensor, samples: Tensor, values: Tensor) -> None:
+    logits.index_add_(0, samples, values.expand(len(samples), -1))
+
+
+def add_dense_bias_once(logits: Tensor, samples: Tensor, values: Tensor) -> None:
+    """Slower, but a sample that padding repeats counts once."""
+    logits[samples] = logits[samples] + values
+
+
 def penalise_listed(logits: Tensor, samples: Tensor, token_ids: Tensor, repetition: Tensor, amounts: Tensor) -> None:
     logits[samples, token_ids] = _penalised(logits[samples, token_ids], repetition, amounts)
 

@@ -24,10 +24,17 @@ from hotshoe.plugin import (
     Transfer,
 )
 from hotshoe.plugin._runner import FEW_SAMPLES
-from hotshoe.plugin._steps import CountedPenalties, NewTokens
+from hotshoe.plugin._steps import CountedPenalties, DenseBias, NewTokens
 from hotshoe.portable._draw import draw
 from hotshoe.portable._ops import PortableOps
-from hotshoe.portable._penalties import TokenCounts, add_bias, penalise_listed, restrict
+from hotshoe.portable._penalties import (
+    TokenCounts,
+    add_bias,
+    add_dense_bias,
+    add_dense_bias_once,
+    penalise_listed,
+    restrict,
+)
 from hotshoe.portable._shapes import blank_generation_step
 
 Launch = Callable[..., Any]
@@ -161,6 +168,7 @@ class Sampler:
             top_k=zeros + 1,
             penalties=Penalties(samples=zeros, token_ids=zeros, repetition=ones, amounts=ones),
             counted=counted if self._counts else None,
+            dense_biases=(DenseBias(zeros[:1], np.zeros(self._vocab_size, np.float32)),) if self._counts else (),
             allowed=AllowedTokens(samples=zeros[:1], mask=np.ones((1, self._vocab_size), np.bool_)),
             logprobs=1,
         )
@@ -180,7 +188,7 @@ class Sampler:
         logits, totals, *drawn = computed
         # Logprobs describe the model, so they are taken before biases, penalties and temperature.
         raw = None if sampling.logprobs is None else launch(self._ops.log_softmax, logits)
-        if sampling.bias or sampling.penalties or sampling.counted or sampling.allowed:
+        if sampling.bias or sampling.dense_biases or sampling.penalties or sampling.counted or sampling.allowed:
             self._adjust(logits, sampling, pad_to, launch)
             drawn = []
         needs_sort = self._sorts and self._filters(sampling)
@@ -215,6 +223,9 @@ class Sampler:
                 held = self._held_bias = bias, fixed, list(slices)
             for edits in held[2]:
                 launch(add_bias, logits, *edits)
+        for samples, values in sampling.dense_biases:
+            add = add_dense_bias_once if fixed else add_dense_bias
+            launch(add, logits, *self._upload((samples,), pad_to), self._transfer.upload(values))
         if penalties := sampling.penalties:
             columns = (penalties.samples, penalties.token_ids, penalties.repetition, penalties.amounts)
             for edits in self._slices(columns, size, fixed=fixed):

@@ -18,8 +18,8 @@ PARAMS = [
     greedy(40, repetition_penalty=1.5),
     SamplingParams(seed=1, n=2, max_tokens=20, min_tokens=9, frequency_penalty=1.5, presence_penalty=-1),
     greedy(30, logit_bias={7: 9, 8: 8}, frequency_penalty=0.5),
+    SamplingParams(seed=2, n=2, max_tokens=20, min_tokens=5, logit_bias={i: i % 7 for i in range(150)}),
     greedy(25, presence_penalty=2, repetition_penalty=0.8),
-    greedy(20),
     greedy(30, logit_bias={7: 20, 8: 20, 9: 20}, frequency_penalty=0.3),
 ]
 
@@ -53,7 +53,7 @@ def platform(steps, *, pad_to=None, fails=lambda: False, **limits):
 def test_the_table_gives_the_listed_penalties_tokens(on_platform, tiny_llama, options, pad_to):
     listed_steps, steps, rng, options = [], [], random.Random(0), dict(options)
     expected = tokens(on_platform(platform(listed_steps), tiny_llama).generate(PROMPTS, PARAMS))
-    assert not any(step.sampling.counted for step in listed_steps)
+    assert not any(step.sampling.counted or step.sampling.dense_biases for step in listed_steps)
 
     failures = options.pop("failures", 0)
     counting = platform(
@@ -62,6 +62,8 @@ def test_the_table_gives_the_listed_penalties_tokens(on_platform, tiny_llama, op
     llm = on_platform(counting, tiny_llama, **options)
     assert tokens(llm.generate(PROMPTS, PARAMS)) == expected
     assert sum(bool(step.carried and step.sampling.counted) for step in steps) > 10
+    assert any(step.sampling.dense_biases for step in steps)
+    assert all(len(step.sampling.bias.values) < 150 for step in steps if step.sampling.bias)
     assert any(step.sampling.penalties for step in steps) == ("speculative_config" in options)
     assert bool(scheduler_of(llm).preemptions) == ("num_gpu_blocks_override" in options)
     if not options and not failures:

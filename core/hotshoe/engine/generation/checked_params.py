@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +12,21 @@ from hotshoe.engine.generation.grammar_filter import GrammarFilter
 from hotshoe.engine.prompts import in_vocabulary
 from hotshoe.text.reasoning import Phase
 
+# Looking a logit up costs more than passing over this many in order.
+_LOOKUP_COST = 32
 
-class Biases(NamedTuple):
+
+class Biases:
     """What is added to some tokens' logits."""
 
-    token_ids: NDArray[np.int32]
-    values: NDArray[np.float32]
+    def __init__(self, by_token: Mapping[int, float], vocab_size: int) -> None:
+        self.token_ids = np.fromiter(by_token.keys(), np.int32)
+        self.values = np.fromiter(by_token.values(), np.float32)
+        self.dense: NDArray[np.float32] | None = None
+        """The same with a value for every token, where that is quicker to add."""
+        if len(by_token) * _LOOKUP_COST > vocab_size:
+            self.dense = np.zeros(vocab_size, np.float32)
+            self.dense[self.token_ids] = self.values
 
 
 class CheckedParams:
@@ -34,14 +42,14 @@ class CheckedParams:
         stops = frozenset(params.stop_token_ids or ())
         self.endings = stops if params.ignore_eos else stops | eos_token_ids
         """The tokens that end a sequence."""
-        self.biases = self.early_biases = _biases(params.logit_bias or {})
+        self.biases = self.early_biases = Biases(params.logit_bias or {}, vocab_size)
         """`early_biases` apply until a sequence has `min_tokens`."""
         if params.min_tokens:
             banned = stops | eos_token_ids
             # Of the whole vocabulary, one token more than are banned is enough to look at.
             if banned.issuperset(params.allowed_token_ids or range(min(vocab_size, len(banned) + 1))):
                 raise InvalidRequestError("every allowed token would end the text before min_tokens", "min_tokens")
-            self.early_biases = _biases({**(params.logit_bias or {}), **dict.fromkeys(banned, -np.inf)})
+            self.early_biases = Biases({**(params.logit_bias or {}), **dict.fromkeys(banned, -np.inf)}, vocab_size)
         self.allowed_mask: NDArray[np.bool_] | None = None
         if params.allowed_token_ids:
             self.allowed_mask = np.zeros(vocab_size, np.bool_)
@@ -69,7 +77,3 @@ def _checked_copy(given: object, vocab_size: int, most_logprobs: int) -> Samplin
             raise InvalidRequestError(f"{name}={asked} is more than the engine's max_logprobs of {most_logprobs}", name)
         setattr(params, name, count)
     return params
-
-
-def _biases(by_token: Mapping[int, float]) -> Biases:
-    return Biases(np.fromiter(by_token.keys(), np.int32), np.fromiter(by_token.values(), np.float32))

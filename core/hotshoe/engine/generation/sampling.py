@@ -1,15 +1,17 @@
 """Turns requests' sampling rules into the arrays that the sampler applies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotshoe.engine.generation.checked_params import Biases
 from hotshoe.engine.generation.penalties import CountTable, Sample, listed_penalties
 from hotshoe.engine.generation.request import GenerationSequence
 from hotshoe.engine.scheduling.scheduler import SchedulerConfig
 from hotshoe.plugin import AllowedTokens, LogitBias, Sampling
+from hotshoe.plugin._steps import DenseBias
 
 _GREEDY_BELOW = 1e-5
 _FEW_SAMPLES = 12  # up to here, Python's own integers are quicker than arrays
@@ -53,6 +55,7 @@ class SamplingBuilder:
             top_p=self._top_p,
             uniform=uniforms,
             bias=self._bias,
+            dense_biases=self._dense_biases,
             penalties=penalties,
             counted=counted,
             allowed=allowed,
@@ -73,14 +76,27 @@ class SamplingBuilder:
         self._with_rules = [number for number, sequence in enumerate(sequences) if sequence.has_rules]
         self._logprobs = max([each.logprobs for each in params if each.logprobs is not None], default=None)
         self._bias: LogitBias | None = None
+        self._dense_biases: tuple[DenseBias, ...] = ()
         self._too_short: list[bool] | None = None
 
     def _update_bias(self, ruled: Sequence[Sample]) -> None:
         """Keep the same `LogitBias` for as long as it holds, since the sampler then keeps it on the device."""
         too_short = [length - sequence.prompt_length < sequence.params.min_tokens for _, sequence, length in ruled]
-        if too_short != self._too_short:
-            self._too_short = too_short
-            self._bias = _bias(ruled, too_short)
+        if too_short == self._too_short:
+            return
+        self._too_short = too_short
+        listed = {}
+        dense: dict[Biases, tuple[list[int], NDArray[np.float32]]] = {}
+        for sample, must_go_on in zip(ruled, too_short, strict=True):
+            checked = sample.sequence.request.checked
+            biases = checked.early_biases if must_go_on else checked.biases
+            if self._table and biases.dense is not None:  # only the core's sampler knows of these
+                numbers, _ = dense.setdefault(biases, ([], biases.dense))
+                numbers.append(sample.number)
+            elif len(biases.token_ids):
+                listed[sample.number] = biases
+        self._bias = _listed_bias(listed)
+        self._dense_biases = tuple(DenseBias(ints(numbers), values) for numbers, values in dense.values())
 
     def _uniforms(self, lengths: list[int]) -> NDArray[np.float32]:
         if len(lengths) <= _FEW_SAMPLES:
@@ -96,13 +112,7 @@ def uniform(key: Any, position: Any) -> Any:
     return (state >> 40) / 2**24
 
 
-def _bias(ruled: Sequence[Sample], too_short: Sequence[bool]) -> LogitBias | None:
-    by_sample = {}
-    for (number, sequence, _), must_go_on in zip(ruled, too_short, strict=True):
-        checked = sequence.request.checked
-        biases = checked.early_biases if must_go_on else checked.biases
-        if len(biases.token_ids):
-            by_sample[number] = biases
+def _listed_bias(by_sample: Mapping[int, Biases]) -> LogitBias | None:
     if not by_sample:
         return None
     return LogitBias(
