@@ -34,7 +34,7 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="module")
 def one_at_a_time(qwen):
     """An engine that never shares, cuts or reuses anything."""
-    return LLM(qwen, dtype="float32", max_num_seqs=1, enable_prefix_caching=False, enforce_eager=True)
+    return LLM(qwen, dtype="float32", max_num_seqs=1, enable_prefix_caching=False)
 
 
 @pytest.mark.parametrize(

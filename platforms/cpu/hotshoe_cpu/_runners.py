@@ -54,13 +54,14 @@ class Cores:
             replace_core_lock()
 
     def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
-        """Return a replay of the model, which gives the same bits, or the model itself if that is all that works."""
+        """Return a replay of the model, or the model itself if that is all that works."""
         self._nodes.bind_threads()  # which loading has started
         if self._kernels is None or setup.enforce_eager:
             return setup.model
         try:
             from hotshoe_cpu._recording import NotReplayableError
             from hotshoe_cpu._replay import Replay
+            from hotshoe_cpu._substitutes import WithSubstitutes
         except ImportError as error:
             reason = f"torch {torch.__version__} has moved what recording a step needs ({error})"
             _logger.warning("this model runs eagerly, which is slower, because %s", reason)
@@ -75,8 +76,9 @@ class Cores:
             layout = step_layout(lengths, lengths, np.zeros((1, 1), np.int32))
             return Batch(below(2), below(size.context), layout, cache, None if cache else below(1))
 
+        model = WithSubstitutes(setup.model, self._kernels)
         try:
-            replay = self.run(partial(Replay, setup.model, make_batch, self._kernels, size.tokens))
+            replay = self.run(partial(Replay, model, make_batch, self._kernels, size.tokens))
         except NotReplayableError as error:
             _logger.warning("this model runs eagerly, which is slower, because %s", error)
             return setup.model

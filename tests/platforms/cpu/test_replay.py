@@ -4,11 +4,13 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
 from hotshoe import LLM
 from hotshoe.plugin import Batch
 from hotshoe_cpu._recording import NotReplayableError
 from hotshoe_cpu._replay import Replay
+from hotshoe_cpu._substitutes import WithSubstitutes
 from hotshoe_models.llama import LlamaLayer
 from tests.support.reference import answers, greedy, random_prompts
 
@@ -58,6 +60,31 @@ def test_plain_torch_ends_a_segment_and_is_not_lost(ops, kernels, middle, mode):
 def test_views_stay_inside_one_native_call(ops, kernels):
     model = between_kernels(ops, lambda x, batch: x.unflatten(1, (2, 12))[:, 1])
     assert assert_replays(model, kernels).segments == 1
+
+
+class Gates(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, shape in {"table": (50, 21), "weight": (5, 21), "bias": (5,)}.items():
+            self.register_buffer(name, torch.randn(shape))
+
+    def forward(self, batch):
+        x = self.table[batch.token_ids]
+        products = (functional.linear(x, self.weight), functional.linear(x, self.weight[:3], self.bias[:3]))
+        gates = (x.sigmoid(), functional.silu(x[:, 2:]), functional.gelu(x), functional.gelu(x, approximate="tanh"))
+        turned = x.view(-1, 3, 7).mT.sigmoid().mT.view(-1, 21)
+        return torch.cat([*products, *gates, turned], dim=1)
+
+
+@torch.no_grad()
+def test_torch_ops_that_round_by_the_batch_become_kernels(kernels):
+    model = Gates()
+    replay = Replay(WithSubstitutes(model, kernels), make_batch, kernels, 300)
+    batch = make_batch(67)
+    together = replay(batch).clone()
+    torch.testing.assert_close(together, model(batch))
+    alone = [replay(batch._replace(token_ids=each.clone())).clone() for each in batch.token_ids.split(1)]
+    assert torch.equal(torch.cat(alone), together)
 
 
 def test_a_collective_is_replayed(ops, kernels):
