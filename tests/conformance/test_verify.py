@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hotshoe.portable import PortableOps
+from hotshoe_cpu._runners import Cores
 from tests.conformance.planted import BUGS, Sound
-from tests.support import checkpoints, families
+from tests.support import checkpoints, families, hybrids
 
 
 def verify(hotshoe, *arguments):
@@ -82,6 +83,24 @@ def test_a_tie_between_experts_may_go_either_way(hotshoe, as_test_device, tmp_pa
 @pytest.mark.parametrize("family", ["gemma2", "olmo2"])
 def test_other_kinds_of_model_agree(hotshoe, tmp_path, family):
     assert verify(hotshoe, families.save(tmp_path, family), "--device", "cpu")["agrees"]
+
+
+@pytest.mark.slow
+def test_8_bit_activations_are_not_taken_for_a_fault_and_hide_none(hotshoe, tmp_path, monkeypatch):
+    """This model is so sensitive that the rounding alone moves a logprob by 0.2."""
+    arguments = (hybrids.save(tmp_path, "qwen3.5"), "--device", "cpu", "--quantization", "int8")
+    assert verify(hotshoe, *arguments)["agrees"]
+
+    # A fault of the recorded step that float32 does not have.
+    speed_up = Cores.speed_up
+
+    def spoil(self, setup, size, cache):
+        model = speed_up(self, setup, size, cache)
+        is_spoilt = setup.cache.spec.dtype != torch.float32 and not setup.enforce_eager
+        return (lambda batch: model(batch) * 1.2) if is_spoilt else model
+
+    monkeypatch.setattr(Cores, "speed_up", spoil)
+    assert verify(hotshoe, *arguments)["divergence"]["op"] == "the runner"
 
 
 def test_an_overflow_is_blamed_on_the_dtype_or_on_the_weights(hotshoe, as_test_device, llama_copy):

@@ -106,7 +106,8 @@ def verify(
             layer="the whole model", op="the runner", detail=str(error)
         )
     watcher.model = watched = None  # type: ignore[assignment]  # make room for the next engine
-    divergence = watcher.divergence or _compare_whole_runs(args, name, platform, plugins, prompt, precision)
+    runs = _WholeRuns(name, platform, plugins, prompt)
+    divergence = watcher.divergence or runs.compare(args, precision, may_round=watcher.has_integer_products)
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
@@ -131,26 +132,53 @@ def _answer(factory: RequestFactory, prompt: object) -> Any:
     return generate(factory, [prompt], _GREEDY)[0] if factory.runtime.task == "generate" else pool(factory, [prompt])
 
 
-def _compare_whole_runs(
-    args: EngineArgs, name: str, platform: Platform, plugins: Plugins, prompt: object, precision: Precision
-) -> Divergence | None:
-    """Compare whole answers, which shows faults in the runner's padding, graphs and compilation."""
-    types = (precision.products or precision.activations, precision.cache)
-    try:
-        ours = _answer(RequestFactory(start(args, name, platform, plugins)), prompt)
+@dataclass(frozen=True)
+class _WholeRuns:
+    """Compares whole answers, which shows faults in the runner's padding, graphs and compilation."""
+
+    name: str
+    platform: Platform
+    plugins: Plugins
+    prompt: object
+
+    def compare(self, args: EngineArgs, precision: Precision, *, may_round: bool) -> Divergence | None:
+        fault = self._against_the_host(args, precision)
+        if fault and may_round and "float32" in self.platform.capabilities().dtypes:
+            # Activations of 8 bits move a logprob as far as a fault does, and no reference would round them alike.
+            # So the host judges a run that keeps them exact, and the ops that were just checked judge this one.
+            fault = self._against_the_host(replace(args, dtype="float32"), self.platform.precision("float32"))
+            fault = fault or self._against(args, precision, partial(self._start, replace(args, enforce_eager=True)))
+        if fault:
+            return Divergence(layer="the whole model", op="the runner", detail=f"every op is right, but {fault}")
+        return None
+
+    def _start(self, args: EngineArgs) -> RequestFactory:
+        return RequestFactory(start(args, self.name, self.platform, self.plugins))
+
+    def _against_the_host(self, args: EngineArgs, precision: Precision) -> str | None:
         plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
-        reference = RequestFactory(start(plain, "the host", ReferencePlatform(), plugins))
-        if not isinstance(prompt, str):
-            gap = float((ours - _answer(reference, prompt)).abs().max())
-            allowed = _DEPTH_ALLOWANCE * logprob_tolerance(*types)
-            require(gap <= allowed, f"a logprob after the image is off by {gap:.2g}, and {allowed:g} is allowed")
-        elif isinstance(ours, Tensor):
-            require_close("the output", ours, _answer(reference, prompt), _DEPTH_ALLOWANCE * value_tolerance(types[0]))
-        else:
-            require_same_logprobs(ours, reference, _DEPTH_ALLOWANCE * logprob_tolerance(*types))
-    except MismatchError as error:
-        return Divergence(layer="the whole model", op="the runner", detail=f"every op is right, but {error}")
-    return None
+        return self._against(
+            args, precision, lambda: RequestFactory(start(plain, "the host", ReferencePlatform(), self.plugins))
+        )
+
+    def _against(self, args: EngineArgs, precision: Precision, new_judge: Callable[[], RequestFactory]) -> str | None:
+        """Say how the device's answer differs from the judge's, which starts once the device's engine is gone."""
+        types = (precision.products or precision.activations, precision.cache)
+        allowed = _DEPTH_ALLOWANCE * logprob_tolerance(*types)
+        try:
+            ours = _answer(self._start(args), self.prompt)
+            judge = new_judge()
+            if not isinstance(self.prompt, str):
+                gap = float((ours - _answer(judge, self.prompt)).abs().max())
+                require(gap <= allowed, f"a logprob after the image is off by {gap:.2g}, and {allowed:g} is allowed")
+            elif isinstance(ours, Tensor):
+                expected = _answer(judge, self.prompt)
+                require_close("the output", ours, expected, _DEPTH_ALLOWANCE * value_tolerance(types[0]))
+            else:
+                require_same_logprobs(ours, judge, allowed)
+        except MismatchError as error:
+            return str(error)
+        return None
 
 
 class _Watcher:
@@ -163,6 +191,7 @@ class _Watcher:
         """How many of the step's rows are the prompt's own, and not padding."""
         self.divergence: Divergence | None = None
         self.model: Any = None
+        self.has_integer_products = False
         self.tolerance = value_tolerance(precision.products or precision.activations)
         self._platform = platform
         self._reference = ReferencePlatform()
@@ -220,6 +249,14 @@ class _Watcher:
             require_close("its result", actual, expected, tolerance)
         except MismatchError as error:
             self.divergence = self.divergence or Divergence(layer=self._calling_layer(), op=op, detail=str(error))
+
+    def product_tolerance(self, weight: Any) -> float:
+        """Say how far a product with this weight may be off, and note whether it lets activations be rounded."""
+        tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else self.tolerance
+        if not getattr(weight, "integer_products", False):
+            return tolerance
+        self.has_integer_products = True
+        return tolerance + INTEGER_TOLERANCE
 
     def _calling_layer(self) -> str:
         paths = {id(module): path for path, module in self.model.named_modules()}
@@ -314,13 +351,8 @@ class _WatchedOps:
         reference = self._theirs.routed_experts(spec, weights)
         if own is None or reference is None:
             return own
-        tolerance = 2 * _product_tolerance(self._watcher, weights.up)  # one product follows another
+        tolerance = 2 * self._watcher.product_tolerance(weights.up)  # one product follows another
         return partial(self._watcher.call, "routed_experts", own, reference, tolerance)
-
-
-def _product_tolerance(watcher: _Watcher, weight: Any) -> float:
-    tolerance = FP8_TOLERANCE if kind_of(weight) == "fp8" else watcher.tolerance
-    return tolerance + INTEGER_TOLERANCE if getattr(weight, "integer_products", False) else tolerance
 
 
 class _WatchedMatrix(Matrix):
@@ -330,7 +362,7 @@ class _WatchedMatrix(Matrix):
         self._watcher = watcher
         self.theirs = theirs(weight)
         self.ours = ours(weight)
-        self.tolerance = _product_tolerance(watcher, weight)
+        self.tolerance = watcher.product_tolerance(weight)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return cast(Tensor, self._watcher.call("linear", self.ours.linear, self.theirs.linear, self.tolerance, x, bias))
