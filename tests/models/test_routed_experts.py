@@ -1,5 +1,6 @@
 """The routed experts layer against transformers' own modules, from each form that files have."""
 
+import itertools
 import shutil
 
 import pytest
@@ -19,8 +20,9 @@ from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.layers import CheckpointNames, ExpertNames, ModelContext, Ranks, RoutedExperts
 from hotshoe.plugin import ExpertsSpec, Ops, PlatformConfig, StackedExperts
 from hotshoe.portable import PortableOps
+from hotshoe.portable import _experts as portable_experts
 from hotshoe_cpu._platform import CpuPlatform
-from tests.support import checkpoints, families, tiny
+from tests.support import checkpoints, families, quantised, tiny
 from tests.support.layers import as_files, reader_for
 from tests.support.platforms import HostPlatform
 from tests.support.reference import greedy, reference_logits
@@ -98,7 +100,7 @@ def load(tensors, spec, platform=HostPlatform, rank=(0, 1), reader=None, **optio
     )
     root = torch.nn.ModuleDict({"experts": RoutedExperts(context, spec, **options)})
     files = as_files({f"experts.{name}": tensor for name, tensor in tensors.items()})
-    WeightLoader(root, CheckpointNames(), files, "the file", reader, ("4bit",)).load(lambda size: None)
+    WeightLoader(root, CheckpointNames(), files, "the file", reader, ("4bit", "int8")).load(lambda size: None)
     return root["experts"]
 
 
@@ -146,19 +148,53 @@ class OpCounter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_the_portable_op_costs_no_more_for_more_experts():
-    platform = HostPlatform(None)
-    counts = []
-    for count in (4, 64):
-        spec = ExpertsSpec(**{**SIZES, "count": count})
-        weights = StackedExperts(up=torch.randn(count * 2 * INNER, SIZE), down=torch.randn(count * SIZE, INNER))
-        mix = platform.ops(platform.precision("float32")).routed_experts(spec, weights)
-        inputs = routed(128, count)
+@pytest.mark.parametrize("tokens", [1, 9, 128])
+@pytest.mark.parametrize(("size", "inner_size"), [(64, 64), (2048, 768), (7168, 2048)])
+def test_the_portable_op_costs_no_more_for_more_experts(size, inner_size, tokens):
+    """On the meta device, so that the experts can be as large as Qwen3's and DeepSeek's."""
+    meta = torch.device("meta")
+    table = PortableOps(meta, HostPlatform(None).precision("float32"))
+    counts = set()
+    for count in (16, 64, 512):
+        spec = ExpertsSpec(count=count, chosen=8, size=size, inner_size=inner_size)
+        with meta:
+            up, down = torch.empty(count * 2 * inner_size, size), torch.empty(count * size, inner_size)
+            inputs = torch.empty(tokens, size), torch.empty(tokens, 8, dtype=torch.int32), torch.empty(tokens, 8)
+        mix = table.routed_experts(spec, StackedExperts(up=up, down=down))
         with FlopCounterMode(display=False) as flops, OpCounter() as ops:
             mix(*inputs)
-        counts.append(ops.count)
-        assert flops.get_total_flops() <= 2 * (128 * CHOSEN * 2 * 3 * SIZE * INNER)
-    assert counts[0] == counts[1]
+        counts.add(ops.count)
+        assert 0 < flops.get_total_flops() <= 2 * (tokens * 8 * 2 * 3 * size * inner_size)
+    assert len(counts) == 1
+
+
+def test_the_portable_op_in_several_passes(monkeypatch):
+    monkeypatch.setattr(portable_experts, "_WEIGHTS_IN_A_PASS", 12 * 2 * INNER * SIZE)
+    reference, tensors, spec, _ = qwen()
+    inputs = routed(23)  # eight tiles, in passes of two
+    torch.testing.assert_close(load(tensors, spec)(*inputs), reference(*inputs))
+
+
+@pytest.mark.parametrize("platform", [HostPlatform, CpuPlatform])
+@pytest.mark.parametrize("name", ["gptq-act-order", "gptq-8bit-act-order"])
+def test_experts_with_act_order_are_stacked_though_each_has_its_own_order(platform, name, monkeypatch):
+    def groups(inputs, size, shuffled):
+        seed = index + COUNT * (matrix == "w2")  # the gate and what it multiplies were calibrated on the same inputs
+        return torch.randperm(inputs, generator=torch.Generator().manual_seed(seed)) // size
+
+    monkeypatch.setattr(quantised, "_groups", groups)
+    monkeypatch.delattr(RoutedExperts, "_project")  # by which every expert would run on every token
+    reference, dense, spec, options = qwen_one_by_one()
+    settings, write = quantised.FORMATS[name]
+    tensors = {}
+    for index, matrix in itertools.product(range(COUNT), ("w1", "w3", "w2")):
+        weight = dense[f"{index}.{matrix}.weight"]  # a view of the reference's own
+        stored, rounded = write(weight)
+        weight.copy_(rounded)
+        tensors |= {f"{index}.{matrix}.{suffix}": tensor for suffix, tensor in stored.items()}
+    layer = load(tensors, spec, platform, reader=reader_for(settings), **options)
+    for inputs in (routed(1), routed(23)):
+        torch.testing.assert_close(layer(*inputs), reference(*inputs), atol=1e-4, rtol=0)
 
 
 def mxfp4():

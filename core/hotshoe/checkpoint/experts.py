@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from hotshoe.checkpoint.parts import Wanted
 from hotshoe.checkpoint.quantised import Weight, join
 from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import RoutedExperts, WeightedLayer, WeightSpec
-from hotshoe.plugin import PackedWeight, StackedExperts
+from hotshoe.plugin import EightBitWeight, ExpertsSpec, FourBitWeight, PackedWeight, StackedExperts
 
 # What follows a stack's name, and what the same tensor is called in one expert's module.
 _SUFFIXES = {
@@ -140,21 +141,67 @@ def load_stacked(layer: RoutedExperts, readers: Mapping[str, Callable[[], list[W
     if not layer._stacks:
         return False
 
-    def stack(suffix: str, *, down: bool) -> Weight | None:
+    def read(suffix: str, *, down: bool) -> list[Weight]:
         names = [name for name in readers if name.endswith(suffix) and (f".{layer.names.down}." in name) == down]
-        parts = [part for name in names for part in readers[name]()]
-        if not parts or any(getattr(part, "permutation", None) is not None for part in parts):
-            return None
-        return join(parts)
+        return [part for name in names for part in readers[name]()]
 
-    def biases(*, down: bool) -> Tensor | None:
-        joined = stack(".bias", down=down)
+    def join_biases(parts: Sequence[Weight]) -> Tensor | None:
+        joined = join(parts) if parts else None
         return joined.view(layer.spec.count, -1) if isinstance(joined, torch.Tensor) else None
 
-    up = stack(".weight", down=False)
-    down = None if up is None else stack(".weight", down=True)
+    ups, up_biases, downs = read(".weight", down=False), read(".bias", down=False), read(".weight", down=True)
+    input_orders = None
+    if any(getattr(part, "permutation", None) is not None for part in (*ups, *downs)):
+        # A rank's share of a permuted `down` takes inputs from every rank.
+        input_orders = _input_orders(ups, layer.spec) if layer.context.ranks.count == 1 else None
+        if input_orders is None:
+            return False
+        ups, up_biases = (_in_order_for(downs, parts, layer.spec) for parts in (ups, up_biases))
+        ups, downs = ([_without_permutation(part) for part in parts] for parts in (ups, downs))
+    up = join(ups)
+    del ups
+    down = join(downs)
+    del downs
     if up is None or down is None:
         return False
-    return layer._load_stacked(
-        StackedExperts(up=up, down=down, up_bias=biases(down=False), down_bias=biases(down=True))
-    )
+    biases = {"up_bias": join_biases(up_biases), "down_bias": join_biases(read(".bias", down=True))}
+    return layer._load_stacked(StackedExperts(up=up, down=down, **biases), input_orders)
+
+
+def _order(weight: Weight, inputs: int) -> Tensor:
+    permutation: Tensor | None = getattr(weight, "permutation", None)
+    return torch.arange(inputs) if permutation is None else permutation.long()
+
+
+def _without_permutation(weight: Weight) -> Weight:
+    return replace(weight, permutation=None) if isinstance(weight, EightBitWeight | FourBitWeight) else weight
+
+
+def _input_orders(ups: Sequence[Weight], spec: ExpertsSpec) -> Tensor | None:
+    """Return the order of each expert's inputs, unless its gate and what that multiplies have different ones."""
+    if any(isinstance(part, PackedWeight) for part in ups):
+        return None
+    orders = torch.stack([_order(part, spec.size) for part in ups]).view(spec.count, -1, spec.size)
+    return orders[:, 0] if (orders == orders[:, :1]).all() else None
+
+
+def _in_order_for(downs: Sequence[Weight], parts: Sequence[Weight], spec: ExpertsSpec) -> list[Weight]:
+    """Put the outputs of each expert's `up` in the order in which its `down` takes them."""
+    reordered = []
+    for index, part in enumerate(parts):
+        order = _order(downs[index * spec.count // len(parts)], spec.inner_size)
+        if len(parts) == spec.count and spec.gated:  # one part holds the gate too
+            order = torch.cat((order, order + spec.inner_size))
+        reordered.append(_rows(part, order))
+    return reordered
+
+
+def _rows(weight: Weight, rows: Tensor) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    if isinstance(weight, EightBitWeight):
+        height, width = weight.block
+        return replace(weight, values=weight.values[rows], scales=weight.scales[rows // height], block=(1, width))
+    assert isinstance(weight, FourBitWeight)
+    zeros = None if weight.zeros is None else weight.zeros[rows]
+    return replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)

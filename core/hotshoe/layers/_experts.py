@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -85,14 +86,21 @@ class RoutedExperts(WeightedLayer):
             return [self.names.gate, self.names.up]
         return [self.names.up]
 
-    def _load_stacked(self, weights: StackedExperts) -> bool:
-        """Hand the stacks to the device, and say whether it took them."""
+    def _load_stacked(self, weights: StackedExperts, input_orders: Tensor | None = None) -> bool:
+        """Hand the stacks to the device, and say whether it took them.
+
+        `input_orders` is [count, size]: the order in which each expert takes its inputs, as with GPTQ's act-order.
+        """
         if self.context.ranks.index:
             weights = replace(weights, down_bias=None)  # the ranks' results are summed
-        mixture = self.context.ops.routed_experts(self.spec, weights)
-        if mixture is not None:
-            self._mixture = mixture
-        return mixture is not None
+        spec = self.spec if input_orders is None else replace(self.spec, chosen=1)
+        mixture = self.context.ops.routed_experts(spec, weights)
+        if mixture is None:
+            return False
+        self._mixture = mixture
+        if input_orders is not None:
+            self._mixture = partial(_mix_reordered, mixture, input_orders.long().to(self.context.device))
+        return True
 
     def _matrix(self, index: int, name: str) -> Matrix:
         matrix = self._weights[f"{index}.{name}.weight"]
@@ -119,6 +127,15 @@ class RoutedExperts(WeightedLayer):
                 output = output * share
             total = total + output.masked_fill(~is_chosen.any(-1, keepdim=True), 0)  # an unchosen one may overflow
         return total.to(x.dtype)
+
+
+def _mix_reordered(mixture: Mixture, input_orders: Tensor, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
+    """Give each of a token's experts a row of its own, whose features are in that expert's order."""
+    tokens, chosen = experts.shape
+    orders = input_orders.index_select(0, experts.flatten())
+    rows = x.gather(1, orders.view(tokens, -1)).view(tokens * chosen, -1)
+    outputs = mixture(rows, experts.reshape(-1, 1), shares.reshape(-1, 1))
+    return outputs.view(tokens, chosen, -1).sum(1)
 
 
 class Experts(WeightedLayer):

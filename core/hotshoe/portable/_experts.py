@@ -1,6 +1,6 @@
 """The reference for routed experts: tokens are grouped by expert into equal tiles, which are multiplied at once.
 
-Every shape follows from the number of tokens alone, and the number of ops has a bound that no model exceeds.
+Every shape follows from the number of tokens alone, and more experts take no more ops.
 """
 
 from typing import NamedTuple
@@ -23,24 +23,27 @@ class _Tiling(NamedTuple):
 
     tiles: int
     height: int
-    tiles_in_a_pass: int
+    passes: int
 
     @classmethod
     def of(cls, spec: ExpertsSpec, tokens: int) -> "_Tiling":
         visits = tokens * spec.chosen
         height = ceil_div(visits, spec.count)
         tiles = (visits + min(visits, spec.count) * (height - 1)) // height  # only an expert's last has spare rows
-        return cls(tiles, height, _tiles_in_a_pass(spec, tiles))
+        # By the visits, which are never fewer than the tiles, so that the number of experts plays no part.
+        passes = min(ceil_div(visits, _tiles_that_fit(spec)), _MOST_PASSES)
+        return cls(tiles, height, min(passes, tiles))
 
 
-def _tiles_in_a_pass(spec: ExpertsSpec, tiles: int) -> int:
-    return min(tiles, max(_WEIGHTS_IN_A_PASS // (spec.up_size * spec.size), ceil_div(tiles, _MOST_PASSES)))
+def _tiles_that_fit(spec: ExpertsSpec) -> int:
+    return max(1, _WEIGHTS_IN_A_PASS // (spec.up_size * spec.size))
 
 
 def experts_workspace_bytes(spec: ExpertsSpec, tokens: int) -> int:
     visits = tokens * spec.chosen
     tiles = min(visits, 2 * spec.count)
-    weights = _tiles_in_a_pass(spec, tiles) * spec.up_size * spec.size
+    tiles_in_a_pass = min(tiles, max(_tiles_that_fit(spec), ceil_div(tiles, _MOST_PASSES)))
+    weights = tiles_in_a_pass * spec.up_size * spec.size
     activations = 2 * visits * (3 * spec.size + 3 * spec.up_size)
     return _BYTES_TO_WIDEN_A_WEIGHT * weights + 4 * activations + 24 * visits * spec.count
 
@@ -81,9 +84,10 @@ class TiledExperts:
         if spec.scales_input:
             visits = visits * shares[..., None].to(x.dtype)
         tiles = x.new_zeros(tiling.tiles * tiling.height, spec.size).index_copy(0, rows, visits.flatten(0, 1))
+        counts = [(tiling.tiles + index) // tiling.passes for index in range(tiling.passes)]
         passes = zip(
-            tiles.unflatten(0, (tiling.tiles, tiling.height)).split(tiling.tiles_in_a_pass),
-            experts_of_tiles.split(tiling.tiles_in_a_pass),
+            tiles.unflatten(0, (tiling.tiles, tiling.height)).split(counts),
+            experts_of_tiles.split(counts),
             strict=True,
         )
         results = torch.cat([self._run_tiles(*each) for each in passes])
