@@ -316,8 +316,6 @@ class Worker:
 
     def _form_cache_groups(self, layers: Sequence[Attention]) -> WindowGroups:
         """Let the layers that have a window hold only that, if it pays and the platform's parts can."""
-        if self._states.slot_bytes:
-            return NO_WINDOWS
         found = group_layers([each.spec for each in layers], self._args.max_model_len or self.model.max_positions)
         if found is None or not has_feature(self.parts.platform, self.model, self._context, "cache_groups"):
             return NO_WINDOWS

@@ -6,7 +6,7 @@ import pytest
 
 from hotshoe.engine.memory.cache_groups import group_layers
 from hotshoe.plugin import AttentionSpec
-from tests.support import families
+from tests.support import families, tiny
 from tests.support.reference import (
     answers,
     assert_all_blocks_returned,
@@ -75,6 +75,18 @@ def test_swaps_and_drafts_change_no_bit(model):
     assert answers(llm.generate(prompts, params)) == answers(roomy.generate(prompts, params))
     assert scheduler_of(llm).preemptions
     assert llm._factory.runtime.engine.handler.accepted
+
+
+def test_a_recurrent_models_windows_are_held_and_resumed_with_its_states(tmp_path):
+    kinds = ["conv", "sliding_attention", "full_attention"]
+    tiny.save(tmp_path, "lfm3", num_hidden_layers=3, layer_types=kinds)
+    llm = tiny.load(tmp_path, num_gpu_blocks_override=10, **SMALL)  # 160 tokens a layer
+    (first,) = llm.generate(random_prompts(200), greedy(20))
+    assert_matches_reference(tmp_path, first)
+    (second,) = llm.generate({"prompt_token_ids": first.prompt_token_ids + first.outputs[0].token_ids}, greedy(3))
+    assert second.num_cached_tokens == 208
+    assert_matches_reference(tmp_path, second)
+    assert_all_blocks_returned(llm)
 
 
 def test_a_plugin_from_before_cache_groups_holds_whole_contexts(model, released_device, caplog):

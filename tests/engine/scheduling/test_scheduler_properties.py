@@ -34,7 +34,7 @@ LIMITS = st.builds(
 def configs(draw):
     step_tokens = draw(st.integers(1, 24))
     state_slots = draw(st.sampled_from([0, 0, 0, 2, 3, 6, 30]))
-    groups = 0 if state_slots else draw(st.integers(0, 2))
+    groups = draw(st.integers(0, 2))
     return SchedulerConfig(
         windows=WindowGroups(groups, draw(st.integers(1, 7))),
         step_tokens=step_tokens,

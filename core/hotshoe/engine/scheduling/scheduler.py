@@ -31,7 +31,6 @@ class SchedulerConfig:
     """Zero unless the model is recurrent."""
     host_state_slots: int = 0
     windows: WindowGroups = NO_WINDOWS
-    """A recurrent model has none."""
     prefix_caching: bool = True
     max_loras: int = 0
     limits: SchedulingLimits
@@ -226,7 +225,7 @@ class Scheduler(Generic[SequenceT]):
         if cached is None or not self.states:
             return cached is None
         prefixes = sequence.prefixes[: len(cached)]
-        return self.states.is_saving(sequence, prefixes, self.states.saved_blocks(prefixes))
+        return self.states.is_saving(sequence, prefixes, self._resumable_blocks(prefixes))
 
     def _publish(self, sequence: SequenceT, length: int) -> None:
         full = length // self.config.block_size
@@ -346,15 +345,19 @@ class Scheduler(Generic[SequenceT]):
     def _up_to_resumable(self, sequence: SequenceT, cached: list[int]) -> list[int] | None:
         """Cut cached blocks back to where the window or the state is cached too. Return None if it must wait."""
         prefixes = sequence.prefixes[: len(cached)]
-        if self.windows:
-            return cached[: self.windows.cached_blocks(prefixes)]
+        count = self._resumable_blocks(prefixes)
         states = self.states
-        if not states:
-            return cached
-        count = states.saved_blocks(prefixes)
-        if states.is_saving(sequence, prefixes, count) or not states.has_room(prefixes[:count]):
+        if states and (states.is_saving(sequence, prefixes, count) or not states.has_room(prefixes[:count])):
             return None
         return cached[:count]
+
+    def _resumable_blocks(self, prefixes: list[bytes]) -> int:
+        while True:
+            count = self.windows.cached_blocks(prefixes) if self.windows else len(prefixes)
+            saved = self.states.saved_blocks(prefixes[:count]) if self.states else count
+            if saved == count:
+                return count
+            prefixes = prefixes[:saved]
 
     def _forget(self, prefixes: list[bytes] | None) -> None:
         self.pool.forget(prefixes)
