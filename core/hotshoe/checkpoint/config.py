@@ -195,14 +195,26 @@ def _find_model(name: str, fields: Mapping[str, Any], registry: Mapping[str, Mod
         raise ModelLoadError(
             f"config.json of {name} names no architecture; give hf_overrides={{'architectures': [...]}}"
         )
+    model_type = str(fields.get("model_type"))
     for architecture in map(str, architectures):
-        if architecture in registry:
+        if architecture in registry and not _is_borrowed(architecture, model_type):
             return registry[architecture]
-    task = _usual_task(str(architectures[0]), str(fields.get("model_type")))
+    task = _usual_task(str(architectures[0]), model_type)
     for spec in reversed(list(registry.values())):  # another package's before ours
         if spec.fallback and task in spec.tasks:
             return spec
     raise _not_implemented(name, fields, registry)
+
+
+def _is_borrowed(architecture: str, model_type: str) -> bool:
+    """Whether transformers runs another family by this class and renames its tensors, as it does EXAONE by Llama's."""
+    if architecture.lower().startswith(model_type.replace("_", "").replace("-", "")):
+        return False  # without the imports below, which are slow
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    is_its_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type) == architecture
+    return is_its_class and get_checkpoint_conversion_mapping(model_type) is not None
 
 
 def _usual_task(architecture: str, model_type: str) -> Task:

@@ -17,8 +17,9 @@ Views = Mapping[str, Callable[[Tensor], Tensor] | None]
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.([^.]+)\..+")
 _SPLITS = (["Chunk"], ["Split"])
+_TRANSPOSE = ["Transpose"]
 # Our experts take matrices one by one, or stacked either way round.
-_OF_EXPERTS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"], ["Transpose"])
+_STACKINGS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
 class TensorNames:
@@ -52,7 +53,8 @@ class TensorNames:
         self._unused = tuple(f"{path}." for path in children if not f"{path}.".startswith(kept))
         for converter in self._converters:
             steps = _steps(converter)
-            if steps in _SPLITS or (steps in _OF_EXPERTS and "experts" in converter.target_patterns[0]):
+            is_of_experts = "experts" in converter.target_patterns[0]
+            if steps in (*_SPLITS, _TRANSPOSE) or (steps in _STACKINGS and is_of_experts):
                 continue
             target = converter.target_patterns[0].replace("\\", "")
             if any(target in name and name.startswith(kept) for name in self._shapes):
@@ -66,10 +68,11 @@ class TensorNames:
         if _first(name) not in self._paths and f"{self._base}.{_first(name)}" in self._paths:
             self._is_bare = True
             name = f"{self._base}.{name}"
+        name, view = self._transposed(name, shape)
         if f"{name}.".startswith(self._unused) or (self._lacks_towers and _first(name, 2) not in self._paths):
             return {}
         if name in self._shapes:
-            return {name: None}
+            return {name: view}
         expert = _ONE_EXPERT.fullmatch(name)
         if expert and expert[1] in self._paths:
             matrix = self._expert_matrices.get(expert[2], expert[2])
@@ -92,6 +95,19 @@ class TensorNames:
             if not renaming.was_used():
                 name, _ = renaming.reverse_transform().rename_source_key(name)
         return name
+
+    def _transposed(self, name: str, shape: tuple[int, ...]) -> tuple[str, Callable[[Tensor], Tensor] | None]:
+        """Follow a converter that only swaps two axes. Our experts see to their own."""
+        for converter in self._converters:
+            if _steps(converter) != _TRANSPOSE or "experts" in converter.target_patterns[0]:
+                continue
+            renamed, matched = converter.rename_source_key(name)
+            if matched:
+                (swap,) = converter.operations
+                if swap.check_dims and shape == self._shapes.get(renamed):
+                    return renamed, None
+                return renamed, partial(torch.transpose, dim0=swap.dim0, dim1=swap.dim1)
+        return name, None
 
     def _split(self, name: str, shape: tuple[int, ...]) -> Views:
         """Return the parts of a tensor that is fused in the file and apart in memory."""

@@ -51,9 +51,11 @@ def explaining_failure() -> Iterator[None]:
 def _check_declarations(config: Any) -> None:
     check_layers(config)
     generator = model_class(config).__name__
-    family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", generator)
+    # A family may borrow another's classes, as EXAONE does Llama's, and its checkpoints still bear its own name.
+    families = (re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", generator), type(config).__name__.removesuffix("Config"))
     endings = ("Model", "TextModel", "ForCausalLM", "ForConditionalGeneration")
-    if not {generator, "TransformersForCausalLM", *(family + each for each in endings)} & set(config.architectures):
+    names = {generator, "TransformersForCausalLM", *(family + ending for family in families for ending in endings)}
+    if not names & set(config.architectures):
         raise ModelLoadError("its head is not one that generates text")
 
 
@@ -72,6 +74,9 @@ def try_body(skeleton: Skeleton) -> tuple[list[Adapter], torch.Tensor, torch.Ten
     attends = any("Attention" in type(module).__name__ for module in skeleton.body.modules())
     if attends and not hasattr(inspect.getmodule(skeleton.body), "ALL_ATTENTION_FUNCTIONS"):
         raise ModelLoadError("transformers does not let its attention be replaced")
+    weights = [id(weight) for module in skeleton.body.modules() for weight in module.parameters(recurse=False)]
+    if len(set(weights)) < len(weights):
+        raise ModelLoadError("its layers share weights")
     adapters = _put_in_stand_ins(skeleton)
     tokens = torch.arange(3, 3 + _TOKENS)
     hidden = Skeleton.run(skeleton.body, tokens, torch.arange(_TOKENS)).last_hidden_state

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hotshoe.layers import Embedding, Linear, ModelContext, OutputHead
-from hotshoe_models.fallback._adapters.base import Adapter, StandIn, unloaded
+from hotshoe_models.fallback._adapters import trials
+from hotshoe_models.fallback._adapters.base import Adapter, StandIn, takes_one_tensor, unloaded
 from hotshoe_models.fallback._skeleton import OURS, Skeleton
 
 
@@ -50,13 +51,23 @@ def delegate(module: nn.Module, layer: nn.Module, skeleton: Skeleton, *, keep_bi
     """Have `layer` do a linear or embedding module's product."""
     delegator = _DelegatingLinear if isinstance(module, nn.Linear) else _DelegatingEmbedding
     kind: type = type(module)
-    module.__class__ = _beneath(kind, delegator)
+    module.__class__ = delegator if _only_respells_linear(module) else _beneath(kind, delegator)
     module.add_module(OURS, layer)
     del module.weight
     module.weight = skeleton.placeholder()
     vars(module)["hotshoe_dtype"] = skeleton.dtype
     if isinstance(module, nn.Linear) and not keep_bias:
         module.register_parameter("bias", None)
+
+
+def _only_respells_linear(module: nn.Module) -> bool:
+    """Whether it is a subclass that multiplies by its weight itself, to the same result, as Falcon's does."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward or not takes_one_tensor(module):
+        return False
+    x = trials.samples(8)
+    weights = {name: trials.noise(*(8,) * each.ndim, seed=1) for name, each in unloaded(module).items()}
+    found = trials.call_with(module, weights, x)
+    return trials.same(found, nn.functional.linear(x, weights["weight"], weights.get("bias")))
 
 
 class _DelegatingLinear(nn.Linear):

@@ -18,6 +18,9 @@ class OtherWeightsAdapter(Adapter):
         return bool(unloaded(module))
 
     def stand_in(self, module: Any, skeleton: Skeleton) -> None:
+        if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:  # which no recurrent adapter has taken
+            mixer = type(skeleton.whole.get_submodule(self.path.rpartition(".")[0])).__name__
+            raise ModelLoadError(f"it has a recurrent layer of a kind that Hotshoe lacks ({mixer})")
         for name, tensor in unloaded(module).items():
             if sum(size > 1 for size in tensor.shape) > 2:
                 raise ModelLoadError(f"{self.path}.{name} is a stack of matrices that no layer of ours takes")

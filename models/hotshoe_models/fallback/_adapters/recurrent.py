@@ -160,7 +160,7 @@ def _require_same_results(module: Any, make_layer: Callable[[ModelContext], nn.M
 
     hidden = torch.randn(_TRIAL_TOKENS, module.out_proj.out_features, generator=generator)
     if not torch.allclose(layer(hidden), _run_quietly(module, hidden), atol=1e-3, rtol=1e-3):
-        raise ModelLoadError(f"its {type(module).__name__} is a recurrent layer of a kind that Hotshoe lacks")
+        raise ModelLoadError(f"it has a recurrent layer of a kind that Hotshoe lacks ({type(module).__name__})")
 
 
 def _run_quietly(module: nn.Module, hidden: Tensor) -> Tensor:
