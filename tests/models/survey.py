@@ -1,6 +1,7 @@
 """Tries a tiny copy of every decoder that transformers has: python -m tests.models.survey [MODEL_TYPE ...]
 
-It counts those that are right, refused and wrong, and fails unless none is wrong or crashes.
+It counts those that are right, refused and wrong, and fails if one is wrong, crashes, or is refused only once its
+weights are there.
 """
 
 import argparse
@@ -18,12 +19,14 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from hotshoe import ModelLoadError
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 HEADING = "## Every family\n"
 TOLERANCE = 1e-3
-_MOST_WEIGHTS = 60e6
+_MOST_WEIGHTS = 100e6
+_BITS_VARY = "its last bits vary with the batch"
+FAILURES = ("wrong", "crashed", "refused late")
 
 
 def model_types():
@@ -32,21 +35,46 @@ def model_types():
 
 
 def try_family(model_type, **options):
-    """Returns "right", "refused", "wrong", "crashed" or "untried", and what there is to say about it."""
-    with tempfile.TemporaryDirectory() as folder:
+    """Returns "right", "refused", "untried" or one of `FAILURES`, and what there is to say about it."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         try:
             reference = _save(folder, model_type)
         except Exception as error:
-            return "untried", _one_line(error)
+            reason = _refusal_before_download(folder, model_type)
+            # Code that fails here has failed for transformers too, which says nothing of a real checkpoint.
+            is_refused = reason and not reason.startswith("its code fails")
+            return ("refused", reason) if is_refused else ("untried", _one_line(error))
         try:
-            with tiny.load(folder, **options) as llm:
+            with tiny.load(folder, enable_prefix_caching=False, **options) as llm:
                 error = tiny.largest_error(llm, reference)
+                has_same_bits = tiny.has_the_same_bits_in_any_batch(llm)
         except ModelLoadError as error:
-            reason = str(error).replace(folder, "it")
-            return "refused", re.sub(r"^.*cannot run it: |\. Plugins implement.*$", "", reason, flags=re.DOTALL)
+            can_be_read = not type(reference).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+            reason = _refusal_before_download(folder, model_type)
+            if reason:
+                return "refused", reason
+            return "refused late" if can_be_read else "untried", _one_line(error)
         except Exception as error:
             return "crashed", _one_line(error)
-    return "right" if error < TOLERANCE else "wrong", f"{error:.0e}"
+    if not error < TOLERANCE:
+        return "wrong", f"{error:.0e}"
+    return "right", f"{error:.0e}" if has_same_bits else _BITS_VARY
+
+
+def _refusal_before_download(folder, model_type):
+    """Loads a folder with no weights. If there is no tiny config, it takes the family's default."""
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    if not (folder / "config.json").exists():
+        default = {"model_type": model_type, "architectures": [tiny.class_name(model_type)]}
+        checkpoints.edit_json(folder / "config.json", **default)
+        checkpoints.byte_level_tokenizer().save_pretrained(folder)
+    try:
+        tiny.load(folder, limit_mm_per_prompt={"image": 0})
+    except ModelLoadError as error:
+        found = re.search(r"cannot run it: (.*)\. Plugins implement|(this model's attention.*)", str(error), re.DOTALL)
+        return found and (found[1] or found[2])
+    raise AssertionError("a model has loaded with no weights")
 
 
 def _save(folder, model_type):
@@ -80,9 +108,10 @@ def section(outcomes):
         f"**Right:** every log-probability is within {TOLERANCE} of transformers' in float32, for prompts that are "
         "batched, chunked, and longer than the model's windows.",
         names("right"),
-        "**Untried:** transformers itself could not build the tiny copy, or run it on text alone.",
+        f"On the CPU these give the same bits in any batch, but for: {names('right', _BITS_VARY) or 'none'}.",
+        "**Untried:** transformers itself could not build the tiny copy, run it on text alone, or read it back.",
         names("untried"),
-        "**Refused:**",
+        "**Refused,** before any weight is downloaded:",
     ]
     text = "\n\n".join(textwrap.fill(each, 120, break_on_hyphens=False) for each in paragraphs)
     rows = "".join(f"| {reason} | {names('refused', reason)} |\n" for reason in reasons)
@@ -92,7 +121,6 @@ def section(outcomes):
 def _plain(reason):
     """Leaves out what tells one family's refusal from another's of the same kind."""
     reason = re.sub(r" \(.*", "", reason, flags=re.DOTALL)
-    reason = re.sub(r"^it (lacks|has no place).*", "its tensors are not those that the model needs", reason)
     reason = re.sub(r"^\S+ is a stack", "it has a stack", reason)
     return re.sub(r"only \d+ of its \d+ layers", "not all its layers", reason)
 
@@ -121,7 +149,7 @@ def main():
         outcomes[name] = try_family(name, additional_config={"threads": 1}, use_tqdm_on_load=False)
         print(name, *outcomes[name], flush=True)
     print(summary(outcomes))
-    if any(kind in ("wrong", "crashed") for kind, _ in outcomes.values()):
+    if any(kind in FAILURES for kind, _ in outcomes.values()):
         sys.exit(1)
     if args.write:
         PAGE.write_text(f"{PAGE.read_text().partition(HEADING)[0]}{HEADING}\n{section(outcomes)}")

@@ -12,6 +12,7 @@ from transformers import AutoModelForTokenClassification as ForTokens
 
 from hotshoe import LLM, ModelLoadError
 from tests.support import checkpoints, families
+from tests.support.reference import random_prompts
 
 _PLAIN = dict(hidden_size=48, intermediate_size=72, num_attention_heads=4)
 _GEMMA = dict(_PLAIN, num_key_value_heads=2, head_dim=16, sliding_window=9)
@@ -26,6 +27,11 @@ FAMILIES = {
 slow = pytest.mark.slow
 
 
+def assert_same_bits_in_any_batch(llm):
+    prompts = random_prompts(3, 14, 1, 7)  # which share one step
+    assert [each.outputs for each in llm.embed(prompts)] == [llm.embed(prompt)[0].outputs for prompt in prompts]
+
+
 def save(folder, name, head, **fields):
     return families.save_as(folder, name, head, **FAMILIES[name], **fields)
 
@@ -38,9 +44,12 @@ def save(folder, name, head, **fields):
         *(pytest.param(name, AutoModel, marks=slow) for name in ("nomic_bert", "gte", "distilbert", "camembert")),
     ],
 )
-def test_embeddings(tmp_path, name, head):
-    llm = families.load(save(tmp_path, name, head), pooler_config=families.RAW_MEAN)
-    families.assert_embeds_like_transformers(llm, tmp_path)
+def test_embeddings_on_the_released_plugin_too(tmp_path, released_device, name, head):
+    save(tmp_path, name, head)
+    for device in (released_device, "cpu"):
+        llm = families.load(tmp_path, device=device, pooler_config=families.RAW_MEAN)
+        families.assert_embeds_like_transformers(llm, tmp_path)
+    assert_same_bits_in_any_batch(llm)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +84,7 @@ def test_a_reranker_reads_token_types(tmp_path):
 
 
 @slow
-def test_embedding_gemma_with_its_modules(tmp_path):
+def test_embedding_gemma_with_its_modules(tmp_path, released_device):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules as models
 
@@ -87,9 +96,11 @@ def test_embedding_gemma_with_its_modules(tmp_path):
     modules = [models.Transformer(str(body)), models.Pooling(48), *dense, models.Normalize()]
     SentenceTransformer(modules=modules, prompts={"query": "task: search | query: "}).save(str(tmp_path / "whole"))
     texts = ["the cat sat on a mat, and it ran to the dog", "a"]
-    results = families.load(tmp_path / "whole").embed(texts)
     expected = SentenceTransformer(str(tmp_path / "whole")).encode(texts)
-    np.testing.assert_allclose([result.outputs.embedding for result in results], expected, atol=1e-5)
+    for device in (released_device, "cpu"):
+        llm = families.load(tmp_path / "whole", device=device)
+        np.testing.assert_allclose([result.outputs.embedding for result in llm.embed(texts)], expected, atol=1e-5)
+    assert_same_bits_in_any_batch(llm)
     with pytest.raises(ModelLoadError, match="bidirectional, so it cannot generate"):
         LLM(body, runner="generate")
 

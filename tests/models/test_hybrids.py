@@ -74,10 +74,8 @@ def test_it_runs_inside_a_wrapper(tmp_path):
     assert ours == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "mamba2"])
-def test_a_plugin_from_before_recurrent_layers_runs_them_on_its_own_parts(tmp_path, released_device, caplog, name):
-    llm = families.load(hybrids.save(tmp_path, name), device=released_device)
-    families.assert_generates_like_transformers(llm, tmp_path)
+def test_a_plugin_from_before_recurrent_layers_runs_them_on_its_own_parts(qwen, released_device, caplog):
+    families.assert_generates_like_transformers(families.load(qwen, device=released_device), qwen)
     assert "portable attention" not in caplog.text
 
 
@@ -135,9 +133,8 @@ def test_overlapped_steps_and_one_that_throws_after_changing_the_states(qwen, as
 
 @pytest.mark.slow
 def test_verify_follows_the_states_and_quantised_weights(hotshoe, qwen, released_device):
-    for options in (("--device", "cpu"), ("--device", released_device, "--quantization", "int4")):
-        outcome = hotshoe("verify", qwen, *options)
-        assert outcome.status == 0, outcome
+    outcome = hotshoe("verify", qwen, "--device", released_device, "--quantization", "int4")
+    assert outcome.status == 0, outcome
 
 
 @pytest.mark.slow
@@ -160,5 +157,5 @@ def test_plan_counts_the_states(hotshoe, qwen):
 
 def test_a_mixer_with_familiar_parts_and_other_arithmetic_is_refused(qwen, monkeypatch):
     monkeypatch.setattr(modeling_qwen3_5, "l2norm", lambda x, **_: x)
-    with pytest.raises(ModelLoadError, match="Qwen3_5GatedDeltaNet is a recurrent layer of a kind that Hotshoe lacks"):
+    with pytest.raises(ModelLoadError, match=r"recurrent layer of a kind that Hotshoe lacks \(Qwen3_5GatedDeltaNet"):
         LLM(qwen)

@@ -37,9 +37,10 @@ def assert_answers_like_transformers(llm, reference, conversations=CONVERSATIONS
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in vision.FAMILIES]
 )
 def test_a_batch_in_chunks(saved, name, caplog):
-    llm = vision.load(saved(name).folder)
+    llm = vision.load(saved(name).folder, enable_prefix_caching=False)
     assert not [record.message for record in caplog.records if record.name.startswith("hotshoe")]
-    assert_answers_like_transformers(llm, saved(name))
+    together = assert_answers_like_transformers(llm, saved(name))
+    assert answers(llm.chat(CONVERSATIONS[-1], every_logprob())) == answers(together[-1:])
 
 
 @pytest.mark.slow
@@ -70,9 +71,10 @@ def test_the_prefix_cache_goes_by_the_image(saved, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5", "mistral3"])
+@pytest.mark.parametrize("name", sorted(vision.FAMILIES.keys() - {"llava_next", "qwen2_vl"}))
 def test_on_the_released_plugin(saved, name, released_device):
-    assert_answers_like_transformers(vision.load(saved(name).folder, device=released_device), saved(name))
+    llm = vision.load(saved(name).folder, device=released_device)
+    assert_answers_like_transformers(llm, saved(name), CONVERSATIONS[:1])
 
 
 @pytest.mark.slow

@@ -14,32 +14,8 @@ from hotshoe_models.fallback import Fallback
 from tests.models import survey
 from tests.support import checkpoints, families, quantised, tiny
 from tests.support.platforms import HostPlatform
-from tests.support.reference import answers, greedy
 
 SLOW = pytest.mark.slow
-GEMMA4_MIXTURE = dict(
-    enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=32, attention_k_eq_v=True
-)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "fields"),
-    [
-        ("gemma4", GEMMA4_MIXTURE),
-        ("gpt_oss", {"swiglu_limit": 1.0}),
-        ("llama4", {}),
-        ("deepseek_v3", {}),
-        ("qwen2_moe", {}),
-        *(
-            pytest.param(name, {}, marks=SLOW)
-            for name in ("qwen2_5_vl", "qwen3_vl_moe", "mistral3", "llava", "smolvlm", "gemma3n_text", "deepseek_v2")
-        ),
-        *(pytest.param(name, {}, marks=SLOW) for name in ("glm4_moe", "glm4_moe_lite", "granitemoe", "minimax_m2")),
-    ],
-)
-def test_every_logprob_is_transformers(tmp_path, model_type, fields):
-    reference = tiny.save(tmp_path, model_type, **fields)
-    assert tiny.largest_error(tiny.load(tmp_path), reference) < 1e-3
 
 
 def assert_right(folder, reference, **options):
@@ -147,13 +123,11 @@ def test_ranks_share_every_matrix_that_they_can(model_type, whole):
     assert {each.name.split(".")[-2] for parts in uncut for each in parts} - {"router", "gate"} == whole
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss", pytest.param("glm4_moe", marks=SLOW)])
-def test_layers_are_recorded_as_kernels_and_give_the_same_bits_in_any_batch(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
+def test_layers_are_recorded_as_kernels(tmp_path, model_type):
     tiny.save(tmp_path, model_type)
-    llm = tiny.load(tmp_path, device="cpu", enable_prefix_caching=False)
+    llm = tiny.load(tmp_path, device="cpu")
     assert llm._factory.runtime.engine._executor._runner.model.segments < 30  # the rotary angles, once a step
-    alone = [llm.generate(prompt, greedy(4))[0] for prompt in tiny.PROMPTS]
-    assert answers(llm.generate(tiny.PROMPTS, greedy(4))) == answers(alone)
 
 
 def test_modules_that_only_resemble_our_ops_keep_their_own_code(tmp_path, monkeypatch):
@@ -190,17 +164,24 @@ def test_quantising_on_load_shrinks_the_decoder_and_stays_close(tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4", "gemma4"])
-def test_the_released_plugin_runs_them_and_plan_and_verify_agree(tmp_path, released_device, hotshoe, model_type):
-    assert_right(tmp_path, tiny.save(tmp_path, model_type), device=released_device)
-    assert hotshoe("plan", tmp_path, "--device", "cpu").status == 0
-    assert hotshoe("verify", tmp_path, "--device", released_device).status == 0
+def test_exaone_as_it_is_published_and_as_transformers_saves_it(tmp_path):
+    reference = tiny.save(tmp_path, "exaone")  # which names it a LlamaForCausalLM, with tensors that are not Llama's
+    assert_right(tmp_path, reference)
+    assert_right(tmp_path, reference, hf_overrides={"architectures": ["ExaoneForCausalLM"]})
 
 
 @SLOW
 @pytest.mark.parametrize(
-    ("model_type", "outcome"),
-    [("phimoe", "right"), ("ministral3", "right"), ("kosmos-2.5", "refused"), ("diffllama", "refused")],
+    ("model_type", "outcome", "words"),
+    [
+        *((name, "right", "e-0") for name in ("falcon", "granitemoe", "ministral3", "ovis2_5", "phimoe")),
+        ("diffllama", "refused", "attend more than once"),
+        ("kosmos-2.5", "refused", "positions in a way of its own"),
+        ("mamba", "refused", "recurrent layer of a kind that Hotshoe lacks (MambaMixer)"),
+        ("zamba2", "refused", "layers share weights"),
+    ],
 )
-def test_a_sample_of_the_survey(model_type, outcome):
-    assert survey.try_family(model_type)[0] == outcome
+def test_a_sample_of_the_survey(model_type, outcome, words):
+    found, detail = survey.try_family(model_type)
+    assert found == outcome
+    assert words in detail

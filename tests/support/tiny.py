@@ -10,6 +10,7 @@ import dataclasses
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from hotshoe import LLM
 from tests.support import checkpoints
@@ -53,6 +54,7 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 _NEEDED_THOUGH_UNSET = {"num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group"}
 _NEEDED_THOUGH_UNSET |= {"head_dim", "num_key_value_heads"}
 _TOKEN_IDS = {"bos_token_id": checkpoints.BOS, "eos_token_id": checkpoints.EOS, "pad_token_id": 0}
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _SPECIAL = {
     "gemma4_text": {
         "num_hidden_layers": 4,
@@ -64,8 +66,29 @@ _SPECIAL = {
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "zaya": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
-    "zamba2": {"hybrid_layer_ids": [1, 3]},
+    "zamba2": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "ernie4_5_vl_moe_text": {"rope_parameters": _THREE_AXES, "moe_intermediate_size": [32, 32]},
+    "longcat_flash": {"head_dim": 8},
+    "step3p5": {"sliding_window": 9},
+    "xmod": {"default_language": "en_XX"},
 }
+
+_GEMMA4_MIXTURE = dict(enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=32)
+_VARIANTS = {
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.0}),
+    "gemma4-mixture": ("gemma4", dict(_GEMMA4_MIXTURE, attention_k_eq_v=True)),
+    "granitemoehybrid": ("granitemoehybrid", {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}),
+}
+NAMED = (
+    *("gpt_oss", "deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "llama4", "gemma4-mixture", "qwen2_moe"),
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h", "mamba2"),
+    *("gemma3", "gemma4", "qwen2_5_vl", "qwen3_vl_moe", "mistral3", "llava", "smolvlm"),
+)
+"""The most used mixtures, hybrids and models with images, for `save_named`."""
 
 
 def config(model_type, **fields):
@@ -80,6 +103,11 @@ def model_class(model_config):
     if model_config.get_text_config() is not model_config:
         mappings.reverse()
     return next(mapping[type(model_config)] for mapping in mappings if type(model_config) in mapping)
+
+
+def class_name(model_type):
+    names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return names[model_type]
 
 
 def save(folder, model_type, *, as_in_memory=False, **fields):
@@ -97,6 +125,11 @@ def save(folder, model_type, *, as_in_memory=False, **fields):
     model.save_pretrained(folder, save_original_format=not as_in_memory)
     checkpoints.byte_level_tokenizer().save_pretrained(folder)
     return model.eval()
+
+
+def save_named(folder, name):
+    model_type, fields = _VARIANTS.get(name, (name, {}))
+    return save(folder, model_type, **fields)
 
 
 def load(folder, **options):
@@ -117,6 +150,15 @@ def largest_error(llm, reference):
         found = torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
         errors.append((found - expected).abs().max())
     return float(torch.stack(errors).max())
+
+
+def has_the_same_bits_in_any_batch(llm):
+    def logprobs(prompts):
+        results = llm.generate(prompts, greedy(4, prompt_logprobs=0), use_tqdm=False)
+        return [(result.prompt_logprobs, result.outputs[0].logprobs) for result in results]
+
+    prompts = PROMPTS[::-1]  # so that the longest is cut at other places than when it is alone
+    return logprobs(prompts) == [each for prompt in prompts for each in logprobs([prompt])]
 
 
 def _shrunk(default, text, text_fields):
