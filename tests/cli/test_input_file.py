@@ -71,6 +71,7 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line, message):
         (b"first line\nseconds\0\nthe third!\n", 2),
         (b"hello world!\0\n", 1),
         (b"a C string\n\0", 2),
+        (b"SELECT 1\0\nEND;\n", 1),
         ("Zürich\n한국어 😀\0\n".encode(), 2),
         ("a small café by the river\0\nand more\n".encode("cp1252"), 1),
         (b"one\ntwo\n" + bytes(40), 3),
@@ -83,7 +84,9 @@ def test_a_stray_nul_is_an_error_whatever_the_length(tmp_path, data, line):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["a", "すごい", "привет", "नमस्ते", "今天天气很好", "안녕하세요", "مرحبا"])
+@pytest.mark.parametrize(
+    "text", ["a", "すごい", "привет", "नमस्ते", "今天天气很好", "안녕하세요", "مرحبا", "你好", "猫", "東京", "世界和平"]
+)
 def test_unmarked_utf16_is_read_in_any_script(tmp_path, text, encoding):
     assert read(tmp_path / "in.txt", f"{text}\n".encode(encoding))[0].prompt == text
 
@@ -113,6 +116,14 @@ def test_tables_and_arrays_are_read_as_what_they_are(tmp_path, name, text):
     [
         ("a.csv", "Hello, world\nWell, well"),
         ("a.csv", 'Count to 1,000\n"Hi" she said\nplain'),
+        ("a.csv", "Count to 1,000\nCount to 2,000"),
+        ("a.csv", "Text, put into plain French, is all that I want\nThanks"),
+        ("a.csv", "Tell me a story\nName the parts of a request,input"),
+        ("a.csv", "Hello,world\nHow are you,friend?"),
+        ("a.csv", "red,green,blue\ncat,dog,bird\none,two,three"),
+        ("a.csv", "Yes, please\nNo, thanks\nWell, maybe"),
+        ("a.csv", "Translate this;the cat sat\nSum up;it was a long day"),
+        ("a.tsv", "Q: why?\tA:\nQ: how?\tA:"),
         ("a.txt", 'id,prompt\n["a", "b"]'),
         ("stdin", "text, please\nmore, please"),
         ("stdin", "[1, 2, 3]"),
@@ -126,8 +137,10 @@ def test_prompts_that_only_resemble_them_stay_as_they_stand(tmp_path, name, text
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "id,question\n1,why", "no header names one of them prompt"),
-        ("a.csv", "id, question\n1, why\n2, how", "no header names one of them prompt"),
+        ("a.csv", "id,question\n1,why", "no column of prompts; name the prompts' column prompt"),
+        ("a.csv", "Survey\nNo.;Frage\n1;Warum\n2;Wie", "no column of prompts"),
+        ("a.csv", "topic,wording\ncats,Tell me about cats", "no column of prompts"),
+        ("a.csv", "id, question\n1, why\n2, how", "no column of prompts"),
         ("a.csv", "id,prompt\n1,a\n2,b, c", "line 3: it has 3 cells and the header has 2"),
         ("a.csv", 'id,prompt\n1,"a\n2,b', "line 2: a cell's double quotes"),
         ("a.csv", "id,prompt\n1,", "line 2: the prompt's cell is empty"),

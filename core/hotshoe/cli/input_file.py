@@ -19,6 +19,9 @@ _logger = logging.getLogger("hotshoe")
 _LINE_BREAK = re.compile(r"\r\n|\n|\r")
 _NEVER_IN_TEXT = re.compile(r"[\x00-\x06]")
 _CONTROL = re.compile(r"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]")
+_LATIN_WORDS = re.compile(r"[a-z ]{5}")
+# Each has the characters that one language commonly uses.
+_EAST_ASIAN_CHARSETS = ("gb2312", "big5", "shift_jis", "euc_kr")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "input")
@@ -97,7 +100,7 @@ def _name_of(path: str) -> str:
 
 def _decode(data: bytes, name: str, errors: str) -> str:
     marked = (encoding for mark, encoding in _MARKS if data.startswith(mark))
-    encoding = next(marked, None) or _unmarked_encoding(data)
+    encoding = next(marked, None) or _unmarked_encoding(data, name)
     try:
         return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
@@ -106,7 +109,7 @@ def _decode(data: bytes, name: str, errors: str) -> str:
         raise HotshoeError(f"{name}, line {line}: {reason}") from None
 
 
-def _unmarked_encoding(data: bytes) -> str:
+def _unmarked_encoding(data: bytes, name: str) -> str:
     """UTF-8 text has no zero bytes. UTF-16 has one in each space, line break and Latin letter."""
     even = data[::2].count(0)
     odd = data[1::2].count(0)
@@ -118,8 +121,15 @@ def _unmarked_encoding(data: bytes) -> str:
     alphabetic = sum(letter < "\u2000" or "\u3000" <= letter < "\u3100" for letter in wide)
     narrow = data.decode(errors="replace")
     reads_as_narrow = not _CONTROL.search(narrow) and narrow.count("\ufffd") <= len(narrow) // 16
-    if "\0" in wide or (reads_as_narrow and 2 * alphabetic <= len(wide)):
+    if "\0" in wide:
         return "utf-8"
+    if not reads_as_narrow or 2 * alphabetic > len(wide):
+        return encoding
+    # A few ideographs can be the very bytes of such text.
+    is_common = any(wide.encode(charset, "ignore").decode(charset) == wide for charset in _EAST_ASIAN_CHARSETS)
+    if _LATIN_WORDS.search(narrow) or not is_common:
+        return "utf-8"
+    _logger.warning("%s is read as %s; if it is 8-bit text, remove the NUL from it", name, encoding.upper())
     return encoding
 
 

@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from hotshoe._types.errors import HotshoeError
@@ -13,6 +13,11 @@ _logger = logging.getLogger("hotshoe")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 8
 _LONGEST_CELL = 2**31 - 1
+_NAME = re.compile(r"([^\W\d][\w.-]*( [\w.-]+){0,2})?")
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)([.,]\d+)?")
+_USUAL_NAMES = frozenset(
+    ("id", "index", "name", "title", "label", "category", "question", "answer", "query", "instruction", "content")
+)
 
 
 class Row(NamedTuple):
@@ -32,21 +37,28 @@ def read_table(name: str, lines: Sequence[str], prompt_columns: Collection[str],
     for index in filled[: _MOST_TITLE_ROWS if is_named_table else 1]:
         is_first = index == filled[0]
         for delimiter in _DELIMITERS:
-            columns = _column_names(next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True)))
+            cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
+            columns = _column_names(cells)
             if not any(column in prompt_columns for column in columns):
                 continue
-            if (is_named_table and is_first) or _splits_like_a_table(lines[index], delimiter):
+            has_names = all(_NAME.fullmatch(cell.strip()) for cell in cells)
+            signs = (is_named_table and is_first, has_names, _splits_like_a_table(lines[index], delimiter))
+            if sum(signs) >= 2:  # any one of them may be chance
                 if not is_first:
                     _logger.warning("%s has its header on line %d, so the lines above it are not used", name, index + 1)
                 return _rows(name, lines, index, delimiter, columns)
     if not is_named_table:
         return []
+    advice = f"name the prompts' column {' or '.join(prompt_columns)}, or rename the file to .txt"
     for delimiter in _DELIMITERS:
-        if _has_columns(name, lines, delimiter):
-            raise HotshoeError(
-                f"{name} has several columns, and no header names one of them {' or '.join(prompt_columns)}; "
-                "name the prompts' column so, or rename the file to .txt if each whole line is a prompt"
+        rows = _full_rows(name, lines, delimiter)
+        if rows and _names_columns(rows[0], rows[1:]):
+            raise HotshoeError(f"{name} has a header, but no column of prompts; {advice} if each line is a prompt")
+        if rows and not any(cell.startswith(" ") for cell in rows[0][1:]):
+            _logger.warning(
+                "%s splits into columns but has no header, so each whole line is a prompt; %s", name, advice
             )
+            return []
     return _single_column(name, lines, next(iter(prompt_columns)))
 
 
@@ -75,18 +87,35 @@ def _rows(name: str, lines: Sequence[str], header: int, delimiter: str, columns:
     return rows
 
 
-def _has_columns(name: str, lines: Sequence[str], delimiter: str) -> bool:
-    """Say whether most rows have the same number of cells, and more than one."""
+def _full_rows(name: str, lines: Sequence[str], delimiter: str) -> list[list[str]]:
+    """Return the rows that have the same number of cells, if that is more than one and most rows do."""
     try:
         rows = [cells for _, cells in _split(name, lines, 0, delimiter)]
     except HotshoeError:
-        return False
+        return []
     width = len(rows[-1]) if rows else 0
     full = [cells for cells in rows if len(cells) == width]
-    if width < 2 or 2 * len(full) <= len(rows):
+    return full if width > 1 and 2 * len(full) > len(rows) else []
+
+
+def _names_columns(top: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Say whether a row is a header: names, which are usual ones or are unlike the cells below them."""
+    names = [cell.strip() for cell in top]
+    if not below or not all(map(_NAME.fullmatch, names)):
         return False
-    has_names_on_top = len(rows) > 2 and full == rows and all(cell.strip().isidentifier() for cell in rows[0])
-    return has_names_on_top or not any(cell.startswith(" ") for cell in full[0][1:])
+    if _USUAL_NAMES.intersection(_column_names(names)):
+        return True
+    columns = list(zip(*below, strict=True))
+    if any(all(_NUMBER.fullmatch(cell.strip()) for cell in column) for column in columns):
+        return True
+    if any(cell.startswith(" ") for cell in top):  # as in prose
+        return False
+    styles = (str.islower, str.istitle, str.isupper)
+    return any(_is_in_style(names, style) and not any(_is_in_style(row, style) for row in below) for style in styles)
+
+
+def _is_in_style(cells: Sequence[str], style: Callable[[str], bool]) -> bool:
+    return all(_NAME.fullmatch(cell) and style(cell) for cell in cells if cell)
 
 
 def _single_column(name: str, lines: Sequence[str], column: str) -> list[Row]:
