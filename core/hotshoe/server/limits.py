@@ -11,8 +11,8 @@ SMALL_BODY_BYTES = 1 << 17
 """A body this small is never refused for lack of room, and is quick to read and to tokenise."""
 CONTAINERS = 1_000_000
 """JSON arrays and objects, each of which takes some 20 times its text's size in memory."""
-KEYS = 1_000_000
-"""Of all a body's objects together. Parsing holds the GIL, and keys are its slowest part."""
+VALUES_INLINE = 1 << 14
+"""Parsing more than this in the server's own process would hold the GIL for milliseconds."""
 UNBUDGETED_BYTES = 1 << 17
 """A call that is estimated to take no more never waits for the memory budget."""
 NUMBERS_INLINE = 4096

@@ -12,12 +12,13 @@ from PIL import Image
 
 from hotshoe import EngineArgs, InvalidRequestError
 from hotshoe.engine.generation import images
-from hotshoe.server import limits
 from hotshoe.server.app import build_app
+from hotshoe.server.http import json_parser
 from hotshoe.server.http.body_reader import parse_body
 from hotshoe.server.http.json_pieces import Repeated, pieces_of, serialised
 from hotshoe.server.http.middleware import Traffic
 from hotshoe.server.routes import choices
+from hotshoe.server.routes.schemas import CompletionBody
 from hotshoe.server.serving import memory_budget
 from hotshoe.server.serving.memory_budget import MemoryBudget
 from hotshoe.server.serving.registry import Models
@@ -76,11 +77,14 @@ def test_the_default_budget_follows_a_containers_limit(tmp_path, monkeypatch):
     assert memory_budget.default_budget() == 64 * MIB
 
 
-def test_keys_are_limited_and_colons_in_text_are_not(monkeypatch):
-    monkeypatch.setattr(limits, "KEYS", 3)
-    assert len(parse_body(json.dumps({"a": '":":":": ::', "b": {"c": 1}}).encode())) == 2
-    with pytest.raises(InvalidRequestError, match="more than 3 keys"):
-        parse_body(b'{"a" : 1, "b\\\\": 2, "c"\n: {"d": 3}}')
+def test_a_body_of_many_values_is_parsed_in_another_process_and_only_what_is_known_comes_back(monkeypatch):
+    monkeypatch.setattr(json_parser, "from_json", None)
+    known = {"prompt": list(range(30_000)), "logit_bias": {"7": 0.1}, "best_of": 2, "stop": "é"}
+    unknown = {f"key{number}": [number] for number in range(1000)}
+    raw = json.dumps(unknown | known).encode()
+    assert parse_body(raw, [CompletionBody]) == known | dict.fromkeys(list(unknown)[:64])
+    with pytest.raises(InvalidRequestError, match="not valid JSON: EOF while parsing an object"):
+        parse_body(raw[:-1], [CompletionBody])
 
 
 def test_a_document_in_pieces_is_the_same_document():

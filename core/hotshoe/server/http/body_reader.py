@@ -3,18 +3,19 @@
 import itertools
 import logging
 import reprlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from hotshoe._types.errors import InvalidRequestError
 from hotshoe._util.validation import did_you_mean, refuse_options
 from hotshoe.server import limits
-from hotshoe.server.routes.schemas import BodyT, Object
+from hotshoe.server.http.json_parser import UNKNOWN_FIELDS_KEPT, parse, parse_apart
+from hotshoe.server.routes.schemas import Body, BodyT, Object
+from hotshoe.server.serving.costs import count_bytes
 
 _logger = logging.getLogger("hotshoe")
-_MOST_UNKNOWN_FIELDS_LOGGED = 64
 
 
 class BodyReader:
@@ -32,8 +33,8 @@ class BodyReader:
             raise _name_the_field(error, document) from None
         # Clients send fields that are meant for other servers, so these cannot be refused.
         unknown = (name for name in document if name not in shape.model_fields and name not in lacking)
-        for name in itertools.islice(unknown, _MOST_UNKNOWN_FIELDS_LOGGED):
-            if len(self._unknown_fields) >= _MOST_UNKNOWN_FIELDS_LOGGED:
+        for name in itertools.islice(unknown, UNKNOWN_FIELDS_KEPT):
+            if len(self._unknown_fields) >= UNKNOWN_FIELDS_KEPT:
                 break
             if (shown := name[:64]) not in self._unknown_fields:
                 self._unknown_fields.add(shown)
@@ -41,25 +42,22 @@ class BodyReader:
         return body
 
 
-def parse_body(raw: bytes | bytearray) -> Object:
-    if raw.count(b"[") + raw.count(b"{") > limits.CONTAINERS:
+def parse_body(raw: bytes | bytearray, shapes: Iterable[type[Body]]) -> Object:
+    """The fields that none of `shapes` knows may be left out."""
+    containers = count_bytes(raw, b"[{")
+    if containers > limits.CONTAINERS:
         raise InvalidRequestError(f"the body has more than {limits.CONTAINERS} opening brackets")
-    if raw.count(b":") > limits.KEYS and _count_keys(raw) > limits.KEYS:
-        raise InvalidRequestError(f"the body has more than {limits.KEYS} keys")
     try:
-        document = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+        if len(raw) > limits.SMALL_BODY_BYTES and containers + count_bytes(raw, b",") > limits.VALUES_INLINE:
+            document = parse_apart(raw, {name for shape in shapes for name in (*shape.model_fields, *shape.lacking)})
+        else:
+            document = parse(raw)
     except ValueError as error:
         fault = "is nested too deeply" if "recursion limit" in str(error) else "is not valid JSON"
         raise InvalidRequestError(f"the body {fault}: {error}") from None
     if not isinstance(document, dict):
         raise InvalidRequestError(f"the body must be a JSON object, not {reprlib.repr(document)}")
     return document
-
-
-def _count_keys(raw: bytes | bytearray) -> int:
-    """Count the colons that follow a quote which is not escaped, and so not those in text."""
-    unescaped = raw.replace(b"\\\\", b"_").replace(b'\\"', b"_")
-    return unescaped.translate(None, b" \t\r\n").count(b'":')
 
 
 class _Problem(NamedTuple):

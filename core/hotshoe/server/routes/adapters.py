@@ -43,7 +43,7 @@ def add_adapter_routes(api: FastAPI, settings: ServerSettings, models: Models) -
         raw = request.scope["hotshoe"].body
         if len(raw) > _MOST_BODY_BYTES:
             raise HttpError(413, f"this route takes a body of at most {_MOST_BODY_BYTES} bytes")
-        return reader.validate(parse_body(raw), shape)
+        return reader.validate(parse_body(raw, [shape]), shape)
 
     @api.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> Response:

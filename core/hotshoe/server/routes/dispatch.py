@@ -59,7 +59,7 @@ class Dispatcher:
         return await route.answer(context)
 
     def _read(self, raw: bytearray, routes: Sequence[Route]) -> tuple[Route, Body]:
-        document = parse_body(raw)
+        document = parse_body(raw, [route.shape for route in routes])
         route = routes[0]
         if len(routes) > 1:
             # The first of equals wins, so a body that suits none gets the usual route's complaint.

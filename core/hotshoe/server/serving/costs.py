@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from hotshoe.engine.generation.request import GenerationRequest
 from hotshoe.server import limits
 from hotshoe.server.serving.calls import Prompt
@@ -21,6 +23,7 @@ _SEQUENCE = 2048
 _LOGPROB = 400
 _BIAS_IN_A_STEP = 40
 
+_PIECE_BYTES = 1 << 20
 _MOST_SAMPLES_IN_A_STEP = 256
 _USUAL_REPLY_TOKENS = 512
 
@@ -29,8 +32,15 @@ def of_body(raw: bytes | bytearray) -> int:
     """The body parsed, checked and translated. A small one is counted as plain text."""
     size = _BODY_BYTE * len(raw)
     if len(raw) > limits.SMALL_BODY_BYTES:
-        size += _JSON_VALUE * raw.count(b",") + _JSON_CONTAINER * (raw.count(b"[") + raw.count(b"{"))
+        size += _JSON_VALUE * count_bytes(raw, b",") + _JSON_CONTAINER * count_bytes(raw, b"[{")
     return size
+
+
+def count_bytes(raw: bytes | bytearray, wanted: bytes) -> int:
+    """Count the bytes that are any of `wanted`. Unlike `bytes.count`, numpy releases the GIL."""
+    codes = np.frombuffer(raw, np.uint8)
+    pieces = [codes[start : start + _PIECE_BYTES] for start in range(0, len(codes), _PIECE_BYTES)]
+    return sum(int(np.count_nonzero(piece == code)) for piece in pieces for code in wanted)
 
 
 def of_fetching(size: int) -> int:
