@@ -1,6 +1,8 @@
 """What calls share and what they keep apart: priorities, the prefix cache, and one copy of their parameters."""
 
 import asyncio
+import itertools
+import threading
 
 import pytest
 
@@ -58,9 +60,11 @@ def test_a_calls_prompts_share_one_copy_of_its_lists_with_no_repeats(llm, steps)
     assert (checked.params.stop_token_ids, checked.params.allowed_token_ids) == ([5, 6], [9])
 
 
-def test_a_call_with_slow_masks_is_held_back_beside_another(tiny_llama, steps, monkeypatch):
+def test_a_call_with_costly_masks_is_held_back_beside_another(tiny_llama, steps, monkeypatch):
     ticks = iter(range(10**9))
-    monkeypatch.setattr(grammar.time, "thread_time", lambda: next(ticks) * 0.009)  # each mask takes 9 ms
+    monkeypatch.setattr(
+        grammar.time, "thread_time", lambda: next(ticks) * 0.0019
+    )  # just quick enough to stay in the step
     slow = SamplingParams(n=8, max_tokens=400, structured_outputs={"regex": "[a-z]{2000}"})
 
     async def run(llm):
@@ -77,4 +81,34 @@ def test_a_call_with_slow_masks_is_held_back_beside_another(tiny_llama, steps, m
         asyncio.run(run(llm))
     finally:
         llm.close()
-    assert [len(step) for step in steps if any(each.request.prompt == "small" for each in step)] == [2] * 4
+    assert [len(step) for step in steps if any(each.request.prompt == "small" for each in step)] == [4] * 4
+
+
+def test_a_slow_mask_holds_up_no_other_call_and_fails_nothing(tiny_llama, monkeypatch):
+    ticks = itertools.count()
+    gate, choices = threading.Event(), grammar.Matcher.choices
+    monkeypatch.setattr(grammar.time, "thread_time", lambda: next(ticks))  # each mask takes a second
+
+    def held_beside_the_steps(self):
+        assert threading.current_thread().name != "hotshoe-masks" or gate.wait(60)
+        return choices(self)
+
+    async def last(stream):
+        return [each async for each in stream][-1].outputs
+
+    async def run(llm):
+        slow = llm.generate("slow", SamplingParams(n=2, max_tokens=6, structured_outputs={"regex": "[a-z]{2000}"}))
+        await anext(slow)
+        rest = asyncio.ensure_future(last(slow))
+        (small,) = await last(llm.generate("small", SamplingParams(max_tokens=40, ignore_eos=True)))
+        assert (len(small.token_ids), rest.done()) == (40, False)
+        gate.set()
+        assert [(len(each.token_ids), each.finish_reason) for each in await rest] == [(6, "length")] * 2
+
+    monkeypatch.setattr(grammar.Matcher, "choices", held_beside_the_steps)
+    llm = AsyncLLM(tiny_llama, device="cpu", enforce_eager=True)
+    try:
+        asyncio.run(run(llm))
+    finally:
+        gate.set()
+        llm.close()

@@ -4,19 +4,19 @@ import itertools
 import json
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from hotshoe import LLM, InvalidRequestError, SamplingParams
 from hotshoe.text import grammar
 from hotshoe.text.schemas import arguments_schema
 from tests.support import checkpoints, replies
-from tests.support.reference import reference_logits
+from tests.support.reference import assert_all_blocks_returned, reference_logits
 
 HELLO = [{"role": "user", "content": "hello"}]
 YES = SamplingParams(temperature=0, max_tokens=40, structured_outputs={"choice": ["yes"]})
@@ -100,17 +100,32 @@ def test_a_forced_tool_gets_only_the_keys_that_it_declares(parameters, good, bad
     assert not validator.is_valid(bad)
 
 
-def test_a_grammar_whose_masks_get_ever_dearer_fails_alone(llm, monkeypatch):
-    # On this clock the nth mask takes n ms, in whichever of the sequences it is.
-    costs = itertools.count(1)
-    readings = itertools.chain.from_iterable((0, cost / 1000) for cost in costs)
-    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: next(readings)))
-    endless = {"max_tokens": 60, "min_tokens": 60, "seed": 0}
-    ambiguous = SamplingParams(n=8, structured_outputs={"grammar": "start: x\nx: x x | /[a-z ]/"}, **endless)
-    failed, other = llm.generate(["the", "cat"], [ambiguous, SamplingParams(**endless)])
-    assert "is the grammar ambiguous?" in failed.error
-    assert next(costs) < 50  # of the 480 that it asked for
-    assert (other.error, len(other.outputs[0].token_ids)) == (None, 60)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_gpu_blocks_override": 4}, {"speculative_config": {"prompt_lookup_min": 1}}], ids=str
+)
+def test_masks_that_are_computed_beside_the_steps_give_the_same_replies(tiny_llama, monkeypatch, options):
+    def form(pattern, **fields):
+        return SamplingParams(seed=0, structured_outputs={"regex": pattern}, **fields)
+
+    params = [
+        form("(a{3}[bc]){9}a", n=3, max_tokens=45),
+        form("[a-z ]{200}", max_tokens=9),
+        form("7", max_tokens=1),
+        form("77[a-z]", allowed_token_ids=AutoTokenizer.from_pretrained(tiny_llama).convert_tokens_to_ids(["7"])),
+        SamplingParams(seed=0, max_tokens=20),
+    ]
+    llm = LLM(tiny_llama, device="cpu", enforce_eager=True, **options)
+
+    def replies_if(is_overdrawn):
+        monkeypatch.setattr(grammar.Allowance, "is_overdrawn", property(lambda _: is_overdrawn()))
+        results = llm.generate(["the"] * len(params), params)
+        assert_all_blocks_returned(llm)
+        return [(each.error, [(one.token_ids, one.finish_reason) for one in each.outputs]) for each in results]
+
+    expected = replies_if(lambda: False)
+    assert [samples[0][1] for _, samples in expected[:4]] == ["stop", "length", "stop", "error"]
+    assert replies_if(lambda: True) == expected
+    assert replies_if(itertools.cycle([True, False, False]).__next__) == expected
 
 
 def test_a_grammar_that_compiles_for_too_long_is_refused(llm, monkeypatch):

@@ -28,7 +28,7 @@ def mixed_requests(count, longest):
         {"temperature": 0, "logprobs": 0, "prompt_logprobs": 3},
         {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
         {"logit_bias": {7: 2, 9: -3}, "min_tokens": 1},
-        {"allowed_token_ids": range(20, 60)},
+        {"allowed_token_ids": range(20, 60), "logit_bias": dict.fromkeys(range(40), 1)},
     ]
     prompts, params = [], []
     for index in range(count):

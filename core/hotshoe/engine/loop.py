@@ -1,6 +1,7 @@
 """The step loop: schedule, run, update."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -13,6 +14,7 @@ from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.plugin import Step, StepHandle
 
 _logger = logging.getLogger("hotshoe")
+_NAP_SECONDS = 0.001
 
 
 class Request(Protocol):
@@ -37,9 +39,9 @@ class Work(NamedTuple):
 
 
 class StepOutcome(NamedTuple):
-    """What came of a step: its result, or why it failed."""
+    """What came of a step: its result, or why it failed. It has no work if every request was waiting for the host."""
 
-    work: Work
+    work: Work | None
     result: Any = None
     error: str | None = None
 
@@ -74,6 +76,10 @@ class TaskHandler(Protocol):
     def next_work(self, *, in_flight: bool) -> Work | None: ...
 
     def update(self, work: Work, result: Any) -> Sequence[Request]: ...
+
+    def resume(self) -> Sequence[Request]:
+        """Go on with the requests that were waiting for another thread's work, as `update` also does."""
+        ...
 
     def recover(self, work: Work, reason: str) -> Sequence[Request]:
         """Forget the steps in flight. Fail the request that was alone in `work`, or have each retried alone."""
@@ -169,9 +175,13 @@ class Engine(BaseEngine):
                 self._in_flight.append((work, self._executor.submit(work.step, work.swaps)))
             except Exception as error:
                 return partial(StepOutcome, work, error=self._recover_executor(error))
-        return partial(self._wait, *self._in_flight.popleft()) if self._in_flight else None
+        if self._in_flight:
+            return partial(self._wait, *self._in_flight.popleft())
+        return _nap if self.handler.busy else None
 
     def finish_step(self, outcome: StepOutcome) -> Sequence[Request]:
+        if outcome.work is None:
+            return self.handler.resume()
         if outcome.error is None:
             return self.handler.update(outcome.work, outcome.result)
         self.last_step_error = outcome.error
@@ -207,3 +217,9 @@ class Engine(BaseEngine):
         except EngineDeadError as death:
             raise death from error
         return one_line(error)
+
+
+def _nap() -> StepOutcome:
+    """Stand in for a step, briefly, so that a new request finds the engine free."""
+    time.sleep(_NAP_SECONDS)
+    return StepOutcome(None)

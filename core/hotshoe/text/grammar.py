@@ -26,8 +26,8 @@ MOST_COMPILING_SECONDS = 20.0
 # llguidance cannot be interrupted, so a compilation that is given up keeps its place until it ends.
 _COMPILATIONS_AT_ONCE = 4
 # Of processor time. A usual mask takes under 2 ms, but some of a text's first take far longer.
-_SECONDS_PER_MASK = 0.01
-_SECONDS_IN_RESERVE = 0.5
+_SECONDS_PER_MASK = 0.002
+_SECONDS_IN_RESERVE = 0.02
 _RULE = re.compile(r"^[ \t]*[^\s\"/|:][^:\n]*:", re.MULTILINE)
 # The compiler recurses along references, and no exception can be caught once it overruns its stack. So it gets one
 # that holds the longest chain within those limits several times over. What it does not use takes no memory.
@@ -44,16 +44,19 @@ class GrammarError(Exception):
 
 
 class Allowance:
-    """The processor time that one request's sequences may still spend on their masks.
+    """The processor time that one grammar's masks may still take between steps, where every request waits for them.
 
-    Masks are computed between steps, so every other request waits for them. llguidance's own limits let the time for
-    an ambiguous grammar grow with the text, to seconds.
+    llguidance's own limits let the time for an ambiguous grammar grow with the text, to seconds.
     """
 
     def __init__(self) -> None:
         self._seconds = _SECONDS_IN_RESERVE
         self.recent_seconds = 0.0
         """A moving average of a mask's time."""
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return self._seconds < 0
 
     @contextmanager
     def for_one_mask(self) -> Iterator[None]:
@@ -62,9 +65,6 @@ class Allowance:
         spent = time.thread_time() - start
         self.recent_seconds += (spent - self.recent_seconds) / 4
         self._seconds = min(self._seconds + _SECONDS_PER_MASK - spent, _SECONDS_IN_RESERVE)
-        if self._seconds < 0:
-            usual = f"{_SECONDS_PER_MASK * 1000:.0f} ms"
-            raise GrammarError(f"it keeps taking more than {usual} for a token; is the grammar ambiguous?")
 
 
 class Matcher:

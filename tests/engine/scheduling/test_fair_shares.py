@@ -102,6 +102,26 @@ def test_equal_calls_fill_every_step_in_order_of_arrival_and_preempt_nobody():
     assert engine.scheduler.preemptions == 0
 
 
+def test_a_brief_call_borrows_a_seat_from_calls_of_one_sequence_however_many_wait():
+    engine = Engine(sequences=4)
+    long = [engine.call(1, 40, 500)[0] for _ in range(200)]
+    engine.run(3)
+    (open_ended,) = engine.call(1, 4, 500)
+    (brief,) = engine.call(1, 4, 8)
+    assert [set(members) for members in engine.finish([brief])] == [{*long[:3], brief}] * 8
+    (resumed,) = [chunk for chunk in engine.scheduler.schedule() if chunk.sequence is long[3]]
+    assert (resumed.start, resumed.end, open_ended.cached_tokens) == (32, 43, None)
+
+
+def test_brief_calls_without_end_keep_only_a_few_seats_from_the_others():
+    engine = Engine(sequences=16)
+    long = {engine.call(1, 4, 500)[0] for _ in range(16)}
+    engine.run(2)
+    for _ in range(100):
+        engine.call(1, 4, 5)
+    assert {(len(members), len(long.intersection(members))) for members in engine.run(50)} == {(16, 14)}
+
+
 def test_two_wide_calls_come_to_share_the_seats_and_leave_none_empty():
     engine = Engine()
     first = engine.call(1000, 2, 4)

@@ -1,4 +1,4 @@
-"""Whatever the arrivals, drafts, aborts, faults and cache size, every request ends and every block comes back.
+"""Whatever the arrivals, drafts, pauses, aborts, faults and cache size, every request ends and every block comes back.
 
 The simulated cache stores in each slot the whole prefix that was computed there, so a sequence that reads a
 slot which is stale, shared by mistake or badly swapped is caught at once. So does each recurrent state.
@@ -94,6 +94,16 @@ class Simulation:
         if failed:
             assert not any(self.scheduler.pool.match([prefix]) for prefix in sequence.prefixes)
 
+    def pause(self):
+        """Have a sequence sit out a few steps, as a slow grammar would."""
+        idle = [each for each in self.live if not each.awaited and len(each.tokens) > each.prompt_length]
+        paused = self.scheduler.paused
+        paused.update(self.rng.sample(idle, min(2, len(idle))))
+        for _ in range(self.rng.randint(1, 5)):
+            self.step()
+        paused.clear()
+        self.steps_without_oldest = 0
+
     def fault(self):
         for chunks, _ in self.in_flight:
             for chunk in chunks:
@@ -111,9 +121,10 @@ class Simulation:
             chunks := self.scheduler.schedule(in_flight=bool(self.in_flight), drafts=self.drafts)
         ):
             self.check_limits(chunks)
+            assert self.scheduler.paused.isdisjoint(chunk.sequence for chunk in chunks)
             self.in_flight.append((chunks, self.execute(chunks)))
         self.check_accounts()
-        assert self.in_flight or not self.live
+        assert self.in_flight or self.scheduler.paused or not self.live
         if self.in_flight:
             self.update(*self.in_flight.popleft())
 
@@ -179,7 +190,7 @@ class Simulation:
 
     def update(self, chunks, samples):
         oldest = min(self.live, key=lambda each: (each.share.priority, self.calls.index(each.share)), default=None)
-        advanced = not self.live or oldest in [chunk.sequence for chunk in chunks]
+        advanced = not self.live or bool(self.scheduler.paused) or oldest in [chunk.sequence for chunk in chunks]
         # Another call may be computing its prefix.
         advanced |= len(self.calls) > 1 and not oldest.blocks and self.scheduler._awaits_prefix(oldest)
         self.steps_without_oldest = 0 if advanced else self.steps_without_oldest + 1
@@ -245,13 +256,13 @@ class Simulation:
 @given(configs(), st.randoms(use_true_random=True))
 def test_every_request_ends_and_every_block_comes_back(config, rng):
     simulation = Simulation(config, rng)
-    for event in rng.choices(["arrive", "step", "abort", "fail", "fault"], [10, 30, 1, 1, 0.5], k=50):
+    for event in rng.choices(["arrive", "step", "abort", "fail", "fault", "pause"], [10, 27, 1, 1, 0.5, 1], k=50):
         if event == "arrive":
             simulation.arrive(rng)
         elif event in ("abort", "fail") and simulation.live:
             simulation.end(rng.choice(simulation.live), failed=event == "fail")
         else:
-            getattr(simulation, "fault" if event == "fault" else "step")()
+            getattr(simulation, event if event in ("fault", "pause") else "step")()
     for _ in range(20_000):
         if simulation.live or simulation.in_flight:
             simulation.step()

@@ -71,14 +71,12 @@ class GrammarFilter:
 
     @property
     def seconds_per_mask(self) -> float:
-        """What its request's masks have lately taken."""
+        """What its grammar's masks have lately taken."""
         return self._allowance.recent_seconds
 
-    def for_request(self) -> "GrammarFilter":
-        """Return a filter whose forks share a new allowance of time."""
-        own = copy.copy(self)
-        own._allowance = Allowance()
-        return own
+    def is_slow_to_take(self, token_id: int) -> bool:
+        """Say whether `advance` would compute a mask that other requests should not wait for."""
+        return self._allowance.is_overdrawn and self._draft[:1] != [token_id]
 
     def fork(self) -> "GrammarFilter":
         """Return a filter for one sequence. It copies the matcher only when it first needs to change it."""
@@ -115,7 +113,7 @@ class GrammarFilter:
                 scout.advance(token_id)
                 recent = self._bad_words.remember(recent, token_id)
             for token_id in draft[known:]:
-                if not self.masks[-1][token_id] or token_id in self._rules.endings:
+                if self._allowance.is_overdrawn or not self.masks[-1][token_id] or token_id in self._rules.endings:
                     break
                 scout.advance(token_id)
                 recent = self._bad_words.remember(recent, token_id)

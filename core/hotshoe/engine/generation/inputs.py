@@ -152,7 +152,7 @@ class GenerationInputProcessor:
         phase = rules.phase_after(prompt, self._tokenizer)
         if phase not in checked.grammar_filters:
             checked.grammar_filters[phase] = self._filters.start(params, rules, phase)
-        return checked.grammar_filters[phase].for_request()
+        return checked.grammar_filters[phase]
 
     def _rules_for(self, reasoning_parser: str | None) -> ReplyRules:
         if reasoning_parser is None:

@@ -10,6 +10,7 @@ from hotshoe._types.outputs import CompletionOutput, Logprob, RequestOutput
 from hotshoe.engine.generation.checked_params import CheckedParams
 from hotshoe.engine.generation.grammar_filter import GrammarFilter
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter
+from hotshoe.engine.generation.slow_masks import LateMask
 from hotshoe.engine.lora.slots import Adapter
 from hotshoe.engine.scheduling.sequence import PlacedImage, TokenSequence
 from hotshoe.engine.scheduling.share import COMMON_SHARE
@@ -122,6 +123,7 @@ class GenerationSequence(TokenSequence):
         "has_penalties",
         "has_rules",
         "index",
+        "late_mask",
         "params",
         "random_key",
         "request",
@@ -135,6 +137,8 @@ class GenerationSequence(TokenSequence):
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
         self.has_penalties = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.filter = grammar_filter and grammar_filter.fork()
+        self.late_mask: LateMask | None = None
+        """While it has one, it cannot be in a step."""
         # Cached blocks have no logits to score, and grammars and listed penalties must know the latest token.
         runs_ahead = not (self.has_penalties or self.filter)
         super().__init__(
@@ -193,9 +197,21 @@ class GenerationSequence(TokenSequence):
         if ends or (stops and stops.matched):
             is_eos = token_id in self.request.checked.eos_token_ids and not self.params.ignore_eos
             self.finish("stop", None if is_eos else token_id)
+        elif self.filter and self.filter.is_slow_to_take(token_id):
+            self.late_mask = LateMask(self.filter, token_id)
         elif self.filter and not self.filter.advance(token_id):
             self.finish("stop")
         elif room == 1:
+            self.finish("length")
+
+    def take_late_mask(self, outcome: bool | BaseException) -> None:
+        """Do the rest of `append`."""
+        self.late_mask = None
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if not outcome:
+            self.finish("stop")
+        elif len(self.tokens) == self.max_length:
             self.finish("length")
 
     def finish(self, reason: str, stop_reason: int | None = None) -> None:
@@ -209,8 +225,10 @@ class GenerationSequence(TokenSequence):
         self.finish_reason = "stop" if matched and reason == "length" else reason
         self._stop_reason = matched or stop_reason
         self.has_delta = True
+        if self.late_mask:
+            self.late_mask.is_wanted = False
         # It and its request refer to each other, so they last until the garbage collector's next full round.
-        self.filter = self.drafter = self._detokenizer = None
+        self.filter = self.late_mask = self.drafter = self._detokenizer = None
         self.images = ()
         self.adapter = None
         self.request.unfinished -= 1

@@ -1,6 +1,7 @@
 """Generation's side of the step loop."""
 
 import logging
+import time
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from hotshoe.engine.executor import DraftReport, DraftStep
 from hotshoe.engine.generation.model_drafter import ModelDrafter, warn_if_too_large
 from hotshoe.engine.generation.ngram_drafter import NgramDrafter, least_odds
 from hotshoe.engine.generation.request import GenerationRequest, GenerationSequence
+from hotshoe.engine.generation.slow_masks import LateMask, SlowMasks
 from hotshoe.engine.generation.step_builder import StepBuilder, scored_positions
 from hotshoe.engine.loop import Cost, Work
 from hotshoe.engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -28,6 +30,8 @@ _USUAL_REPLY_TOKENS = 256
 # Each of these adds about as much to a step as one more decode does for a small model.
 _BIASES_PER_DECODE = 16384
 _MASK_SECONDS_PER_DECODE = 0.0005
+# Slow masks are waited for during this part of a step's time, since to sit the next step out would cost them more.
+_PATIENCE_FOR_MASKS = 0.5
 
 
 class GenerationHandler:
@@ -47,6 +51,8 @@ class GenerationHandler:
         self._vocab_size = vocab_size
         self._speculation = speculation
         self._draft = draft
+        self._slow_masks = SlowMasks()
+        self._step_started = self._masks_due = 0.0
         self._start_afresh()
         if draft:
             warn_if_too_large(draft, config.limits.cheap_tokens)
@@ -65,6 +71,8 @@ class GenerationHandler:
                 sequence.runs_ahead = not sequence.filter
             if not sequence.finish_reason:  # it may have run on another replica
                 self.scheduler.add(sequence)
+            if sequence.late_mask:
+                self.scheduler.paused.add(sequence)
 
     def abort(self, request: GenerationRequest, failure: EngineError | None = None) -> None:
         self._end(request, "error" if failure else "abort", failure)
@@ -88,6 +96,8 @@ class GenerationHandler:
             sequence.computed = sequence.awaited = 0
 
     def next_work(self, *, in_flight: bool) -> Work | None:
+        if self.scheduler.paused and time.monotonic() < self._masks_due:
+            return None
         if drafter := self._drafter:
             if in_flight and drafter.must_wait():
                 return None
@@ -96,6 +106,7 @@ class GenerationHandler:
         chunks = self.scheduler.schedule(in_flight=in_flight, drafts=self._speculation is not None)
         if not chunks:
             return None
+        self._step_started = time.monotonic()
         return Work(self._builder.build(chunks), chunks, self.scheduler.take_swaps())
 
     def update(self, work: Work, result: GenerationResult) -> list[GenerationRequest]:
@@ -128,14 +139,30 @@ class GenerationHandler:
                 elif self._speculation and not sequence.finish_reason:
                     self._speculate(sequence, self._speculation)
             except GrammarError as error:
-                self._end(
-                    sequence.request, "error", GrammarDeadEndError(f"structured_outputs could not be followed: {error}")
-                )
+                self._end_at_dead_end(sequence.request, error)
             if sequence.finish_reason:
                 scheduler.remove(sequence)
             elif sequence.filter:
                 _weigh(sequence.request, sequence.filter.seconds_per_mask)
+                if sequence.late_mask:
+                    self._pause(sequence, sequence.late_mask)
+        changed.update(dict.fromkeys(self.resume()))
         return list(changed)
+
+    def resume(self) -> list[GenerationRequest]:
+        ended: dict[GenerationRequest, None] = {}
+        for sequence in list(self.scheduler.paused):
+            if sequence.late_mask is None or sequence.late_mask.outcome is None:
+                continue
+            self.scheduler.paused.remove(sequence)
+            try:
+                sequence.take_late_mask(sequence.late_mask.outcome)
+            except GrammarError as error:
+                self._end_at_dead_end(sequence.request, error)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+                ended[sequence.request] = None
+        return list(ended)
 
     def recover(self, work: Work, reason: str) -> list[GenerationRequest]:
         self.scheduler.restart()
@@ -152,6 +179,10 @@ class GenerationHandler:
         return []
 
     def reset(self) -> None:
+        for sequence in self.scheduler.paused:
+            if sequence.late_mask:
+                sequence.late_mask.is_wanted = False
+        self._slow_masks = SlowMasks()
         self.scheduler = Scheduler(self.scheduler.config)
         self._start_afresh()
 
@@ -163,10 +194,16 @@ class GenerationHandler:
             most_tokens = self._speculation.num_speculative_tokens
             self._drafter = ModelDrafter(self.scheduler, self._vocab_size, self._draft, most_tokens)
 
+    def _pause(self, sequence: GenerationSequence, mask: LateMask) -> None:
+        self.scheduler.paused.add(sequence)
+        self._slow_masks.add(sequence.share, mask)
+        now = time.monotonic()
+        self._masks_due = now + _PATIENCE_FOR_MASKS * (now - self._step_started)
+
     def _speculate(self, sequence: GenerationSequence, config: SpeculativeConfig) -> None:
         running, _ = self.scheduler.counts
         odds = least_odds(running, self.scheduler.config.limits.cheap_tokens)
-        if odds >= _HOPELESS_ODDS:
+        if odds >= _HOPELESS_ODDS or sequence.late_mask:
             sequence.draft = []
             return
         sequence.drafter = sequence.drafter or NgramDrafter(config)
@@ -215,6 +252,9 @@ class GenerationHandler:
                 request.logprob_row(logprobs, i, likeliest) for i in rows[known - chunk.start :]
             ]
         return failed
+
+    def _end_at_dead_end(self, request: GenerationRequest, error: GrammarError) -> None:
+        self._end(request, "error", GrammarDeadEndError(f"structured_outputs could not be followed: {error}"))
 
     def _end(self, request: GenerationRequest, reason: str, failure: EngineError | None = None) -> None:
         if request.finished:

@@ -117,6 +117,9 @@ class PoolingHandler:
                 self._end(request, "error", EngineError(_NOT_FINITE))
         return changed
 
+    def resume(self) -> list[PoolingRequest]:
+        return []
+
     def recover(self, work: Work, reason: str) -> list[PoolingRequest]:
         self._adapters = AdapterSlots(self._max_loras)
         while self._submitted:

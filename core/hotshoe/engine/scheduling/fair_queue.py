@@ -6,9 +6,11 @@ docs/limits.md states the rules for users.
 import bisect
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from hotshoe.engine.scheduling.sequence import SequenceT
+from hotshoe._util.arithmetic import ceil_div
+from hotshoe.engine.scheduling.sequence import SequenceT, TokenSequence
 from hotshoe.engine.scheduling.share import Share
 from hotshoe.plugin import SchedulingLimits
 
@@ -20,6 +22,10 @@ _LEAST_DECODES = 16
 _LOOKAHEAD = 64
 # Work is small if it takes at most this part of a step's token budget.
 _SMALL_PART = 0.25
+# A call is brief if it is one short prompt, and asks for at most this many tokens.
+_BRIEF_TOKENS = 64
+# A sequence lends its seat to a brief call only if it may have this many times as far to go.
+_LENDERS_LENGTH = 4
 
 
 class _Member(Protocol):
@@ -131,8 +137,12 @@ class PoolingQueue(FairQueue[MemberT]):
 class GenerationQueue(FairQueue[SequenceT]):
     """Says who is admitted next, who gives way, and who runs in a step."""
 
-    def __init__(self, seats: int, step_tokens: int, limits: SchedulingLimits) -> None:
+    def __init__(self, seats: int, step_tokens: int, limits: SchedulingLimits, *, lends_seats: bool) -> None:
+        """`lends_seats` is for where preemption costs little, since the prefix cache keeps what was computed."""
         super().__init__()
+        self._lent_seats = min(_CLAIMED_SEATS, ceil_div(seats, _CLAIMED_SEATS)) if lends_seats else 0
+        self._brief: OrderedDict[Share, SequenceT] = OrderedDict()
+        """The brief calls, oldest first."""
         self._seats = seats
         self._short_prompt = _SMALL_PART * step_tokens
         self._least_decodes = max(_LEAST_DECODES, 4 * limits.cheap_tokens)
@@ -141,6 +151,14 @@ class GenerationQueue(FairQueue[SequenceT]):
         """How many sequences may run in this step, for each call that is being held back."""
         self._overtaken: tuple[SequenceT, int] | None = None
         """The long prompt that short ones last went ahead of, and how far it had come."""
+
+    def add(self, member: SequenceT) -> None:
+        is_first = member.share not in self._calls
+        super().add(member)
+        if is_first and not self._is_long(member) and _tokens_left(member) <= _BRIEF_TOKENS:
+            self._brief[member.share] = member
+        else:
+            self._brief.pop(member.share, None)
 
     def seat(self, member: SequenceT) -> None:
         super().seat(member)
@@ -152,6 +170,8 @@ class GenerationQueue(FairQueue[SequenceT]):
 
     def remove(self, member: SequenceT) -> None:
         super().remove(member)
+        if member.share not in self._calls:
+            self._brief.pop(member.share, None)
         self._order = None
         if not self.contended:
             self._allowances = {}
@@ -209,6 +229,22 @@ class GenerationQueue(FairQueue[SequenceT]):
         is_peer = sequence.share.priority == blocked[0].share.priority
         return has_spare_seat and is_peer and not call.running and not self._is_long(sequence)
 
+    def borrowers(self) -> list[SequenceT]:
+        """List the brief calls that may go ahead of the queue. They hold a few seats at most, so others still run."""
+        running = self.running_in_order()
+        priority = self._line[0].share.priority
+        oldest = islice(self._brief.values(), self._lent_seats)
+        return [each for each in oldest if each not in running and each.share.priority == priority]
+
+    def lender_for(self, sequence: SequenceT) -> SequenceT | None:
+        """Return the youngest sequence that has begun a far longer reply, unless it is the oldest call's."""
+        least = _LENDERS_LENGTH * _tokens_left(sequence)
+        for other in reversed(self.running_in_order()):
+            is_decoding = other.computed + 1 >= len(other.tokens) > other.prompt_length
+            if is_decoding and _tokens_left(other) >= least and other.share is not self._line[0].share:
+                return other
+        return None
+
     def victim_for(self, sequence: SequenceT) -> SequenceT | None:
         """Return who must give up a seat and its blocks for a claimant, if anyone must."""
         running = self.running_in_order()
@@ -254,6 +290,10 @@ class GenerationQueue(FairQueue[SequenceT]):
 
     def _is_long(self, sequence: SequenceT) -> bool:
         return len(sequence.tokens) - (sequence.computed if sequence.blocks else 0) > max(1, self._short_prompt)
+
+
+def _tokens_left(sequence: TokenSequence) -> int:
+    return max(1, sequence.max_length - len(sequence.tokens))
 
 
 def _need(call: _Call[SequenceT]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Decides which tokens each generation step computes, and who holds which blocks. It needs no tensor library."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -54,7 +55,11 @@ class Scheduler(Generic[SequenceT]):
             )
         self.windows = WindowBlocks(config.windows, self.pool, config.block_size) if config.windows.groups else None
         self.preemptions = 0
-        self._waiting = GenerationQueue[SequenceT](config.sequences, config.step_tokens, config.limits)
+        self.paused: set[SequenceT] = set()
+        """These sit out every step. They keep their seats and blocks, or lose them, as any other does."""
+        self._waiting = GenerationQueue[SequenceT](
+            config.sequences, config.step_tokens, config.limits, lends_seats=config.prefix_caching
+        )
         self._running: dict[SequenceT, None] = {}
         self._unpublished: set[SequenceT] = set()
         """The running sequences whose full blocks are not all in the prefix cache yet."""
@@ -76,7 +81,7 @@ class Scheduler(Generic[SequenceT]):
         self._waiting.add(sequence)
 
     def schedule(self, *, in_flight: bool = False, drafts: bool = False) -> list[Chunk[SequenceT]]:
-        """Plan the next step. It is empty only if there is no work, or the step in flight must be read first."""
+        """Plan the next step. It is empty only if all work is paused, or the step in flight must be read first."""
         if in_flight and self._must_wait():
             return []
         states = self.states
@@ -101,7 +106,7 @@ class Scheduler(Generic[SequenceT]):
             return []
         if any(map(StepBudget.is_prefill, self._running)):
             return []
-        return list(self._running)
+        return [each for each in self._running if each not in self.paused]
 
     def reserve(self, sequence: SequenceT, length: int) -> bool:
         """Give a running sequence blocks for `length` tokens, unless that could make a decode go short."""
@@ -145,6 +150,7 @@ class Scheduler(Generic[SequenceT]):
     def remove(self, sequence: SequenceT, *, failed: bool = False) -> None:
         """End a sequence, wherever it is. Steps run in order, so one still in flight cannot harm the next holder."""
         self._running.pop(sequence, None)
+        self.paused.discard(sequence)
         self._waiting.remove(sequence)
         self._release(sequence)
         if failed:
@@ -172,6 +178,8 @@ class Scheduler(Generic[SequenceT]):
         )
         preemptions = self.preemptions
         running = self._waiting.lineup() if self._waiting.contended else list(self._running)
+        if self.paused:
+            running = [each for each in running if each not in self.paused]
         adapters = AdapterQuota(config.max_loras)
         if config.max_loras:  # the oldest sequences' adapters get the slots, and the others wait their turn
             sitting_out = {each for each in self._running if not adapters.takes(each.adapter)}
@@ -194,7 +202,7 @@ class Scheduler(Generic[SequenceT]):
             newcomer = self._waiting.next_in_line() if len(self._running) < config.sequences else None
             if newcomer is None or not self._admit(newcomer):
                 break
-            if adapters.takes(newcomer.adapter) and (count := step.offer(newcomer)):
+            if newcomer not in self.paused and adapters.takes(newcomer.adapter) and (count := step.offer(newcomer)):
                 if not self._make_room(newcomer, count, step, in_flight):
                     break
                 step.add(newcomer, count)
@@ -202,12 +210,12 @@ class Scheduler(Generic[SequenceT]):
 
     def _admit_claimants(self, in_flight: bool) -> bool:
         """Admit calls at the cost of those with more than their share. False: the step in flight must end first."""
+        queue = self._waiting
         blocked: list[SequenceT] = []
-        for sequence in self._waiting.claimants():
-            if not self._waiting.may_claim(sequence, blocked):
-                continue
+
+        def claim(sequence: SequenceT, victim_for: Callable[[SequenceT], SequenceT | None]) -> bool:
             while len(self._running) >= self.config.sequences or not self._admit(sequence):
-                victim = self._waiting.victim_for(sequence)
+                victim = victim_for(sequence)
                 if victim is None:
                     blocked.append(sequence)
                 if victim is None or self._awaits_prefix(sequence):
@@ -216,7 +224,15 @@ class Scheduler(Generic[SequenceT]):
                     return False
                 del self._running[victim]
                 self._preempt(victim)
-        self._running = self._waiting.running_in_order().copy()
+            return True
+
+        for sequence in queue.claimants():
+            if queue.may_claim(sequence, blocked) and not claim(sequence, queue.victim_for):
+                return False
+        for sequence in queue.borrowers():
+            if not claim(sequence, queue.lender_for):
+                return False
+        self._running = queue.running_in_order().copy()
         return True
 
     def _awaits_prefix(self, sequence: SequenceT) -> bool:
