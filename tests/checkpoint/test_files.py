@@ -12,7 +12,6 @@ import huggingface_hub
 import pytest
 import safetensors
 import torch
-from huggingface_hub.utils._http import default_client_factory
 from safetensors.torch import load_file, save_file
 
 from hotshoe import LLM, ModelLoadError
@@ -102,11 +101,8 @@ def hub(tiny_llama, llama_copy, tmp_path, monkeypatch):
     (renamed / "model.safetensors").rename(renamed / "gptq_model-4bit-128g.safetensors")
     shutil.copy(llama_copy / "model.safetensors.index.json", merged)
     hub = Hub(NAME, {"main": llama_copy, "old": old, "broken": broken, "renamed": renamed, "merged": merged})
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    huggingface_hub.set_client_factory(hub.client)
-    yield hub
-    huggingface_hub.set_client_factory(default_client_factory)
+    with hub.in_use(monkeypatch, tmp_path / "cache"):
+        yield hub
 
 
 def weights_among(files):

@@ -125,11 +125,18 @@ def test_any_value_in_the_config_loads_or_is_refused(llm, adapter):
     check()
 
 
-def test_a_classifiers_saved_head_is_not_dropped(tmp_path):
+@pytest.mark.parametrize(
+    ("saved_with", "message"),
+    [
+        ({"task_type": "SEQ_CLS"}, r"classifier\.\w+ .* \(modules_to_save\)"),
+        ({"bias": "lora_only"}, r"query\.base_layer\.bias .* \(bias='lora_only'\)"),
+    ],
+)
+def test_a_classifiers_trained_head_or_biases_are_not_dropped(tmp_path, saved_with, message):
     folder = checkpoints.save_bert(tmp_path / "base", transformers.BertForSequenceClassification)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    save_adapter(tmp_path / "adapter", base, task_type="SEQ_CLS", target_modules=["query"])
-    with pytest.raises(ModelLoadError, match=r"classifier\.\w+ .* \(modules_to_save\)"):
+    save_adapter(tmp_path / "adapter", base, target_modules=["query"], **saved_with)
+    with pytest.raises(ModelLoadError, match=message):
         LLM(tmp_path / "adapter", device="cpu")
 
 

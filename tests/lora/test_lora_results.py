@@ -1,6 +1,7 @@
 """Adapters give PEFT's results, however they are batched and wherever the model runs."""
 
 import asyncio
+import copy
 import shutil
 
 import peft
@@ -13,6 +14,7 @@ from hotshoe.engine.worker import Worker
 from hotshoe_cpu._replay import Replay
 from tests.support import checkpoints, tiny
 from tests.support.adapters import PROMPTS, generate, largest_error, save_adapter
+from tests.support.hub import Hub
 from tests.support.reference import answers, assert_all_blocks_returned, greedy, random_prompts
 
 
@@ -191,6 +193,26 @@ def test_an_adapter_beside_the_weights_applies_as_in_transformers(llama, tiny_ll
     results = generate(LLM(folder, device="cpu", **options), [None, llama.requests[0]])
     assert largest_error(results, [reference, llama.references[0]]) < 1e-3
     assert largest_error(results[:1], [llama.base]) > 0.1
+
+
+def test_an_adapter_on_the_hub_is_not_applied_again_to_the_weights_it_was_merged_into(
+    llm, llama, tmp_path, monkeypatch
+):
+    repository = shutil.copytree(llama.requests[1].lora_path, tmp_path / "repository")
+    copy.deepcopy(llama.references[1]).merge_and_unload().save_pretrained(repository, max_shard_size="100KB")
+    with Hub("acme/tuned", {"main": repository}).in_use(monkeypatch, tmp_path / "cache") as hub:
+        results = generate(llm, [LoRARequest("tuned", 9, "acme/tuned")])
+        results += generate(LLM("acme/tuned", device="cpu", dtype="float32", enforce_eager=True), [None])
+        assert [name for name in hub.downloaded if name.endswith(".safetensors")] == ["adapter_model.safetensors"]
+        assert largest_error(results, [transformers.AutoModelForCausalLM.from_pretrained("acme/tuned")] * 2) < 1e-3
+        hub.reachable = False
+        assert largest_error(generate(llm, [LoRARequest("cached", 10, "acme/tuned")]), llama.references[1:2]) < 1e-3
+
+
+def test_settings_that_change_nothing_are_taken(llm, llama, tmp_path):
+    reference = save_adapter(tmp_path, llama.base, bias="lora_only")  # of a base that has none
+    checkpoints.edit_json(tmp_path / "adapter_config.json", runtime_config={"ephemeral_gpu_offload": False})
+    assert largest_error(generate(llm, [LoRARequest("a", 1, tmp_path)]), [reference]) < 1e-3
 
 
 def test_a_pickled_adapter_of_16_bits_loads(llm, llama, tmp_path):

@@ -3,8 +3,10 @@
 import hashlib
 import re
 import sys
+from contextlib import contextmanager
 
 import huggingface_hub
+from huggingface_hub.utils._http import default_client_factory
 
 
 class Hub:
@@ -25,6 +27,17 @@ class Hub:
         """Make a new commit of `main`."""
         self._commits["main"] = hashlib.sha1(str(folder).encode()).hexdigest()
         self._folders[self._commits["main"]] = folder
+
+    @contextmanager
+    def in_use(self, monkeypatch, cache):
+        """Take the real hub's place, with an empty cache."""
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        huggingface_hub.set_client_factory(self.client)
+        try:
+            yield self
+        finally:
+            huggingface_hub.set_client_factory(default_client_factory)
 
     def client(self):
         return self._http.Client(transport=self._http.MockTransport(self._answer), event_hooks=self._hooks)

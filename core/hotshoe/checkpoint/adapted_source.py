@@ -13,15 +13,20 @@ from hotshoe.checkpoint.source import ADAPTER_CONFIG, ModelSource, has_weights
 from hotshoe.checkpoint.tensors import StoredTensor
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "config.json", "*quant*_config.json")
 
 
 def with_its_base(
     adapter: ModelSource, config: AdapterConfig, open_source: Callable[[str, str | None], ModelSource]
 ) -> ModelSource:
-    """Return the files of the model that an adapter applies to: those beside it, or else those that it names."""
-    if adapter.is_complete() or (adapter.has("config.json") and has_weights(adapter.list_files())):
-        return adapter
+    """Return the files of the model that an adapter applies to: those beside it in a folder, or those that it names.
+
+    That is transformers' rule. Weights beside an adapter on the hub are mostly those that it was merged into.
+    """
     name = config.fields.get("base_model_name_or_path")
+    may_be_base = adapter.is_local or not name or name == adapter.name
+    if may_be_base and adapter.has("config.json") and has_weights(adapter.list_files()):
+        return adapter
     revision = config.fields.get("revision")
     advice = "load the base with enable_lora, and name the adapter in a LoRARequest or in --lora-modules"
     if not name or not isinstance(name, str) or not isinstance(revision, str | None):
@@ -45,7 +50,8 @@ class AdaptedSource(ModelSource):
         self.container_name = base.container_name
         self._adapter = adapter
         self._base = base
-        entries = {entry.name: entry for source in (base, adapter) for entry in source.folder.iterdir()}
+        overlay = [entry for entry in adapter.folder.iterdir() if not any(map(entry.match, _OF_WEIGHTS))]
+        entries = {entry.name: entry for entry in (*base.folder.iterdir(), *overlay)}
         for name, entry in entries.items():
             (self.folder / name).symlink_to(entry.absolute())
 

@@ -28,7 +28,15 @@ _REFUSED_SETTINGS = {
     "target_parameters": "adapted parameters, such as a mixture's experts",
     "trainable_token_indices": "trained tokens",
 }
-_HARMLESS_SETTINGS = ("use_rslora", "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config")
+_HARMLESS_SETTINGS = (
+    "use_rslora",
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "runtime_config",
+)
 # The others, such as PiSSA, change the base's weights too, unless PEFT was asked to convert the adapter as it saved.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
@@ -98,8 +106,6 @@ class AdapterConfig:
             raise self._unsupported("peft_type")
         if fields.get("init_lora_weights") not in _PLAIN_INITIALISATIONS:
             raise self._unsupported("init_lora_weights", "it needs a base whose weights were changed to suit")
-        if fields.get("bias") not in (None, "none"):
-            raise self._unsupported("bias", "trained biases")
         for name, value in fields.items():
             is_variant = name in _REFUSED_SETTINGS or name.startswith("use_") or name.endswith("_config")
             if value and is_variant and name not in _HARMLESS_SETTINGS:
@@ -215,7 +221,10 @@ class _Reader:
             return self._fault(tensor, f"adapts an embedding, which is not supported; {_MERGE}")
         if ".lora_" in tensor.name:
             return self._fault(tensor, f"is of a variant of LoRA that is not supported; {_MERGE}")
-        cause = "modules_to_save" if self.config.fields.get("modules_to_save") else "save_embedding_layers"
+        fields = self.config.fields
+        cause = "modules_to_save" if fields.get("modules_to_save") else "save_embedding_layers"
+        if tensor.name.endswith(".bias") and fields.get("bias") in ("all", "lora_only"):
+            cause = f"bias={fields['bias']!r}"
         return self._fault(tensor, f"replaces a weight of the base ({cause}), which is not supported; {_MERGE}")
 
     def _fault(self, tensor: StoredTensor, fault: str) -> ModelLoadError:

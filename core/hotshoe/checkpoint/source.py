@@ -76,8 +76,8 @@ class ModelSource:
         self.name = name
         self._hub_options: dict[str, Any] = {"cache_dir": download_dir, "token": token}
         path = Path(name).expanduser()
-        self._is_local = path.is_dir()
-        if self._is_local:
+        self.is_local = path.is_dir()
+        if self.is_local:
             self.folder = path
         elif path.exists():
             raise ModelLoadError(f"{name} is a file; give the folder that holds config.json and the weights")
@@ -92,7 +92,7 @@ class ModelSource:
     @property
     def pinned(self) -> tuple[str, str | None]:
         """A name and a revision that lead any process to these very files."""
-        return (str(self.folder.absolute()), None) if self._is_local else (self.name, self.folder.name)
+        return (str(self.folder.absolute()), None) if self.is_local else (self.name, self.folder.name)
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -105,7 +105,7 @@ class ModelSource:
     @property
     def where_it_looked(self) -> str:
         """The end of a message about a missing file."""
-        offline = not self._is_local and huggingface_hub.is_offline_mode()
+        offline = not self.is_local and huggingface_hub.is_offline_mode()
         return " (only the cache was searched, since HF_HUB_OFFLINE is set)" if offline else ""
 
     def has(self, relative: str) -> bool:
@@ -125,7 +125,7 @@ class ModelSource:
         """Open a file. Of one that has not been downloaded, only what is read is fetched."""
         if self.has(relative):
             return self._inside(relative).open("rb")
-        if not self._is_local and not huggingface_hub.is_offline_mode():
+        if not self.is_local and not huggingface_hub.is_offline_mode():
             with self._explaining_hub_errors(), suppress(hub_errors.RemoteEntryNotFoundError):
                 file = HubFile(self.name, relative, self.folder.name, self._hub_options["token"])
                 return io.BufferedReader(file, _BYTES_PER_REQUEST)
@@ -136,7 +136,7 @@ class ModelSource:
         path = self._inside(relative)
         if path.is_file():
             return path
-        if self._is_local:
+        if self.is_local:
             return None
         # The hub's cache remembers what a commit lacks, which saves asking again when the network is down.
         cache_dir = self._hub_options["cache_dir"]
@@ -157,7 +157,7 @@ class ModelSource:
 
     def fetch_header(self, relative: str) -> list[tuple[str, list[int], str]] | None:
         """Return the name, shape and type of each tensor in a safetensors file on the hub, if it can be reached."""
-        if self._is_local or huggingface_hub.is_offline_mode():
+        if self.is_local or huggingface_hub.is_offline_mode():
             return None
         with self._explaining_hub_errors():
             try:
@@ -216,7 +216,7 @@ class ModelSource:
             )
 
     def _files_on_hub(self) -> list[str] | None:
-        if self._is_local or huggingface_hub.is_offline_mode():
+        if self.is_local or huggingface_hub.is_offline_mode():
             return None
         try:
             # Not `list_repo_files`, which goes on trying for 20 seconds when the network is down.
