@@ -3,6 +3,7 @@
 tests/checkpoint/gguf/record.py has llama.cpp run each, which shows that it reads them as transformers' models.
 """
 
+import itertools
 import math
 import re
 import string
@@ -54,6 +55,11 @@ _DELTA_NET_MOE = dict(_DELTA_NET, **_QWEN_EXPERTS, shared_expert_intermediate_si
 _GEMMA4 = dict(head_dim=16, global_head_dim=32, sliding_window=6, final_logit_softcapping=4.0)
 _HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _BOTH_KINDS = ["sliding_attention", "full_attention"]
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 # The architecture in GGUF, the type in transformers, and what its config has beyond the usual.
 FAMILIES = {
     "llama": ("llama", "llama", dict(attention_bias=True)),
@@ -162,25 +168,37 @@ def _weights(model):
     yield from ((name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar"))
 
 
-def write_gguf(path, family, model=None, *, quantise=None, metadata=None):
-    """`quantise` is a type for the matrices. `metadata` replaces keys, or with None drops them."""
+def write_gguf(path, family, model=None, *, quantise=None, metadata=None, fused=False):
+    """`quantise` is a type for the matrices. `metadata` replaces keys, or with None drops them.
+
+    `fused` joins the projections that the converter may.
+    """
     model = model or tiny_model(family)
     architecture = FAMILIES[family][0]
-    values = {**_settings(architecture, model.config), **_tokenizer(family), **(metadata or {})}
+    values = {**_settings(architecture, model.config), **tokenizer_metadata(family), **(metadata or {})}
     tensors = dict(_tensors(architecture, model))
+    for whole, parts in _FUSED.items() if fused else ():
+        for layer, suffix in itertools.product(range(model.config.num_hidden_layers), ("weight", "bias")):
+            names = [f"blk.{layer}.{part}.{suffix}" for part in parts]
+            if all(name in tensors for name in names):
+                tensors[f"blk.{layer}.{whole}.{suffix}"] = np.concatenate([tensors.pop(name) for name in names])
     return write_raw(path, values.pop("general.architecture", architecture), values, tensors, quantise)
 
 
-def write_raw(path, architecture, metadata, tensors, quantise=None):
-    writer = gguf.GGUFWriter(path, architecture)
+def add_metadata(writer, metadata):
     for key, value in metadata.items():
-        key = key.format(architecture)
-        if type(value) is int:
+        key = key.format(writer.arch)
+        if type(value) is int and value >= 0:
             writer.add_uint32(key, value)
         elif isinstance(value, list):
             writer.add_array(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def write_raw(path, architecture, metadata, tensors, quantise=None):
+    writer = gguf.GGUFWriter(path, architecture)
+    add_metadata(writer, metadata)
     for name, tensor in tensors.items():
         values = np.ascontiguousarray(tensor)
         if quantise and values.ndim > 1 and name.endswith("weight") and not re.search("gate_inp|types|conv1d", name):
@@ -383,7 +401,7 @@ def _vocabulary(family):
     return tokens, [gguf.TokenType.UNKNOWN, *[control] * 3, *[gguf.TokenType.BYTE] * 256, *[normal] * len(pieces)]
 
 
-def _tokenizer(family):
+def tokenizer_metadata(family):
     tokens, types = _vocabulary(family)
     values = {"tokens": tokens, "token_type": list(map(int, types)), "bos_token_id": 1, "eos_token_id": 2}
     if family == "bert":

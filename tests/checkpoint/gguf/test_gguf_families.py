@@ -25,21 +25,23 @@ from tests.support.gguf_files import (
 
 LLAMA_CPP = json.loads((FILES / "answers.json").read_text())
 QUICK = ("llama", "llama3", "qwen3moe", "gemma2")
+FUSED = ("llama", "qwen35", "gemma4", "gemma4moe", "phi2")
 DECODERS = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES if name != "bert"]
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_a_decoder_answers_as_transformers_and_llama_cpp_do(tmp_path, family):
+def test_a_decoder_answers_as_transformers_and_llama_cpp_do(tmp_path, family, caplog):
     model = tiny_model(family)
-    prompt, logprobs = next_logprobs(load(write_gguf(tmp_path / "model.gguf", family, model)))
+    prompt, logprobs = next_logprobs(load(write_gguf(tmp_path / "model.gguf", family, model, fused=family in FUSED)))
+    assert "model.gguf" not in caplog.text
     with torch.no_grad():
         assert_close(logprobs, model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1), atol=2e-4, rtol=0)
     assert prompt == LLAMA_CPP[family]["prompt"]
     if family == "phimoe":  # llama.cpp routes by a plain softmax, and the model does not
         return
     if family == "gpt-oss":  # llama.cpp rounds the ends of YaRN's ramp, and the model does not
-        rope = {**model.config.rope_parameters, "truncate": True}
-        _, logprobs = next_logprobs(load(tmp_path / "model.gguf", hf_overrides={"rope_parameters": rope}))
+        rounded = write_gguf(tmp_path / "rounded.gguf", family, model, metadata={"{}.rope.scaling.yarn_truncate": True})
+        _, logprobs = next_logprobs(load(rounded))
     theirs = torch.tensor(LLAMA_CPP[family]["values"])
     ours = logprobs[: len(theirs)]
     assert_close(ours - ours.mean(), theirs - theirs.mean(), atol=0.005, rtol=0)  # its GELU has 16 bits
@@ -65,6 +67,7 @@ def test_experts_whose_gate_and_up_are_one_tensor_stay_compressed(tmp_path, monk
     _, expected = next_logprobs(load(decoded_twin([path], tmp_path / "twin.gguf")))
     monkeypatch.setattr("hotshoe.checkpoint.tensors.dequantize", lambda weight: pytest.fail("a tensor was widened"))
     assert_close(next_logprobs(load(path))[1], expected, atol=1e-4, rtol=0)
+    assert_close(next_logprobs(load(path, dtype="auto", enforce_eager=False))[1], expected, atol=0.15, rtol=0)
 
 
 @pytest.mark.slow
@@ -112,6 +115,15 @@ def test_sizes_that_do_not_fit_are_refused_by_name(tmp_path, family, metadata, m
         load(write_gguf(tmp_path / "odd.gguf", family, metadata=metadata))
 
 
+def test_settings_that_are_not_applied_are_named_and_the_files_defaults_are_kept(tmp_path, caplog):
+    metadata = {"{}.attention.scale": 0.5, "{}.vocab_size": 9, "other.note": 1, "tokenizer.ggml.suppress_tokens": [7]}
+    llm = load(write_gguf(tmp_path / "odd.gguf", "llama", metadata={**metadata, "general.sampling.top_k": -1}))
+    (warning,) = (each for each in caplog.messages if "odd.gguf" in each)
+    assert "not applied, and may answer wrongly without them: attention.scale. " in warning
+    defaults = llm.get_default_sampling_params()
+    assert (defaults.top_k, list(defaults.logit_bias)) == (-1, [7])
+
+
 def test_an_embedder_pools_as_its_file_says(tmp_path):
     model = tiny_model("bert")
     llm = load(write_gguf(tmp_path / "mean.gguf", "bert", model))
@@ -132,6 +144,7 @@ def test_an_embedder_pools_as_its_file_says(tmp_path):
     [
         ({"general.architecture": "rwkv7"}, "the architecture 'rwkv7' are not supported; these are: llama, "),
         ({"general.type": "adapter"}, "holds 'adapter', and not a model"),
+        ({"prism.hadamard.version": 1}, "weights are rotated"),
         ({"{}.rope.scaling.type": "spiral"}, "RoPE scaling 'spiral'"),
         ({"{}.rope.scaling.attn_factor": 2.0}, "has an attn_factor"),
         ({"{}.rope.dimension_count": 8}, "rotates 8 of a head's 16 features"),

@@ -6,7 +6,6 @@ import shutil
 import gguf
 import huggingface_hub
 import pytest
-from huggingface_hub.utils._http import default_client_factory
 from torch.testing import assert_close
 
 from hotshoe import LLM, ConfigurationError, ModelLoadError
@@ -94,11 +93,8 @@ def hub(tmp_path, monkeypatch):
         (repository / f"{name}.gguf").write_bytes(b"not wanted")
     write_gguf(repository / "tiny.F32.gguf", "llama", metadata={"general.architecture": "rwkv7"})
     hub = Hub(NAME, {"main": repository})
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    huggingface_hub.set_client_factory(hub.client)
-    yield hub
-    huggingface_hub.set_client_factory(default_client_factory)
+    with hub.in_use(monkeypatch, tmp_path / "cache"):
+        yield hub
 
 
 @pytest.mark.parametrize("declared", [False, True])

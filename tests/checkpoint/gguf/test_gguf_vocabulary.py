@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from gguf import TokenType
 
-from hotshoe import ModelLoadError
+from hotshoe import InvalidRequestError, ModelLoadError
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe.checkpoint.gguf import vocabulary
@@ -38,9 +38,14 @@ def test_texts_get_llama_cpps_tokens(tmp_path, family):
         assert tokenizer.decode(tokenizer.encode(TEXTS[1], add_special_tokens=False).token_ids) == TEXTS[1]
 
 
+def built(values):
+    files = vocabulary.tokenizer_files(Metadata({"general.architecture": "any", **values}))
+    return tokenizers.Tokenizer.from_str(json.dumps(files["tokenizer.json"]))
+
+
 def as_the_converter_writes(original, kind, pre):
     rules = json.loads(original.backend_tokenizer.to_str())
-    tokens = original.convert_ids_to_tokens(range(len(original)))
+    tokens = list(map(original.backend_tokenizer.id_to_token, range(len(original))))
     types = [TokenType.NORMAL] * len(tokens)
     for index, token in original.added_tokens_decoder.items():
         types[index] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
@@ -75,8 +80,10 @@ def as_the_converter_writes(original, kind, pre):
 )
 def test_a_real_vocabulary_gives_the_originals_tokens(name, kind, pre):
     original = transformers.AutoTokenizer.from_pretrained(name)
-    metadata = Metadata({"general.architecture": "any", **as_the_converter_writes(original, kind, pre)})
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(vocabulary.tokenizer_files(metadata)["tokenizer.json"]))
+    values = as_the_converter_writes(original, kind, pre)
+    if kind == "bert":  # a file need not name the usual ids
+        values = {key: value for key, value in values.items() if not key.endswith("_token_id")}
+    tokenizer = built(values)
     for text in [*TEXTS, f"one{original.all_special_tokens[0]}two"]:
         assert tokenizer.encode(text).ids == original.encode(text), text
 
@@ -93,25 +100,56 @@ def test_gemma_4s_merges_are_taken_in_their_order():
     merges = [("b", "c"), ("▁", "a"), ("a", "b"), ("\n", "\n")]
     original = transformers.GemmaTokenizer({piece: index for index, piece in enumerate(pieces)}, merges)
     values = as_the_converter_writes(original, "gemma4", "default")
-    values |= {"tokenizer.ggml.add_space_prefix": False, "general.architecture": "gemma4"}
-    tokenizer = tokenizers.Tokenizer.from_str(
-        json.dumps(vocabulary.tokenizer_files(Metadata(values))["tokenizer.json"])
-    )
+    tokenizer = built(values | {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.add_bos_token": False})
     for text in ["abc ab\n\n\na<eos> abc", *TEXTS]:
         ids = tokenizer.encode(text).ids
         assert ids == [original.bos_token_id, *original.encode(text, add_special_tokens=False)]
         assert tokenizer.decode(ids[1:], skip_special_tokens=False) == text
 
 
-def test_a_chat_takes_the_files_template_and_ends_at_any_end_of_turn(tmp_path):
-    llm = load(write_gguf(tmp_path / "model.gguf", "llama"))
+def test_a_file_may_say_that_only_its_first_word_gets_a_space():
+    pieces = ["<unk>", "<s>", "</s>", *"▁ab", "▁a"]
+    original = transformers.LlamaTokenizer({piece: index for index, piece in enumerate(pieces)}, [("▁", "a")])
+    values = {"model": "llama", "tokens": pieces, "token_type": [2, 3, 3, 1, 1, 1, 1]}
+    values = {f"tokenizer.ggml.{key}": each for key, each in {**values, "metaspace.prepend_scheme": "first"}.items()}
+    for text in ("a b", "a</s>a", "</s> a"):
+        assert built(values).encode(text).ids == [1, *original.encode(text, add_special_tokens=False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("pixtral", ["camel", "Case", *"12345"]), ("tekken-num3", ["camel", "Case", "12", "345"])],
+)
+def test_mistrals_later_patterns(name, words):
+    values = {"model": "gpt2", "pre": name, "tokens": ["a"], "merges": []}
+    splitter = built({f"tokenizer.ggml.{key}": each for key, each in values.items()}).pre_tokenizer
+    assert [word for word, _ in splitter.pre_tokenize_str("camelCase12345")] == words
+
+
+def test_an_end_of_turn_that_a_file_calls_an_ordinary_token_is_special():
+    values = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "<|im_end|>"], "token_type": [2, 3, 3, 1]}
+    tokenizer = built({f"tokenizer.ggml.{key}": each for key, each in values.items()})
+    assert (tokenizer.encode("<|im_end|>").ids, tokenizer.decode([3])) == ([1, 3], "")
+
+
+def test_the_name_of_a_template_is_not_taken_for_a_template(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", "llama", metadata={"tokenizer.chat_template": "mistral-v7-tekken"})
+    with pytest.raises(InvalidRequestError, match="has no chat template"):
+        tokenizer_of(path).render_chat([{"role": "user", "content": "hi"}], None, {})
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    return load(write_gguf(tmp_path_factory.mktemp("gguf") / "model.gguf", "llama"))
+
+
+def test_a_chat_takes_the_files_template_and_ends_at_any_end_of_turn(llm):
     (result,) = llm.chat([{"role": "user", "content": "hi"}], greedy(5, ignore_eos=False, logit_bias={3: 100}))
     assert llm.get_tokenizer().decode(result.prompt_token_ids) == "<s> user: hi\nassistant:"
     assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([3], "stop")
 
 
-def test_a_grammar_reads_the_files_vocabulary(tmp_path):
-    llm = load(write_gguf(tmp_path / "model.gguf", "llama"))
+def test_a_grammar_reads_the_files_vocabulary(llm):
     params = greedy(30, ignore_eos=False, structured_outputs={"choice": ["the café 🐈"]})
     assert llm.generate("a", params)[0].outputs[0].text == "the café 🐈"
 

@@ -10,6 +10,27 @@ from hotshoe.checkpoint.gguf.header import Metadata
 Config = dict[str, Any]
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """Tensors that belong in the config."""
+NEEDLESS_KEYS = {
+    "attention.key_length",
+    "attention.value_length",
+    "attention.value_length_swa",
+    "attention.head_count_kv",
+    "attention.recurrent_layers",
+    "classifier.output_labels",
+    "embedding_length_per_layer_input",
+    "expert_count",
+    "expert_used_count",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "full_attention_interval",
+    "rope.dimension_count_swa",
+    "rope.dimension_sections",
+    "rope.scaling.finetuned",
+    "rope.section_order",
+    "tensor_data_layout",
+    "vocab_size",
+}
+"""Keys that a config can do without: the tensors' shapes say the same, or they do not bear on text."""
 _DECODER_ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 
 
@@ -20,10 +41,14 @@ class Described(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]
     read_values: Callable[[str], list[float]]
 
-    def rows(self, name: str) -> int:
+    def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shapes:
             raise ValueError(f"it lacks the tensor {name}")
-        return self.shapes[name][0] if len(self.shapes[name]) > 1 else 1
+        return self.shapes[name]
+
+    def rows(self, name: str) -> int:
+        shape = self.shape(name)
+        return shape[0] if len(shape) > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -116,6 +141,7 @@ def _rope(model: Described, positions: int) -> Config:
             "original_max_position_embeddings": original,
             "beta_fast": metadata.get("{}.rope.scaling.yarn_beta_fast", float, 32.0),
             "beta_slow": metadata.get("{}.rope.scaling.yarn_beta_slow", float, 1.0),
+            "truncate": metadata.get("{}.rope.scaling.yarn_truncate", bool, metadata.architecture != "gpt-oss"),
         }
     if kind == "linear" and factor != 1:
         return {**rope, "rope_type": "linear", "factor": factor}
@@ -124,6 +150,10 @@ def _rope(model: Described, positions: int) -> Config:
 
 def _experts(metadata: Metadata, count: str = "num_local_experts") -> Config:
     return {count: metadata.count("{}.expert_count"), "num_experts_per_tok": metadata.count("{}.expert_used_count")}
+
+
+def _expert_width(model: Described) -> int:
+    return model.shape("blk.0.ffn_down_exps.weight")[-1]  # early files do not state it
 
 
 def _window(metadata: Metadata) -> Config:
@@ -156,7 +186,7 @@ def _qwen_moe(model: Described, family: str, model_type: str) -> Config:
     return {
         **_decoder(model, family, model_type),
         **_experts(model.metadata, "num_experts"),
-        "moe_intermediate_size": model.metadata.count("{}.expert_feed_forward_length"),
+        "moe_intermediate_size": _expert_width(model),
     }
 
 
@@ -240,7 +270,7 @@ def _gemma4(model: Described) -> Config:
         config["enable_moe_block"] = True
         config["num_experts"] = metadata.count("{}.expert_count")
         config["top_k_experts"] = metadata.count("{}.expert_used_count")
-        config["moe_intermediate_size"] = metadata.count("{}.expert_feed_forward_length")
+        config["moe_intermediate_size"] = _expert_width(model)
     return {
         **config,
         "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
@@ -281,13 +311,12 @@ def _phi_moe(model: Described) -> Config:
 
 def _gpt_oss(model: Described) -> Config:
     config = {**_decoder(model, "GptOss", "gpt_oss"), **_experts(model.metadata), **_window(model.metadata)}
-    config["intermediate_size"] = model.metadata.count("{}.expert_feed_forward_length")
-    if config["rope_parameters"]["rope_type"] == "yarn":
-        config["rope_parameters"]["truncate"] = False
-    return config
+    return {**config, "intermediate_size": _expert_width(model)}
 
 
 def _bert(model: Described) -> Config:
+    if model.metadata.get("{}.attention.causal", bool):
+        raise ValueError("it is a BERT with causal attention, which is not supported")
     return {
         **_sizes(model, "BertModel", "bert"),
         "layer_norm_eps": model.metadata.need("{}.attention.layer_norm_epsilon", float),

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -14,9 +14,16 @@ from torch import Tensor
 
 from hotshoe._util.units import format_bytes
 from hotshoe.checkpoint.gguf import vocabulary
-from hotshoe.checkpoint.gguf.architectures import ROPE_TENSORS, Described, count_layers, find_architecture
+from hotshoe.checkpoint.gguf.architectures import (
+    NEEDLESS_KEYS,
+    ROPE_TENSORS,
+    Described,
+    count_layers,
+    find_architecture,
+)
 from hotshoe.checkpoint.gguf.blocks import BLOCK_TYPES, Array, to_packed
 from hotshoe.checkpoint.gguf.delta_net import Rearranged, rearrange_delta_net
+from hotshoe.checkpoint.gguf.fused import take_apart
 from hotshoe.checkpoint.gguf.header import Metadata, TensorInfo, read_header
 from hotshoe.checkpoint.packed import reorder_columns
 from hotshoe.plugin import ContainedTensor, Container, PackedWeight
@@ -32,11 +39,12 @@ _WIDENED_AT_ONCE = 1 << 20
 _ONE_ROW_MATRICES = ("ffn_gate_inp_shexp", "token_types")  # llama.cpp drops leading axes of size 1
 _POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 _SAMPLING = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-    "repetition_penalty": ("penalty_repeat", float),
+    "temperature": ("general.sampling.temp", float),
+    "top_k": ("general.sampling.top_k", int),
+    "top_p": ("general.sampling.top_p", float),
+    "min_p": ("general.sampling.min_p", float),
+    "repetition_penalty": ("general.sampling.penalty_repeat", float),
+    "suppress_tokens": ("tokenizer.ggml.suppress_tokens", list),
 }
 
 
@@ -45,7 +53,7 @@ class Gguf(Container):
 
     def __init__(self, files: Sequence[str], open_file: Callable[[str], BinaryIO]) -> None:
         super().__init__(files, open_file)
-        self._tensors: dict[str, TensorInfo] = {}
+        stored: list[TensorInfo] = []
         for index, file in enumerate(files):
             with open_file(file) as stream:
                 header = read_header(file, stream)
@@ -57,13 +65,14 @@ class Gguf(Container):
             if index == 0:
                 self._metadata = metadata = Metadata(header.metadata)
                 self._architecture = find_architecture(metadata)
-            for tensor in header.tensors:
-                if self._tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise ValueError(f"it has the tensor {tensor.name} twice")
+            stored += header.tensors
         if metadata.get("general.type", str, "model") != "model":
             raise ValueError(f"it holds {metadata.need('general.type', str)!r}, and not a model")
-        self._check_counts()
-        self._has_warned = False
+        if metadata.get("prism.hadamard.version", int):
+            raise ValueError("its weights are rotated (prism.hadamard), which is not supported")
+        self._check_counts(stored)
+        self._tensors = _by_name(take_apart(_by_name(stored), metadata, kept=self._architecture.in_layers))
+        self._warnings: set[str] = set()
 
     def config(self) -> dict[str, Any]:
         shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
@@ -72,6 +81,11 @@ class Gguf(Container):
         heads = (config["num_attention_heads"] * config.get("head_dim", 1), config.get("num_key_value_heads", 1))
         if config["hidden_size"] != width or max(heads) > max(map(max, shapes.values())):
             raise ValueError("the sizes in its metadata are not those of its tensors")
+        if unread := [key for key in self._metadata.unread() if key not in NEEDLESS_KEYS]:
+            self._warn(
+                f"has settings that are not applied, and may answer wrongly without them: {', '.join(unread):.300}. "
+                "Name the model that it was made from with hf_config_path="
+            )
         return config
 
     def tokenizer_files(self) -> dict[str, Any]:
@@ -79,7 +93,7 @@ class Gguf(Container):
 
     def other_files(self) -> dict[str, Any]:
         metadata = self._metadata
-        generation = {name: metadata.get(f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING.items()}
+        generation = {name: metadata.get(key, kind, signed=True) for name, (key, kind) in _SAMPLING.items()}
         files: dict[str, Any] = {"generation_config.json": {**generation, "eos_token_id": vocabulary.end_ids(metadata)}}
         pooling = metadata.get("{}.pooling_type", int)
         if not pooling:
@@ -100,10 +114,10 @@ class Gguf(Container):
             if tensor.name not in ROPE_TENSORS:
                 yield from self._presented(tensor)
 
-    def _check_counts(self) -> None:
+    def _check_counts(self, tensors: Sequence[TensorInfo]) -> None:
         """A model is built before its tensors are matched, so its layers and experts must not be taken on trust."""
-        stacks = [tensor.shape[0] for tensor in self._tensors.values() if len(tensor.shape) == 3]
-        for key, most in (("block_count", len(self._tensors)), ("expert_count", max([len(self._tensors), *stacks]))):
+        stacks = [tensor.shape[0] for tensor in tensors if len(tensor.shape) == 3]
+        for key, most in (("block_count", len(tensors)), ("expert_count", max([len(tensors), *stacks]))):
             stated = self._metadata.get("{}." + key, int, 0)
             if stated > most:
                 raise ValueError(f"its {key} is {stated}, which is more than its tensors allow")
@@ -122,10 +136,6 @@ class Gguf(Container):
             return
         names = architecture.in_layers if layer else architecture.outside
         module, _, suffix = own.rpartition(".")
-        if module == "attn_qkv" and module not in names and len(tensor.shape) <= 2:
-            for part in self._split_qkv(tensor):
-                yield from self._presented(part)
-            return
         name = tensor.name
         if own in names:
             name = prefix + names[own]
@@ -143,18 +153,6 @@ class Gguf(Container):
 
     def _heads(self, key: str) -> int:
         return self._metadata.get(f"{{}}.attention.{key}", int) or self._metadata.count("{}.attention.head_count")
-
-    def _split_qkv(self, fused: TensorInfo) -> Iterator[TensorInfo]:
-        heads = {"q": self._heads("head_count"), "k": self._heads("head_count_kv"), "v": self._heads("head_count_kv")}
-        head_size, left_over = divmod(fused.shape[0], sum(heads.values()))
-        if left_over:
-            raise ValueError(f"the tensor {fused.name} has {fused.shape[0]} outputs, which do not make its heads")
-        start = fused.start
-        for letter, count in heads.items():
-            shape = (count * head_size, *fused.shape[1:])
-            part = fused._replace(name=fused.name.replace("qkv", letter), shape=shape, start=start)
-            start += part.rows * part.row_bytes
-            yield part
 
     def _pairing_halves(self, tensor: TensorInfo, heads_key: str) -> Callable[[range], Tensor | PackedWeight]:
         """Return a reader that puts each head's even features before its odd ones."""
@@ -234,13 +232,24 @@ class Gguf(Container):
                 quants.dequantize(np.zeros((1, tensor.row_bytes), np.uint8), tensor.type)
             except NotImplementedError:
                 raise ValueError(f"the tensor {tensor.name} is {tensor.type.name}, which is not supported") from None
-        if others and not self._has_warned:
-            self._has_warned = True
-            _logger.warning(
-                "%s has tensors of type %s, which have no kernel: they are widened to float16, from %s to %s, and run "
-                "at its speed. A Q2_K, Q3_K_M or IQ4_XS file stays compressed",
-                self.files[0],
-                ", ".join(sorted({tensor.type.name for tensor in others})),
-                format_bytes(sum(tensor.rows * tensor.row_bytes for tensor in others)),
-                format_bytes(sum(2 * math.prod(tensor.shape) for tensor in others)),
+        if others:
+            types = ", ".join(sorted({tensor.type.name for tensor in others}))
+            stored = format_bytes(sum(tensor.rows * tensor.row_bytes for tensor in others))
+            widened = format_bytes(sum(2 * math.prod(tensor.shape) for tensor in others))
+            self._warn(
+                f"has tensors of type {types}, which have no kernel: they are widened to float16, from {stored} to "
+                f"{widened}, and run at its speed. A Q2_K, Q3_K_M or IQ4_XS file stays compressed"
             )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            _logger.warning("%s %s", self.files[0], message)
+
+
+def _by_name(tensors: Iterable[TensorInfo]) -> dict[str, TensorInfo]:
+    found: dict[str, TensorInfo] = {}
+    for tensor in tensors:
+        if found.setdefault(tensor.name, tensor) is not tensor:
+            raise ValueError(f"it has the tensor {tensor.name} twice")
+    return found

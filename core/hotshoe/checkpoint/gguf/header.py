@@ -1,7 +1,8 @@
 """A GGUF file's header: its metadata and its table of tensors.
 
-The `gguf` library's reader makes arrays for each word of the vocabulary, which takes many seconds, trusts every count
-and needs the whole file on disk. So only its tables are used here.
+The `gguf` library's reader (0.19) makes arrays for each word of the vocabulary. For Qwen's 152,000 that took 10 s and
+490 MiB on a Zen 3, against 0.2 s here. It also trusts every count, and needs the whole file on disk. So of that library
+only the tables and the decoders are used.
 """
 
 import io
@@ -62,33 +63,43 @@ class Metadata:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
+        self._asked: set[str] = set()
         self.architecture = ""
         self.architecture = self.need("general.architecture", str)
 
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
+    def get(self, key: str, kind: type, default: Any = None, *, signed: bool = False) -> Any:
         key = key.format(self.architecture)
+        self._asked.add(key)
         if key not in self._values:
             return default
         value = self._values[key]
         if kind is float and type(value) is int:
             value = float(value)
-        out_of_range = (isinstance(value, float) and not math.isfinite(value)) or (isinstance(value, int) and value < 0)
-        if out_of_range or type(value) is not kind:
+        is_infinite = isinstance(value, float) and not math.isfinite(value)
+        is_negative = isinstance(value, int) and value < 0
+        if type(value) is not kind or is_infinite or (is_negative and not signed):
             raise ValueError(f"its {key} should be a valid {kind.__name__}, not {value!r:.60}")
         return value
 
-    def per_layer(self, key: str, kind: type) -> list[Any]:
+    def per_layer(self, key: str, kind: type, default: Any = None) -> list[Any]:
         """Return a setting for each layer. The file may have one for all."""
         layers = self.count("{}.block_count")
-        values = self._values.get(key.format(self.architecture))
-        if not isinstance(values, list):
-            return [self.need(key, kind)] * layers
+        if not isinstance(self._values.get(key.format(self.architecture)), list):
+            return [self.get(key, kind) or default or self.need(key, kind)] * layers
+        values: list[Any] = self.get(key, list)
         if len(values) != layers or any(type(value) is not kind for value in values):
             raise ValueError(f"its {key.format(self.architecture)} should have a {kind.__name__} for each layer")
         return values
 
     def replacing(self, values: Mapping[str, Any]) -> "Metadata":
-        return Metadata({**self._values, **{key.format(self.architecture): value for key, value in values.items()}})
+        other = Metadata({**self._values, **{key.format(self.architecture): value for key, value in values.items()}})
+        other._asked = self._asked
+        return other
+
+    def unread(self) -> list[str]:
+        """Return the architecture's own keys that nothing has asked for yet, without its name."""
+        prefix = f"{self.architecture}."
+        return [key.removeprefix(prefix) for key in self._values if key.startswith(prefix) and key not in self._asked]
 
     def need(self, key: str, kind: type) -> Any:
         value = self.get(key, kind)

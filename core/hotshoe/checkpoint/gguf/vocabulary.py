@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary, as the files of a `tokenizers` tokenizer."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
@@ -29,7 +30,8 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "pixtral")
+_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe")
+_TEKKEN_NAMES = ("tekken", "pixtral", "tekken-num3")
 _QWEN2_NAMES = ("qwen2", "deepseek-r1-qwen")
 # A file only names the patterns by which text is split before bytes are merged.
 _SPLITS = {
@@ -38,7 +40,8 @@ _SPLITS = {
     **dict.fromkeys((*_LLAMA3_NAMES, "dbrx", "smaug-bpe"), (_by_words(r"\p{N}{1,3}"),)),
     **dict.fromkeys(_QWEN2_NAMES, (_by_words(r"\p{N}"),)),
     "qwen35": (_by_words(r"\p{N}", r"\p{L}\p{M}"),),
-    "tekken": (_by_case(r"\p{N}"),),
+    **dict.fromkeys(("tekken", "pixtral"), (_by_case(r"\p{N}"),)),
+    "tekken-num3": (_by_case(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"),),  # in threes, from the right
     "gpt-4o": (_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),),
 }
 # A file has room for few end tokens, so llama.cpp also knows these by their text.
@@ -99,6 +102,8 @@ class _Vocabulary:
 
     is_encoders = False
     """Whether texts are framed as BERT's are."""
+    usual_ids: Mapping[str, int] = {}
+    """By role, the tokens that llama.cpp takes where a file names none."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
@@ -110,7 +115,7 @@ class _Vocabulary:
         raise NotImplementedError
 
     def adds_bos(self) -> bool:
-        return True
+        return bool(self.metadata.get("tokenizer.ggml.add_bos_token", bool, True))
 
     def strips_after(self, token: str) -> bool:
         return False
@@ -130,7 +135,7 @@ class _Vocabulary:
     def special(self, *roles: str) -> str | None:
         """Return the token of the first of these roles that has one."""
         for role in roles:
-            index: int | None = self.metadata.get(f"tokenizer.ggml.{role}_token_id", int)
+            index: int | None = self.metadata.get(f"tokenizer.ggml.{role}_token_id", int, self.usual_ids.get(role))
             if index is not None and index < len(self.tokens):
                 return self.tokens[index]
         return None
@@ -142,34 +147,35 @@ class _Vocabulary:
             {
                 "id": index,
                 "content": token,
-                "special": kind != TokenType.USER_DEFINED,
+                "special": kind != TokenType.USER_DEFINED or token in _END_TOKENS,
                 "rstrip": self.strips_after(token),
                 **flags,
             }
             for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if kind in _ADDED and token and ids[token] == index
+            if (kind in _ADDED or token in _END_TOKENS) and token and ids[token] == index
         ]
         return {"version": "1.0", "added_tokens": added, "post_processor": self._framing(ids), **self.rules()}
 
     def settings(self) -> Json:
         settings: Json = {name: self.special(role) for name, role in _ROLES.items() if self.special(role)}
         settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
-        default = self.metadata.get("tokenizer.chat_template", str)
+        default = self.metadata.get("tokenizer.chat_template", str, "")
+        if "{" not in default:  # only a name for code in llama.cpp, such as mistral-v7, which would be the whole prompt
+            return settings
         named = {
             name: self.metadata.need(f"tokenizer.chat_template.{name}", str)
             for name in self.metadata.get("tokenizer.chat_templates", list, [])
         }
-        if default and named:
+        settings["chat_template"] = default
+        if named:
             settings["chat_template"] = [
                 {"name": name, "template": text} for name, text in {**named, "default": default}.items()
             ]
-        elif default:
-            settings["chat_template"] = default
         return settings
 
     def _framing(self, ids: dict[str, int]) -> Json:
         first = last = None
-        if self.metadata.get("tokenizer.ggml.add_bos_token", bool, self.adds_bos()) or self.is_encoders:
+        if self.is_encoders or self.adds_bos():
             first = self.special("cls", "bos") if self.is_encoders else self.special("bos")
         if self.metadata.get("tokenizer.ggml.add_eos_token", bool, False) or self.is_encoders:
             last = self.special("seperator", "eos") if self.is_encoders else self.special("eos")
@@ -199,7 +205,8 @@ class _ByteLevel(_Vocabulary):
             raise ValueError(f"the rules of its pre-tokenizer {self._name!r:.40} are not known; {_ADVICE}")
 
     def adds_bos(self) -> bool:
-        return self._name in (*_LLAMA3_NAMES, "tekken")
+        usual = self._name in (*_LLAMA3_NAMES, *_TEKKEN_NAMES)
+        return bool(self.metadata.get("tokenizer.ggml.add_bos_token", bool, usual))
 
     def rules(self) -> Json:
         splits = [
@@ -208,9 +215,10 @@ class _ByteLevel(_Vocabulary):
         ]
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         merges = [merge.split(" ") for merge in self.metadata.need("tokenizer.ggml.merges", list)]
-        whole_words_first = self._name in (*_LLAMA3_NAMES, "tekken", "gpt-4o")
+        whole_words_first = self._name in (*_LLAMA3_NAMES, *_TEKKEN_NAMES, "gpt-4o")
+        composes = self.metadata.get("tokenizer.ggml.normalizer.nfc", bool, self._name in (*_QWEN2_NAMES, "qwen35"))
         return {
-            "normalizer": {"type": "NFC"} if self._name in (*_QWEN2_NAMES, "qwen35") else None,
+            "normalizer": {"type": "NFC"} if composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
             "model": {"type": "BPE", "vocab": self.ids(), "merges": merges, "ignore_merges": whole_words_first},
             "decoder": to_bytes,
@@ -219,6 +227,8 @@ class _ByteLevel(_Vocabulary):
 
 class _SentencePiece(_Vocabulary):
     """SentencePiece's byte-pair encoding, which merges whichever pair makes the token of highest score."""
+
+    usual_ids: Mapping[str, int] = {"unknown": 0, "bos": 1, "eos": 2}
 
     def strips_after(self, token: str) -> bool:
         return self.metadata.architecture in ("phi3", "phimoe") and token not in ("<unk>", "<s>", "<|endoftext|>")
@@ -242,12 +252,17 @@ class _SentencePiece(_Vocabulary):
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
+        first_space = None
         if self.metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            if self.metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str) == "first":
+                first_space = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
+            else:  # after every special token too
+                normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = {"unk_token": self.special("unknown"), "fuse_unk": True, "byte_fallback": True}
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": first_space,
             "model": {"type": "BPE", "vocab": ids, "merges": self.merges(ids), **unknown},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
@@ -255,6 +270,11 @@ class _SentencePiece(_Vocabulary):
 
 class _ListedMerges(_SentencePiece):
     """Gemma 4's, whose file lists the merges. Its scores mean nothing."""
+
+    usual_ids: Mapping[str, int] = {}
+
+    def adds_bos(self) -> bool:
+        return True  # the first files said otherwise, by mistake
 
     def merges(self, ids: dict[str, int]) -> list[list[str]]:
         return [merge.split(" ") for merge in self.metadata.need("tokenizer.ggml.merges", list)]
@@ -264,6 +284,7 @@ class _WordPiece(_Vocabulary):
     """BERT's. The file marks the pieces that start a word, where BERT marks the others."""
 
     is_encoders = True
+    usual_ids: Mapping[str, int] = {"unknown": 100, "bos": 101, "seperator": 102}
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -278,7 +299,8 @@ class _WordPiece(_Vocabulary):
     def rules(self) -> Json:
         ids = self.ids()
         lower_case = self.metadata.get("tokenizer.ggml.normalizer.lowercase", bool, "A" not in ids)
-        cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": lower_case}
+        accents = self.metadata.get("tokenizer.ggml.normalizer.strip_accents", bool)
+        cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": accents, "lowercase": lower_case}
         pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
         return {
             "normalizer": {"type": "BertNormalizer", **cleaning},
