@@ -13,6 +13,7 @@ from hotshoe.checkpoint import formats
 from hotshoe.layers import CheckpointNames
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, ShardableFormat, WeightFormat, WeightLayout
 from tests.support import checkpoints
+from tests.support.gguf_files import tiny_model
 from tests.support.layers import as_dense, as_files, assert_same_weights, load_linear
 from tests.support.platforms import HostPlatform
 from tests.support.reference import assert_matches_reference, greedy, random_prompts
@@ -47,6 +48,14 @@ class Sharded(ShardableFormat):
         return EightBitWeight(values=values, scales=shard.per_block(tensors["scales"]), block=shard.block)
 
 
+class ByRows(WeightFormat):
+    def needs(self, present):
+        return ("levels", "steps") if "levels" in present else None
+
+    def decode(self, tensors, shape):
+        return EightBitWeight(values=tensors["levels"], scales=tensors["steps"], block=(1, shape[1]))
+
+
 @pytest.fixture(autouse=True)
 def plain_format(install_plugin):
     install_plugin(
@@ -56,7 +65,10 @@ def plain_format(install_plugin):
 
         @hookimpl
         def hotshoe_weight_formats():
-            return [WeightFormatSpec(method="plain", format="{__name__}:Plain")]
+            return [
+                WeightFormatSpec(method="plain", format="{__name__}:Plain"),
+                WeightFormatSpec(method="by-rows", format="{__name__}:ByRows"),
+            ]
         """,
     )
 
@@ -111,6 +123,30 @@ def save_quantised(folder, kinds):
 def test_a_quantised_model_matches_its_float_twin(tmp_path, kinds):
     folder = checkpoints.save_llama(tmp_path / "model", attention_bias=True)
     twin = save_quantised(folder, kinds)
+    assert_matches_reference(twin, LLM(folder, dtype="float32").generate(random_prompts(20), greedy())[0])
+
+
+def test_a_format_may_keep_its_tensors_for_all_experts_in_stacks(tmp_path):
+    folder, twin = tmp_path / "model", tmp_path / "twin"
+    model = tiny_model("qwen3moe")
+    stacks = {}
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            steps = stack.data.abs().amax(-1, keepdim=True) / 127
+            levels = (stack.data / steps).round()
+            stacks[name] = {f"{name}_levels": levels.to(torch.int8), f"{name}.steps": steps}
+            stack.data = levels * steps
+    model.save_pretrained(twin, save_original_format=False)
+    checkpoints.byte_level_tokenizer().save_pretrained(twin)
+    shutil.copytree(twin, folder)
+
+    def change(tensors):
+        for name, parts in stacks.items():
+            del tensors[name]
+            tensors.update(parts)
+
+    checkpoints.edit_tensors(folder, change)
+    checkpoints.edit_json(folder / "config.json", quantization_config={"quant_method": "by-rows"})
     assert_matches_reference(twin, LLM(folder, dtype="float32").generate(random_prompts(20), greedy())[0])
 
 

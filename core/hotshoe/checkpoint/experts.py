@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,20 +18,9 @@ from hotshoe.checkpoint.tensors import StoredTensor
 from hotshoe.layers import RoutedExperts, WeightedLayer, WeightSpec
 from hotshoe.plugin import EightBitWeight, ExpertsSpec, FourBitWeight, PackedWeight, StackedExperts
 
-# What follows a stack's name, and what the same tensor is called in one expert's module.
-_SUFFIXES = {
-    "": "weight",
-    ".weight": "weight",
-    "_bias": "bias",
-    ".bias": "bias",
-    "_blocks": "blocks",
-    "_scales": "scales",
-    "_scale": "weight_scale",
-    "_scale_inv": "weight_scale_inv",
-    "_weight_scale": "weight_scale",
-    "_weight_scale_2": "weight_scale_2",
-    "_input_scale": "input_scale",
-}
+# A stack's name, and what follows it after a dot or an underscore. That is the tensor's name in one expert's module.
+_STACKED = re.compile(r"(.+\.(?:gate_up|gate|up|down)_proj)(?:[._](.+))?")
+_OTHER_SUFFIXES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 
 
 class _Stack(NamedTuple):
@@ -51,13 +41,15 @@ def unstack_experts(
     for layer, spec, wanted in weights:
         if isinstance(layer, RoutedExperts) and spec.is_matrix and spec.name.startswith("0."):
             of_first_expert.setdefault(layer, []).extend(wanted)
+    by_stack: dict[str, list[re.Match[str]]] = {}
+    for found in filter(None, map(_STACKED.fullmatch, tensors)):
+        by_stack.setdefault(found[1], []).append(found)
     for layer, wanted in of_first_expert.items():
         path = wanted[0].name.rpartition(".0.")[0]
         for stack in _possible_stacks(wanted, gated=layer.spec.gated):
-            for stored_suffix, suffix in _SUFFIXES.items():
-                tensor = tensors.pop(f"{path}.{stack.name}{stored_suffix}", None)
-                if tensor is None:
-                    continue
+            for found in by_stack.pop(f"{path}.{stack.name}", ()):
+                tensor = tensors.pop(found[0])
+                suffix = _OTHER_SUFFIXES.get(found[2], found[2])
                 for name, piece in _slices(tensor, stack, suffix, layer, origin):
                     other = tensors.setdefault(f"{path}.{name}", piece)
                     if other is not piece:
