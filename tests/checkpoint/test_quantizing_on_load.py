@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from hotshoe import LLM, ConfigurationError
 from hotshoe.checkpoint.quantizer import Quantizer
-from hotshoe.layers import Linear, ModelContext
+from hotshoe.layers import Linear, ModelContext, Router
 from hotshoe.plugin import Capabilities
 from hotshoe.portable import PortableMatrix
 from tests.support import checkpoints, quantised
@@ -123,3 +123,13 @@ def test_what_cannot_be_done_is_refused(wide_llama, on_platform):
 
     with pytest.raises(ConfigurationError, match="has no quantization='int8'; its weights are dense"):
         on_platform(DenseOnly, wide_llama, quantization="int8")
+
+
+def test_a_subclass_of_linear_is_rounded_but_a_router_is_not():
+    class Projection(Linear):
+        pass
+
+    quantizer = Quantizer("4bit", ["int8", "4bit"])
+    # Half a byte for each weight, and four bytes for each scale.
+    assert quantizer.size(Projection(LAYER.context, 64, 8, bias=False), (8, 64)) == 256 + 4 * 16
+    assert quantizer.size(Router(LAYER.context, 64, 8, bias=False), (8, 64)) is None

@@ -8,7 +8,7 @@ from torch import Tensor
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError
 from hotshoe.checkpoint.config import ModelConfig
-from hotshoe.layers import Embedding, Linear, OutputHead, QKVLinear, RoutedExperts, WeightedLayer
+from hotshoe.layers import Embedding, Linear, OutputHead, RoutedExperts, Router, WeightedLayer
 from hotshoe.plugin import Capabilities, EightBitWeight, FourBitWeight, ModelTraits, Ops, WeightKind
 from hotshoe.plugin._rounding import round_groups
 
@@ -23,6 +23,7 @@ _OTHER_NAMES = {
     "modelopt": ("modelopt_fp4", "modelopt_mixed", "fp8"),
 }
 _GROUP = 32
+_ROUNDED_LAYERS = (Linear, RoutedExperts, Embedding, OutputHead)
 
 # Fitted by Lloyd's algorithm to bell-shaped groups whose largest weight is near the first, which leaves two thirds of
 # the squared error of evenly spaced levels. They are rounded to span 6 bits, so that products can be added up in 16.
@@ -54,7 +55,7 @@ class Quantizer:
     def size(self, layer: WeightedLayer, shape: tuple[int, ...]) -> int | None:
         """Return the bytes that the matrix will take, or None if it is to stay as it is."""
         outputs, inputs = shape
-        if type(layer) not in (Linear, QKVLinear, RoutedExperts, Embedding, OutputHead) or inputs % _GROUP:
+        if not isinstance(layer, _ROUNDED_LAYERS) or isinstance(layer, Router) or inputs % _GROUP:
             return None
         weights = outputs * inputs
         weights_per_byte = 1 if self._kind_for(layer) == "int8" else 2
