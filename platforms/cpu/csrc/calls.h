@@ -87,7 +87,8 @@ struct PackedMatrix {
 
 struct PackArgs {
   PackedMatrix matrix;
-  const void* weight;  // contiguous, of the matrix's storage type
+  const void* weight;   // contiguous, of the matrix's storage type
+  const float* scales;  // only for integer products: [outputs][groups]
 };
 
 // One of `count` near-equal shares of some work. A count of 0 is all of it.

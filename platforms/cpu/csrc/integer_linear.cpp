@@ -319,6 +319,37 @@ void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
   });
 }
 
+// Four inputs of one column, a byte each.
+template <int Width>
+HOTSHOE_INLINE uint32_t read_quad(const uint8_t* codes, int quad) {
+  if constexpr (Width == 8) return read<uint32_t>(codes + 4 * quad);
+  const uint32_t pairs = codes[2 * quad] | codes[2 * quad + 1] << 16;
+  return (pairs | pairs << 4) & 0x0f0f0f0f;
+}
+
+template <int Width>
+void pack_groups(Context& context, const PackArgs& args) {
+  const int64_t outputs = args.matrix.outputs, groups = args.matrix.inputs / kGroup;
+  context.for_rows(divide_up(outputs, kPanelColumns), args.matrix.inputs * kPanelColumns, [&](int64_t panel) {
+    const int64_t columns = std::min<int64_t>(kPanelColumns, outputs - panel * kPanelColumns);
+    for (int64_t group = 0; group < groups; ++group) {
+      WeightGroup<Width> packed = {};
+      for (int column = 0; column < columns; ++column) {
+        const int64_t index = (panel * kPanelColumns + column) * groups + group, half = column / kLanes;
+        const auto* codes = static_cast<const uint8_t*>(args.weight) + index * kGroup * Width / 8;
+        HOTSHOE_UNROLL
+        for (int quad = 0; quad < kQuads; ++quad) {
+          uint8_t* place = packed.quads[quad][Width == 8 ? half : 0][column % kLanes];
+          const uint32_t word = read<uint32_t>(place) | read_quad<Width>(codes, quad) << (Width == 8 ? 0 : 4 * half);
+          std::memcpy(place, &word, sizeof(word));
+        }
+        packed.scales[panel_slot<BFloat16>(column)] = BFloat16(bit_cast<uint32_t>(args.scales[index]) >> 16);
+      }
+      static_cast<WeightGroup<Width>*>(args.matrix.panels)[panel * groups + group] = packed;
+    }
+  });
+}
+
 template <int Width>
 void copy_row(const PackedMatrix& matrix, int64_t id, float* out) {
   const int64_t groups = matrix.inputs / kGroup, column = id % kPanelColumns, half = column / kLanes;
@@ -334,6 +365,10 @@ void copy_row(const PackedMatrix& matrix, int64_t id, float* out) {
 }
 
 }  // namespace
+
+void pack_integers(Context& context, const PackArgs& args) {
+  args.matrix.storage == Storage::kIntegers8 ? pack_groups<8>(context, args) : pack_groups<4>(context, args);
+}
 
 void integer_linear(Context& context, const LinearArgs& args) {
   constexpr Method kForAny = kMultipliesWholeBytes ? Method::kBytes : Method::kShorts;

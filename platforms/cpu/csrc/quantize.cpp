@@ -10,6 +10,7 @@ namespace hotshoe {
 namespace {
 
 constexpr int kGroup = 32, kVectors = kGroup / kLanes;
+constexpr int64_t kGroupsAtOnce = 8;
 constexpr int kUnit = 4096, kUnits = 2 * kUnit + 1;
 
 HOTSHOE_INLINE Vec load_weights(const float* source) { return load(source); }
@@ -39,7 +40,11 @@ class FourBits {
 
   HOTSHOE_INLINE void write(uint8_t* out, int64_t first, Vec value) const {
     const NarrowBytes codes = to_bytes(code(value));
-    for (int i = 0; i < kLanes; i += 2) out[(first + i) / 2] = codes[i] | codes[i + 1] << 4;
+    for (int i = 0; i < kLanes; i += 4) {
+      const uint32_t four = read<uint32_t>(reinterpret_cast<const char*>(&codes) + i), pairs = four | four >> 4;
+      out[(first + i) / 2] = pairs;
+      out[(first + i) / 2 + 1] = pairs >> 16;
+    }
   }
 
  private:
@@ -67,57 +72,93 @@ const uint8_t* levels_of_units(Context& context, const QuantizeArgs& args, const
   return reinterpret_cast<const uint8_t*>(table);
 }
 
-// Each lane tries one of the peaks.
-HOTSHOE_INLINE float best_scale(const QuantizeArgs& args, const uint8_t* table, const Vec (&units)[kVectors],
-                                float peak) {
+// A group on its way through the passes below.
+struct Group {
+  Vec values[kVectors];
+  float units[kGroup];  // the values as whole numbers, of which the peak is kUnit
   int32_t places[kGroup];
+  float peak, best_scale;
+  double least_error;
+  Vec products, squares;
+};
+
+template <typename Weight>
+HOTSHOE_INLINE void find_peak(const Weight* weights, Group& group) {
+  Vec highest = {}, lowest = {};
+  HOTSHOE_UNROLL
   for (int i = 0; i < kVectors; ++i) {
-    const Ints place = __builtin_convertvector(units[i] == units[i] ? units[i] : Vec{}, Ints) + kUnit;
-    std::memcpy(places + i * kLanes, &place, sizeof(place));
+    const Vec values = group.values[i] = load_weights(weights + i * kLanes);
+    highest = at_least(highest, values);
+    lowest = at_most(lowest, values);
   }
-  double least = INFINITY;
-  float best = NAN;
-  for (int64_t first = 0; first < args.peak_count; first += kLanes, table += kUnits * kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, args.peak_count - first);
-    Vec products = {}, squares = {};
-    for (int i = 0; i < kVectors; ++i) {
-      Vec some_products = {}, some_squares = {};
-      HOTSHOE_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Vec levels = __builtin_convertvector(load_signed(table + places[i * kLanes + lane] * kLanes), Vec);
-        some_products = multiply_add(levels, splat(reinterpret_cast<const float*>(units + i)[lane]), some_products);
-        some_squares = multiply_add(levels, levels, some_squares);
-      }
-      products += some_products;
-      squares += some_squares;
-    }
-    const Vec scales = bit_cast<Vec>(to_bfloat16(products / at_least(squares, splat(1)) * (peak / kUnit)));
-    const Vec fitted = scales / peak * kUnit;
-    for (int lane = 0; lane < count; ++lane) {
-      const double fit = fitted[lane], error = fit * (fit * squares[lane] - 2.0 * products[lane]);
-      best = error < least ? scales[lane] : best;
-      least = std::min(least, error);
-    }
-  }
-  return best == 0 ? 1 : best;
+  const Vec high = splat(lane_max(highest)), low = splat(lane_max(-lowest));
+  group.peak = (at_least(high, low) < 1e-30f ? splat(1) : high > low ? high : -low)[0];
+  group.best_scale = NAN;
+  group.least_error = INFINITY;
 }
 
-template <typename Weight, typename Grid>
-void round_group(const QuantizeArgs& args, const Weight* weights, const Grid& grid, const uint8_t* table,
-                 int64_t group) {
-  Vec values[kVectors], highest = {}, lowest = {};
+HOTSHOE_INLINE void to_units(Group& group) {
+  HOTSHOE_UNROLL
   for (int i = 0; i < kVectors; ++i) {
-    values[i] = load_weights(weights + group * kGroup + i * kLanes);
-    highest = at_least(highest, values[i]);
-    lowest = at_most(lowest, values[i]);
+    const Vec units = to_whole(group.values[i] / group.peak * kUnit);
+    const Ints places = __builtin_convertvector(units == units ? units : Vec{}, Ints) + kUnit;
+    store(group.units + i * kLanes, units);
+    std::memcpy(group.places + i * kLanes, &places, sizeof(places));
   }
-  const float high = lane_max(highest), low = -lane_max(-lowest);
-  float peak = high > -low ? high : low;
-  if (std::abs(peak) < 1e-30f) peak = 1;
-  Vec units[kVectors];
-  for (int i = 0; i < kVectors; ++i) units[i] = to_whole(values[i] / peak * kUnit);
-  const float scale = args.scales[group] = best_scale(args, table, units, peak);
-  for (int i = 0; i < kVectors; ++i) grid.write(args.out, group * kGroup + i * kLanes, values[i] / scale);
+}
+
+// Each lane tries one of the peaks. The sums are exact, in any order.
+HOTSHOE_INLINE void try_peaks(const uint8_t* table, Group& group) {
+  constexpr int kChains = 4;
+  Vec products[kChains] = {}, squares[kChains] = {};
+  for (int first = 0; first < kGroup; first += kChains) {
+    HOTSHOE_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      const Vec levels = __builtin_convertvector(load_signed(table + int64_t{group.places[first + i]} * kLanes), Vec);
+      products[i] = multiply_add(levels, splat(group.units[first + i]), products[i]);
+      squares[i] = multiply_add(levels, levels, squares[i]);
+    }
+  }
+  group.products = products[0] + products[1] + (products[2] + products[3]);
+  group.squares = squares[0] + squares[1] + (squares[2] + squares[3]);
+}
+
+// Keeps the first of the scales that leave the least error.
+HOTSHOE_INLINE void choose_scale(int64_t count, Group& group) {
+  const Vec products = group.products, squares = group.squares;
+  const Vec scales = bit_cast<Vec>(to_bfloat16(products / at_least(squares, splat(1)) * (group.peak / kUnit)));
+  const Vec fitted = scales / group.peak * kUnit;
+  double errors[kLanes], least = group.least_error;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const double fit = fitted[lane];
+    errors[lane] = fit * (fit * squares[lane] - 2.0 * products[lane]);
+  }
+  // Which lane wins is a toss-up, so this is written to need no branch.
+  uint32_t improvements = 0;
+  for (int lane = 0; lane < count; ++lane) {
+    improvements |= static_cast<uint32_t>(errors[lane] < least) << lane;
+    least = std::min(least, errors[lane]);
+  }
+  if (improvements) group.best_scale = scales[31 - __builtin_clz(improvements)];
+  group.least_error = least;
+}
+
+// In passes over several groups, since one alone is a long chain of dependent steps.
+template <typename Weight, typename Grid>
+void round_groups(const QuantizeArgs& args, const Weight* weights, const Grid& grid, const uint8_t* table,
+                  int64_t first, int64_t count) {
+  Group groups[kGroupsAtOnce];
+  for (int64_t i = 0; i < count; ++i) find_peak(weights + (first + i) * kGroup, groups[i]);
+  for (int64_t i = 0; i < count; ++i) to_units(groups[i]);
+  for (int64_t tried = 0; tried < args.peak_count; tried += kLanes, table += kUnits * kLanes) {
+    for (int64_t i = 0; i < count; ++i) try_peaks(table, groups[i]);
+    for (int64_t i = 0; i < count; ++i) choose_scale(std::min<int64_t>(kLanes, args.peak_count - tried), groups[i]);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const float scale = args.scales[first + i] = groups[i].best_scale == 0 ? 1 : groups[i].best_scale;
+    for (int j = 0; j < kVectors; ++j)
+      grid.write(args.out, (first + i) * kGroup + j * kLanes, groups[i].values[j] / scale);
+  }
 }
 
 }  // namespace
@@ -126,7 +167,10 @@ void quantize(Context& context, const QuantizeArgs& args) {
   with_panels({args.weights, args.storage, 0, 0, nullptr, 0, nullptr, nullptr}, [&](const auto* weights) {
     const auto run = [&](const auto& grid) {
       const uint8_t* table = levels_of_units(context, args, grid);
-      context.for_rows(args.groups, kGroup, [&](int64_t group) { round_group(args, weights, grid, table, group); });
+      context.for_rows(divide_up(args.groups, kGroupsAtOnce), kGroupsAtOnce * kGroup, [&](int64_t batch) {
+        const int64_t first = batch * kGroupsAtOnce;
+        round_groups(args, weights, grid, table, first, std::min(kGroupsAtOnce, args.groups - first));
+      });
     };
     args.levels ? run(FourBits(args.levels)) : run(EightBits{});
   });

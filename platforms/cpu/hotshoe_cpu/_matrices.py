@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hotshoe.plugin import EightBitWeight, FourBitWeight, Matrix, PackedWeight
-from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, output, rows, vector
+from hotshoe_cpu._kernels import STORAGE_CODES, Kernel, Kernels, check, output, rows, vector
 from hotshoe_cpu._library import BFLOAT16_STORAGES
 from hotshoe_cpu._packed import packed_format, packed_panels
 
@@ -79,11 +79,11 @@ class Packer:
     def eight_bit(self, weight: EightBitWeight) -> Panels:
         outputs, inputs = weight.values.shape
         height, group_size = weight.block
-        codes = self._halves(weight.values.view(torch.uint8))
         scales = weight.scales.repeat_interleave(height, 0)[:outputs]
         is_int8 = weight.values.dtype == torch.int8
         if weight.integer_products and is_int8 and _suits_integers(scales, group_size, inputs):
-            return Panels(self._integer_groups(codes, scales), _INTEGERS_8, outputs, inputs)
+            return self._integer_groups(weight.values.view(torch.uint8), scales, _INTEGERS_8)
+        codes = self._halves(weight.values.view(torch.uint8))
         panels = self._keep(codes.permute(0, 3, 1, 2))
         storage = _INT8 if is_int8 else _FLOAT8
         return Panels(panels, storage, outputs, inputs, self._per_group(scales), group_size)
@@ -92,9 +92,6 @@ class Packer:
         outputs = len(weight.codes)
         inputs = 2 * weight.codes.shape[1]
         table = weight.table
-        low, high = self._halves(weight.codes).unbind(1)
-        # From two inputs to a byte, to two columns to a byte.
-        codes = torch.stack((low & 15 | high << 4, low >> 4 | high & 0xF0), dim=-1).flatten(-2)[:, None]
         if (
             weight.integer_products
             and weight.permutation is None
@@ -102,8 +99,11 @@ class Packer:
             and torch.equal(table.to(torch.int8).float(), table)
             and _suits_integers(weight.scales, weight.group_size, inputs)
         ):
-            groups = self._integer_groups(codes, weight.scales)
-            return Panels(groups, _INTEGERS_4, outputs, inputs, levels=self._keep(table.to(torch.int8)))
+            groups = self._integer_groups(weight.codes, weight.scales, _INTEGERS_4)
+            return groups._replace(levels=self._keep(table.to(torch.int8)))
+        low, high = self._halves(weight.codes).unbind(1)
+        # From two inputs to a byte, to two columns to a byte.
+        codes = torch.stack((low & 15 | high << 4, low >> 4 | high & 0xF0), dim=-1).flatten(-2)[:, None]
         if table is None:
             assert weight.zeros is not None
             storage = _ZEROED_4
@@ -135,15 +135,16 @@ class Packer:
     def _per_group(self, values: Tensor) -> Tensor:
         return self._keep(self._halves(values).permute(0, 3, 1, 2))
 
-    def _integer_groups(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """Lay [panels, vectors, lanes, inputs] bytes out as `WeightGroup`s."""
-        quads = codes.contiguous().view(torch.int32).unflatten(-1, (-1, _INTEGER_GROUP // 4))
-        panels, vectors, lanes, groups, per_group = quads.shape
-        shape = (panels, groups, per_group * vectors + 1, lanes)
-        kept = self._allocate(4 * torch.Size(shape).numel()).view(torch.int32).view(shape)
-        kept[:, :, :-1].unflatten(2, (per_group, vectors)).copy_(quads.permute(0, 3, 4, 1, 2))
-        kept[:, :, -1].view(torch.bfloat16).unflatten(-1, (lanes, 2)).copy_(self._halves(scales).permute(0, 3, 2, 1))
-        return kept
+    def _integer_groups(self, codes: Tensor, scales: Tensor, storage: int) -> Panels:
+        """Lay the weight out as `WeightGroup`s, which have their scales in 16 bits."""
+        outputs, groups = scales.shape
+        group_bytes = _INTEGER_GROUP if storage == _INTEGERS_8 else _INTEGER_GROUP // 2
+        check(codes, torch.uint8, (outputs, groups * group_bytes))
+        padded_outputs = outputs + -outputs % self._kernels.panel_columns
+        memory = self._allocate(padded_outputs * groups * (group_bytes + 2))
+        packed = Panels(memory, storage, outputs, groups * _INTEGER_GROUP)
+        self._kernels.call(Kernel.PACK, *packed, codes.contiguous(), scales.float().contiguous())
+        return packed
 
     def _keep(self, tensor: Tensor) -> Tensor:
         memory = self._allocate(tensor.numel() * tensor.element_size())
