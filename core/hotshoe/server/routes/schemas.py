@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     PrivateAttr,
     StrictInt,
+    WrapValidator,
     create_model,
     model_validator,
 )
@@ -31,13 +32,22 @@ def _no_boolean(value: object) -> object:
     return value
 
 
+def _uncopied(is_valid: Callable[[Any], bool]) -> WrapValidator:
+    """Take a valid value as it is. pydantic would copy it, and hold the GIL meanwhile however large it is."""
+    return WrapValidator(lambda value, validate: value if is_valid(value) else validate(value))
+
+
+def _are_ids(value: object) -> bool:
+    return type(value) is list and all(type(each) is int for each in value)
+
+
 Whole = Annotated[int, BeforeValidator(_no_boolean)]
 Real = Annotated[float, BeforeValidator(_no_boolean)]
-Object = dict[str, Any]
+Object = Annotated[dict[str, Any], _uncopied(lambda value: type(value) is dict)]
 # Without fail_fast, a million wrong items would make a million errors.
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True), _uncopied(_are_ids)]
 Listed = Annotated[list[ItemT], Field(fail_fast=True)]
-ListedIds = Annotated[TokenIds, Field(max_length=limits.TOKEN_IDS_LISTED)]
+ListedIds = Annotated[list[StrictInt], Field(fail_fast=True, max_length=limits.TOKEN_IDS_LISTED)]
 Several = Annotated[list[ItemT], Field(fail_fast=True, min_length=1, max_length=limits.PROMPTS)]
 Prompts = str | TokenIds | Several[str] | Several[TokenIds]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
@@ -161,7 +171,7 @@ def _sampling_field(name: str, kind: options.Kind) -> Any:
         case options.TokenIds():
             return ListedIds
         case options.JsonObject():
-            return Annotated[Object, Field(max_length=limits.TOKEN_IDS_LISTED)]
+            return Annotated[dict[str, Any], Field(max_length=limits.TOKEN_IDS_LISTED)]
     raise TypeError(f"{name} cannot be a request field; declare it with in_requests=False")
 
 
