@@ -33,6 +33,7 @@ _MODELS = [
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "served-model-name": "llama",
         "load-format": "dummy",
+        "max-num-seqs": 128,
         "hf-overrides": {**_TINY, "num_key_value_heads": 1},
     },
     {"model": "sentence-transformers/all-MiniLM-L6-v2", "served-model-name": "embedder"},
@@ -45,6 +46,7 @@ _POD_BUDGET = "512MiB"  # the default under a limit of 4 GiB
 class Call(NamedTuple):
     route: str
     body: bytes
+    clients: int = 1
 
 
 def completion(**fields: Any) -> Call:
@@ -72,15 +74,19 @@ def heavy_and_small_calls() -> dict[str, tuple[Call, Call]]:
     embed = embedding(["A short question"])
     ambiguous = "start: x\nx: x x | /[a-z ]/"
     biases = dict.fromkeys(range(_VOCABULARY), 1)
+    keys = dict.fromkeys(map(str, range(990_000)), 0)
     tokenize = Call("/tokenize", json.dumps({"model": "embedder", "prompt": "Some words. " * 85_000}).encode())
     return {
         "128 texts to embed": (embedding(["Some words. " * 60] * 128), embed),
         "`n=256`": (completion(n=256, max_tokens=200), generate),
-        "An ambiguous grammar, `n=8`": (completion(n=8, max_tokens=200, guided_grammar=ambiguous), generate),
+        "160 calls of one sequence, for 128 seats": (completion(max_tokens=150)._replace(clients=160), generate),
+        "An ambiguous grammar, `n=8`": (completion(n=8, max_tokens=20, guided_grammar=ambiguous), generate),
         "`logit_bias` for every token, `n=128`": (completion(n=128, max_tokens=50, logit_bias=biases), generate),
         "524,288 `allowed_token_ids`, `n=128`": (completion(n=128, allowed_token_ids=[5] * (1 << 19)), generate),
         "2.4 million unknown keys": (completion(**dict.fromkeys(map(str, range(2_400_000)), 0)), generate),
-        "990,000 unknown keys": (completion(**dict.fromkeys(map(str, range(990_000)), 0)), generate),
+        "990,000 unknown keys": (completion(**keys), generate),
+        "990,000 keys in `structured_outputs`": (completion(structured_outputs=keys), generate),
+        "A prompt of 8 million token ids": (completion(prompt=[300] * 8_000_000), generate),
         "`/tokenize` of 1 MB": (tokenize, embed),
         "`prompt_logprobs=20`, `n=256`": (prompt_logprobs(), generate),
     }
@@ -130,26 +136,31 @@ def probe(client: httpx.Client, small: Call, seconds: float) -> tuple[list[float
     return calls, checks
 
 
-def repeat(client: httpx.Client, call: Call, stop: threading.Event) -> set[int]:
+def repeat(url: httpx.URL, call: Call, stop: threading.Event) -> set[int]:
     statuses = set()
-    while not stop.is_set():
-        statuses.add(send(client, call))
+    # Its own client, since a pool of many connections would slow the small call. Plain HTTP needs no certificates.
+    with httpx.Client(base_url=url, timeout=600, trust_env=False, verify=False) as client:
+        while not stop.is_set():
+            statuses.add(send(client, call))
     return statuses
 
 
-def measure_time(threads: int, seconds: float) -> None:
+def measure_time(threads: int, seconds: float, beside: str) -> None:
     print("| Beside | Its status | Small call alone, ms | Median, ms | Worst, ms | Worst `/health`, ms |")
-    with serving(_MODELS, threads) as (client, _), ThreadPoolExecutor(1) as pool:
+    with serving(_MODELS, threads) as (client, _), ThreadPoolExecutor(256) as pool:
         for name, (heavy, small) in heavy_and_small_calls().items():
+            if not re.search(beside, name):
+                continue
             alone = statistics.median(probe(client, small, 0.5)[0])
             stop = threading.Event()
-            statuses = pool.submit(repeat, client, heavy, stop)
+            repeats = [pool.submit(repeat, client.base_url, heavy, stop) for _ in range(heavy.clients)]
             try:
                 calls, checks = probe(client, small, seconds)
             finally:
                 stop.set()
+            statuses = {status for each in repeats for status in each.result()}
             figures = " | ".join(f"{each:.0f}" for each in (alone, statistics.median(calls), max(calls), max(checks)))
-            print(f"| {name} | {', '.join(map(str, sorted(statuses.result())))} | {figures} |", flush=True)
+            print(f"| {name} | {', '.join(map(str, sorted(statuses)))} | {figures} |", flush=True)
 
 
 def measure_memory(threads: int) -> None:
@@ -171,9 +182,10 @@ def main() -> None:
     parser.add_argument("--only", choices=("time", "memory"))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=4, help="of each heavy call")
+    parser.add_argument("--beside", default="", help="a pattern for the names of the heavy calls to run")
     options = parser.parse_args()
     if options.only != "memory":
-        measure_time(options.threads, options.seconds)
+        measure_time(options.threads, options.seconds, options.beside)
     if options.only != "time":
         measure_memory(options.threads)
 
