@@ -150,6 +150,11 @@ def test_nothing_imports_torch_before_the_chosen_platforms_probe(install_plugin)
     assert hotshoe("generate", "any", "text").stdout == "[]\n"
 
 
+def test_the_server_can_listen_before_it_imports_torch():
+    script = "import sys, hotshoe.server.main; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
 @pytest.mark.parametrize(("version", "usable"), [(0, False), (1, True), (2, True), (3, True), (4, False), ("1", False)])
 def test_a_later_core_accepts_every_version_up_to_its_own(install_plugin, monkeypatch, version, usable):
     monkeypatch.setattr("hotshoe._discovery.API_VERSION", 3)

@@ -10,6 +10,7 @@ import numpy as np
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, InvalidRequestError
 from hotshoe._types.params import PoolingParams
+from hotshoe._util.arithmetic import sigmoid
 from hotshoe.checkpoint.pooling_rules import PoolingRules
 from hotshoe.engine.pooling.task import PoolingRequest, PoolingTask, Vector, normalised
 from hotshoe.engine.prompts import LengthLimits, Tokenization, in_vocabulary, split_prompt, truncated
@@ -174,12 +175,6 @@ def _softmax(logits: Vector) -> Vector:
     weights: Vector = np.exp(logits - logits.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
     return weights
-
-
-def sigmoid(logits: Vector) -> Vector:
-    with np.errstate(invalid="ignore"):  # a failed request's logits are NaN
-        result: Vector = np.exp(-np.logaddexp(np.float32(0), -logits))
-    return result
 
 
 _ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {

@@ -3,7 +3,7 @@
 import numpy as np
 from starlette.responses import Response
 
-from hotshoe.engine.pooling.inputs import sigmoid
+from hotshoe._util.arithmetic import sigmoid
 from hotshoe.server.http.responses import reply_of_size
 from hotshoe.server.routes import fields
 from hotshoe.server.routes.context import Context
