@@ -41,7 +41,7 @@ def report(peers: Peers) -> None:
     for bits in (16, 8, 4):
         ours = divergence(own_logprobs(model, None if bits == 16 else f"int{bits}", passages))
         llama_cpp = divergence_of(peers.llama_cpp(model, "small", bits))
-        openvino = divergence_of(peers.openvino(model, "small", bits, "default"))
+        openvino = divergence_of(peers.openvino(model, "small", bits))
         print(f"| {bits}-bit | {ours:.3g} | {llama_cpp:.3g} | {openvino:.3g} |", flush=True)
 
 

@@ -24,6 +24,8 @@ HEADER = (
     "|---|---|---|---|---|---|---|"
 )
 _LONG = Workload("long", requests=1, clients=1, prompt_tokens=(8192, 8192), new_tokens=(129, 129))
+# For the larger models, over which the peers take minutes in each round.
+_HALVED = [replace(workload, requests=workload.requests // 2) for workload in WORKLOADS.values()]
 
 Engine = HotshoeServer | Contestant
 
@@ -65,9 +67,7 @@ class Race(NamedTuple):
         return self._generation(models.small_model(), "small", bits, list(WORKLOADS.values()))
 
     def large(self, folder: Path, bits: int) -> Iterator[Cell]:
-        # With half the requests, since the peers take minutes over each round.
-        halved = [replace(workload, requests=workload.requests // 2) for workload in WORKLOADS.values()]
-        return self._generation(models.large_model(folder), "large", bits, halved)
+        return self._generation(models.large_model(folder), "large", bits, _HALVED)
 
     def long_context(self, bits: int) -> Iterator[Cell]:
         """An 8,192-token prompt and the decoding after it, timed apart."""
@@ -79,8 +79,7 @@ class Race(NamedTuple):
             engines += [stack.enter_context(closing(peer)) for peer in self.peers.generating(model, "small", bits)]
             prefill: dict[str, list[float]] = {engine.name: [] for engine in engines}
             decode: dict[str, list[float]] = {engine.name: [] for engine in engines}
-            for engine in engines:
-                engine.generate([(list(range(300, 556)), 2)], 1)  # pages the weights in, off the clock
+            _page_in(engines)
             for round_number in range(self.rounds):
                 (job,) = _LONG.jobs(round_number)
                 for engine in engines:
@@ -96,15 +95,12 @@ class Race(NamedTuple):
         file = self.peers.gguf_file("large", "Q4_K_M")
         with ExitStack() as stack:
             peer = stack.enter_context(closing(self.peers.llama_cpp_on(model, "large", "Q4_K_M")))
-            peer.generate([([1], 1)], 1)
+            peer.generate([([1], 1)], 1)  # which waits until it has written the file
             ours = stack.enter_context(closing(HotshoeServer(file, self.threads, "--tokenizer", str(model))))
             memory = psutil.Process(ours.process.pid).memory_info().rss
             sizes = f"{memory / 2**20:.0f} MiB with the runtime, for a file of {file.stat().st_size / 2**20:.0f} MiB"
             print(f"Q4_K_M: ready in {ours.seconds_to_ready:.1f} s, in {sizes}", file=sys.stderr)
-            for name in ("single", "prefill", "serve"):
-                workload = replace(WORKLOADS[name], requests=WORKLOADS[name].requests // 2)
-                count = workload.counted_tokens(workload.jobs(0))
-                yield Cell(name, "Q4_K_M, 1B", self._take_turns([ours, peer], count, partial(_run, workload)), None)
+            yield from self._cells([ours, peer], "Q4_K_M, 1B")
 
     def mixture(self, folder: Path, bits: int) -> Iterator[Cell]:
         """A mixture of 64 experts, beside llama.cpp."""
@@ -119,12 +115,13 @@ class Race(NamedTuple):
         with ExitStack() as stack:
             engines: list[Engine] = [stack.enter_context(closing(HotshoeServer(model, self.threads, *flags)))]
             engines.append(stack.enter_context(closing(self.peers.llama_cpp(model, model.name, bits, gguf_writer))))
-            for engine in engines:
-                engine.generate([(list(range(300, 556)), 2)], 1)  # pages most weights in, off the clock
-            for workload in WORKLOADS.values():
-                count = workload.counted_tokens(workload.jobs(0))
-                rates = self._take_turns(engines, count, partial(_run, workload))
-                yield Cell(workload.name, f"{bits}-bit, {title}", rates, None)
+            yield from self._cells(engines, f"{bits}-bit, {title}")
+
+    def _cells(self, engines: Sequence[Engine], weights: str) -> Iterator[Cell]:
+        _page_in(engines)
+        for workload in _HALVED:
+            count = workload.counted_tokens(workload.jobs(0))
+            yield Cell(workload.name, weights, self._take_turns(engines, count, partial(_run, workload)), None)
 
     def embedding(self, bits: int) -> Iterator[Cell]:
         model, batches = models.embedding_model(), models.embedding_batches(0)
@@ -180,6 +177,12 @@ class Race(NamedTuple):
             for engine in engines:
                 rates[engine.name].append(count / run(engine, round_number).seconds)
         return rates
+
+
+def _page_in(engines: Sequence[Engine]) -> None:
+    """Have each engine touch its weights, off the clock."""
+    for engine in engines:
+        engine.generate([(list(range(300, 428)), 2)], 1)
 
 
 def _run(workload: Workload, engine: Engine, round_number: int) -> Outcome:

@@ -35,12 +35,11 @@ class Peers:
             stamp.touch()
 
     def generating(self, model: Path, name: str, bits: int) -> list[Contestant]:
-        precisions = ("f32", "default")
-        return [self.llama_cpp(model, name, bits), *(self.openvino(model, name, bits, each) for each in precisions)]
+        return [self.llama_cpp(model, name, bits), self.openvino(model, name, bits)]
 
-    def openvino(self, model: Path, name: str, bits: int, precision: str) -> Contestant:
+    def openvino(self, model: Path, name: str, bits: int) -> Contestant:
         folder = self._export(model, f"{name}-openvino-{bits}", _OPENVINO_FORMATS[bits])
-        return self._start(f"OpenVINO {_OPENVINO_FORMATS[bits][0]} ({precision})", "openvino_engine", folder, precision)
+        return self._start(f"OpenVINO {_OPENVINO_FORMATS[bits][0]}", "openvino_engine", folder)
 
     def llama_cpp(self, model: Path, name: str, bits: int, writer: str = "write_gguf") -> Contestant:
         return self.llama_cpp_on(model, name, _GGUF_TYPES[bits], writer)

@@ -11,11 +11,10 @@ import openvino_genai
 from benchmarks.contestant import Job, serve
 
 
-def main(folder: str, precision: str, threads: str) -> None:
+def main(folder: str, threads: str) -> None:
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_seqs, scheduler.max_num_batched_tokens = 1, 16, 512
-    hint = {} if precision == "default" else {"INFERENCE_PRECISION_HINT": precision}
-    properties = {"INFERENCE_NUM_THREADS": int(threads), **hint}
+    properties = {"INFERENCE_NUM_THREADS": int(threads)}
     pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
     def run(jobs: list[Job]) -> list[list[int]]:

@@ -161,6 +161,11 @@ HOTSHOE_API void hotshoe_close(hotshoe::Context* context) { delete context; }
 // For when a call hangs: later ones get other threads, and do not wait for it.
 HOTSHOE_API void hotshoe_replace_threads() { hotshoe::ThreadPool::replace_shared(); }
 
+// For benchmarks, while no call runs.
+HOTSHOE_API void hotshoe_pool_totals(hotshoe::ThreadPool::Totals* out) {
+  *out = hotshoe::ThreadPool::shared().totals();
+}
+
 // Runs `count` calls in order. Returns null, or a message that lasts until this thread's next call.
 HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Call* calls, int64_t count) {
   thread_local char message[256];

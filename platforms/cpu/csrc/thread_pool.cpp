@@ -61,6 +61,7 @@ void ThreadPool::run(int threads, int64_t count, Task task, const void* closure)
 #endif
     worker.detach();
   }
+  const auto start = std::chrono::steady_clock::now();
   task_ = task;
   closure_ = closure;
   job_threads_ = threads;
@@ -77,6 +78,8 @@ void ThreadPool::run(int threads, int64_t count, Task task, const void* closure)
   run_tasks(0);
   while (!spin([&] { return done_.load(std::memory_order_acquire) == count; })) {
   }
+  totals_.jobs += 1;
+  totals_.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 }
 
 void ThreadPool::work(int thread) {

@@ -30,6 +30,12 @@ class ThreadPool {
   // Runs tasks 0 to count - 1 on threads 0 to threads - 1, and returns when all are done. Tasks must not throw.
   void run(int threads, int64_t count, Task task, const void* closure);
 
+  // Over all calls of `run`, each of which ends in a barrier. Any other time in a step is serial.
+  struct Totals {
+    int64_t jobs, nanoseconds;
+  };
+  Totals totals() const { return totals_; }
+
  private:
   struct alignas(64) Stretch {
     std::atomic<uint64_t> bounds;  // its first task in the high half, and its end in the low half
@@ -54,6 +60,7 @@ class ThreadPool {
   std::mutex sleep_, turn_;
   std::condition_variable wake_;
   int threads_ = 1;
+  alignas(64) Totals totals_ = {};
 };
 
 }  // namespace hotshoe
