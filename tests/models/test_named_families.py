@@ -24,8 +24,18 @@ def test_it_is_right_on_the_cpu_and_on_the_released_plugin(tmp_path, released_de
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss", "llama4", "gemma4"])
-def test_plan_and_verify_take_it(tmp_path, released_device, hotshoe, name):
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("gpt_oss", ("--device", "acme")),
+        ("llama4", ("--device", "acme")),
+        ("gemma4-mixture", ("--device", "cpu", "--quantization", "int4")),  # whose attention is sharp
+        ("qwen2_moe", ("--device", "cpu", "--quantization", "int4")),  # whose shared expert's gate is one sum
+    ],
+)
+@pytest.mark.usefixtures("released_device")
+def test_plan_and_verify_take_it(tmp_path, hotshoe, name, flags):
     tiny.save_named(tmp_path, name)
     assert hotshoe("plan", tmp_path, "--device", "cpu").status == 0
-    assert hotshoe("verify", tmp_path, "--device", released_device).status == 0
+    outcome = hotshoe("verify", tmp_path, *flags)
+    assert outcome.status == 0, outcome

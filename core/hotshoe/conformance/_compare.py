@@ -35,18 +35,20 @@ def require(condition: bool, otherwise: str) -> None:
         raise MismatchError(otherwise)
 
 
-def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Raise `MismatchError` unless the values agree within the tolerance.
-
-    Each row's largest error is taken relative to that row's largest value.
-    """
-    actual = on_host(actual)
-    require(actual.shape == expected.shape, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
-    require(bool(actual.isfinite().all()), f"{what} holds NaN or infinite values")
+def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Return each row's largest error, relative to that row's largest value."""
     actual = actual.reshape(len(actual), -1)
     expected = expected.reshape(len(expected), -1).float()
     scales = expected.abs().amax(-1).clamp(min=max(float(expected.square().mean().sqrt()), 1e-30))
-    error, row = ((actual - expected).abs().amax(-1) / scales).max(0)
+    return (actual - expected).abs().amax(-1) / scales
+
+
+def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Raise `MismatchError` unless the `relative_errors` are within the tolerance."""
+    actual = on_host(actual)
+    require(actual.shape == expected.shape, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
+    require(bool(actual.isfinite().all()), f"{what} holds NaN or infinite values")
+    error, row = relative_errors(actual, expected).max(0)
     require(
         float(error) <= tolerance, f"{what} is off by {float(error):.2g} in row {int(row)}; {tolerance:g} is allowed"
     )

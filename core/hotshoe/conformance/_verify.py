@@ -19,24 +19,21 @@ from hotshoe._api.request_factory import RequestFactory
 from hotshoe._discovery import Plugins
 from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError
-from hotshoe._types.params import SamplingParams
 from hotshoe.checkpoint.auto_dtype import resolve_dtype
 from hotshoe.checkpoint.quantised import kind_of
-from hotshoe.conformance._agreement import generate, pool, require_same_logprobs
 from hotshoe.conformance._compare import (
     FP8_TOLERANCE,
     INTEGER_TOLERANCE,
     MismatchError,
-    logprob_tolerance,
     on_host,
-    require,
+    relative_errors,
     require_close,
     value_tolerance,
 )
 from hotshoe.conformance._op_by_op import op_by_op
 from hotshoe.conformance._op_checks import _matrix
 from hotshoe.conformance._platforms import ReferencePlatform
-from hotshoe.engine.prompts import Tokenization
+from hotshoe.conformance._whole_runs import WholeRuns, answer
 from hotshoe.engine.startup.build import explaining_failure, start
 from hotshoe.engine.startup.model_files import ModelFiles
 from hotshoe.plugin import (
@@ -59,10 +56,10 @@ from hotshoe.plugin import (
 )
 from hotshoe.portable import blank_pooling_step
 
-_GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 _MATRIX_OPS = ("dense", "eight_bit", "four_bit")
 _UNCOMPARED_OPS = ("argmax", "sample")  # their tokens are judged from end to end
-_DEPTH_ALLOWANCE = 5  # a real model's many layers add up their rounding
+_FEW_OUTPUTS = 8
+_OWN_ROUNDING_ALLOWANCE = 2  # the device's rounding and the reference's may go opposite ways
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,85 +97,22 @@ def verify(
     watcher.enable()
     watcher.rows = sys.maxsize  # an image's encoder starts before any step is prepared
     try:
-        _answer(watched, prompt)
+        answer(watched, prompt)
     except MismatchError as error:
         watcher.divergence = watcher.divergence or Divergence(
             layer="the whole model", op="the runner", detail=str(error)
         )
     watcher.model = watched = None  # type: ignore[assignment]  # make room for the next engine
-    runs = _WholeRuns(name, platform, plugins, prompt)
-    divergence = watcher.divergence or runs.compare(args, precision, may_round=watcher.has_integer_products)
+    divergence = watcher.divergence
+    runs = WholeRuns(name, platform, plugins, prompt)
+    if not divergence and (fault := runs.compare(args, precision, may_round=watcher.has_integer_products)):
+        divergence = Divergence(layer="the whole model", op="the runner", detail=f"every op is right, but {fault}")
     return Verdict(device=name, ops_checked=watcher.count, divergence=divergence)
 
 
 def _with_image(factory: RequestFactory, text: str, image: bytes) -> dict[str, Any]:
     marker = factory.runtime.generation().image_marker or ""
     return {"prompt": text if marker in text else marker + text, "multi_modal_data": {"image": image}}
-
-
-def _logprobs_after_image(factory: RequestFactory, prompt: object) -> Tensor:
-    """Score the text after the image, and a forced reply, since token ids cannot replay another engine's."""
-    _, token_ids, images = factory.runtime.generation().tokenize(prompt, Tokenization.parse(None))
-    (result,) = generate(factory, [prompt], replace(_GREEDY, allowed_token_ids=token_ids[-1:]))
-    sample = result.outputs[0]
-    rows = [*(result.prompt_logprobs or ()), *(sample.logprobs or ())]
-    scored = list(zip(rows, token_ids + sample.token_ids, strict=True))[images[-1].end :]
-    return torch.tensor([row[token].logprob for row, token in scored if row])
-
-
-def _answer(factory: RequestFactory, prompt: object) -> Any:
-    if not isinstance(prompt, str):
-        return _logprobs_after_image(factory, prompt)
-    return generate(factory, [prompt], _GREEDY)[0] if factory.runtime.task == "generate" else pool(factory, [prompt])
-
-
-@dataclass(frozen=True)
-class _WholeRuns:
-    """Compares whole answers, which shows faults in the runner's padding, graphs and compilation."""
-
-    name: str
-    platform: Platform
-    plugins: Plugins
-    prompt: object
-
-    def compare(self, args: EngineArgs, precision: Precision, *, may_round: bool) -> Divergence | None:
-        fault = self._against_the_host(args, precision)
-        if fault and may_round and "float32" in self.platform.capabilities().dtypes:
-            # Activations of 8 bits move a logprob as far as a fault does, and no reference would round them alike.
-            # So the host judges a run that keeps them exact, and the ops that were just checked judge this one.
-            fault = self._against_the_host(replace(args, dtype="float32"), self.platform.precision("float32"))
-            fault = fault or self._against(args, precision, partial(self._start, replace(args, enforce_eager=True)))
-        if fault:
-            return Divergence(layer="the whole model", op="the runner", detail=f"every op is right, but {fault}")
-        return None
-
-    def _start(self, args: EngineArgs) -> RequestFactory:
-        return RequestFactory(start(args, self.name, self.platform, self.plugins))
-
-    def _against_the_host(self, args: EngineArgs, precision: Precision) -> str | None:
-        plain = replace(args, dtype="auto", block_size=None, gpu_memory_utilization=None)
-        return self._against(
-            args, precision, lambda: RequestFactory(start(plain, "the host", ReferencePlatform(), self.plugins))
-        )
-
-    def _against(self, args: EngineArgs, precision: Precision, new_judge: Callable[[], RequestFactory]) -> str | None:
-        """Say how the device's answer differs from the judge's, which starts once the device's engine is gone."""
-        types = (precision.products or precision.activations, precision.cache)
-        allowed = _DEPTH_ALLOWANCE * logprob_tolerance(*types)
-        try:
-            ours = _answer(self._start(args), self.prompt)
-            judge = new_judge()
-            if not isinstance(self.prompt, str):
-                gap = float((ours - _answer(judge, self.prompt)).abs().max())
-                require(gap <= allowed, f"a logprob after the image is off by {gap:.2g}, and {allowed:g} is allowed")
-            elif isinstance(ours, Tensor):
-                expected = _answer(judge, self.prompt)
-                require_close("the output", ours, expected, _DEPTH_ALLOWANCE * value_tolerance(types[0]))
-            else:
-                require_same_logprobs(ours, judge, allowed)
-        except MismatchError as error:
-            return str(error)
-        return None
 
 
 class _Watcher:
@@ -365,7 +299,19 @@ class _WatchedMatrix(Matrix):
         self.tolerance = watcher.product_tolerance(weight)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return cast(Tensor, self._watcher.call("linear", self.ours.linear, self.theirs.linear, self.tolerance, x, bias))
+        result = self.ours.linear(x, bias)
+        if not self._watcher.enabled or self._watcher.divergence:
+            return result
+        actual = on_host(result)
+        expected = self.theirs.linear(on_host(x), _host_value(bias))
+        if actual.shape[1] < _FEW_OUTPUTS:
+            # An error is measured against its row, and all of a short row's sums may cancel. So their terms count too.
+            weight = self.theirs.rows(torch.arange(expected.shape[1]))
+            terms = (on_host(x).square() @ weight.square().T).sqrt()
+            actual, expected = (torch.cat((each, terms), dim=1) for each in (actual, expected))
+        self._watcher.compare("linear", actual, expected, self.tolerance)
+        self._watcher.count += 1
+        return result
 
     def rows(self, ids: Tensor) -> Tensor:
         return cast(Tensor, self._watcher.call("embedding", self.ours.rows, self.theirs.rows, self.tolerance, ids))
@@ -477,18 +423,32 @@ class _WatchedAttention(AttentionBackend[Any]):
         history.append([on_host(each)[: watcher.rows].clone() for each in qkv])
         self._layer += 1
         query, key, value = (torch.cat(parts) for parts in zip(*history, strict=True))
-        # Rounded as the cache rounds them: sharp attention magnifies that, and it is no fault of the op.
-        largest = torch.finfo(stored).max
-        key, value = (each.clamp(-largest, largest).to(stored).float() for each in (key, value))
         metadata = self._theirs.prepare(blank_pooling_step([self._context]))
         if extra is None:
             op = f"{method} attention"
-            expected = self._theirs.cacheless(query, key, value, metadata, spec)
         else:
             op = f"attention {method.replace('_', ' ')}"
             extra = on_host(extra)
             if method == "with_lookahead":  # the results of earlier steps' tokens are not looked at
                 extra = nn.functional.pad(extra[: watcher.rows], (self._context - watcher.rows, 0))
-            expected = getattr(self._theirs, method)(query, key, value, None, metadata, spec, extra)
-        watcher.compare(op, mixed, expected[-watcher.rows :], max(watcher.tolerance, value_tolerance(stored)))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if extra is None:
+                return self._theirs.cacheless(query, key, value, metadata, spec)[-watcher.rows :]
+            result: Tensor = getattr(self._theirs, method)(query, key, value, None, metadata, spec, extra)
+            return result[-watcher.rows :]
+
+        # Rounded as the cache rounds them: sharp attention magnifies that, and it is no fault of the op.
+        expected = attend(query, _rounded(key, stored), _rounded(value, stored))
+        tolerance = max(watcher.tolerance, value_tolerance(stored))
+        if products := self._precision.products:
+            # The device rounds in a way of its own, which is only about as coarse. So see how much such rounding does.
+            coarse = attend(_rounded(query, products), _rounded(key, products), _rounded(value, products))
+            tolerance += _OWN_ROUNDING_ALLOWANCE * float(relative_errors(coarse, attend(query, key, value)).max())
+        watcher.compare(op, mixed, expected, tolerance)
         watcher.count += 1
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype).float()
