@@ -170,7 +170,13 @@ class _DeviceTensor(Tensor):
         # Torch refuses to make a view of an ordinary tensor out of one that was made in inference mode.
         with torch.inference_mode(False):
             wrapper: _DeviceTensor = Tensor._make_wrapper_subclass(
-                cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
+                cls,
+                inner.shape,
+                inner.stride(),
+                inner.storage_offset(),
+                dtype=inner.dtype,
+                device=device,
+                storage_size=None if inner.numel() else 1,  # torch.compile resizes an empty one, which we cannot
             )
         wrapper.on_host = inner
         return wrapper

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from hotshoe import LLM
 from hotshoe.conformance import run_checks
-from tests.support import checkpoints, layouts, mechanisms
+from tests.support import checkpoints, hybrids, layouts, mechanisms
 from tests.support.reference import assert_matches_reference, greedy, random_prompts, scheduler_of, tokens
 from tests.support.watching import mixed_requests, syncs_in_forward_passes
 
@@ -93,6 +93,15 @@ def test_gte_qwen2_embeds_as_on_the_host(mode, bridge, tmp_path):
         LLM(folder, **SMALL, max_num_batched_tokens=128, max_model_len=128).embed(texts), expected, strict=True
     ):
         assert ours.outputs.embedding == pytest.approx(theirs.outputs.embedding, abs=1e-5)
+
+
+def test_a_model_that_never_attends_compiles_nothing_after_warm_up(mode, bridge, tmp_path):
+    hybrids.save(tmp_path, "mamba2", num_hidden_layers=1)
+    llm = LLM(tmp_path, **SMALL, max_model_len=32, max_num_seqs=2, max_num_batched_tokens=32)
+    compiled = compiled_so_far(bridge)
+    for result in llm.generate(random_prompts(20, 5), greedy(4)):
+        assert_matches_reference(tmp_path, result)
+    assert compiled_so_far(bridge) == compiled
 
 
 def test_warm_up_does_not_grow_with_depth(bridge, tmp_path):
