@@ -5,12 +5,15 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 from transformers.models.gemma3 import modeling_gemma3
 
 from hotshoe import ModelLoadError
 from hotshoe.checkpoint.loader import wanted_tensors
 from hotshoe.layers import Attention, ModelContext, Ranks
 from hotshoe_models.fallback import Fallback
+from hotshoe_models.fallback._names import TensorNames
+from hotshoe_models.fallback._skeleton import Skeleton
 from tests.models import survey
 from tests.support import checkpoints, families, quantised, tiny
 from tests.support.platforms import HostPlatform
@@ -171,10 +174,25 @@ def test_exaone_as_it_is_published_and_as_transformers_saves_it(tmp_path):
 
 
 @SLOW
+def test_falcon_runs_but_not_with_alibi(tmp_path):
+    assert_right(tmp_path, tiny.save(tmp_path, "falcon", new_decoder_architecture=True, bias=True))
+    with pytest.raises(ModelLoadError, match="attention mask of its own"):
+        tiny.load(tmp_path, hf_overrides={"alibi": True})
+
+
+def test_a_matrix_that_files_hold_transposed_is_turned(tmp_path):
+    expected = tiny.save(tmp_path, "ovis2_5").state_dict()
+    stored = load_file(tmp_path / "model.safetensors")["vte.weight"]
+    names = TensorNames(Skeleton(AutoConfig.from_pretrained(tmp_path), torch.device("cpu"), torch.float32))
+    ((name, view),) = names.convert("vte.weight", stored.shape).items()
+    assert torch.equal(view(stored), expected[name])
+
+
+@SLOW
 @pytest.mark.parametrize(
     ("model_type", "outcome", "words"),
     [
-        *((name, "right", "e-0") for name in ("falcon", "granitemoe", "ministral3", "ovis2_5", "phimoe")),
+        *((name, "right", "e-0") for name in ("granitemoe", "ministral3", "ovis2_5", "phimoe")),
         ("diffllama", "refused", "attend more than once"),
         ("kosmos-2.5", "refused", "positions in a way of its own"),
         ("mamba", "refused", "recurrent layer of a kind that Hotshoe lacks (MambaMixer)"),
