@@ -255,6 +255,8 @@ class Worker:
         for feeder in self._feeders:
             feeder.allocate(plan.size)
         self._runner.warm_up(plan.size)
+        if self._host_state_slots and not self._args.enforce_eager:
+            self._runner.run(self._states.warm_up)
         for feeder in self._feeders:
             feeder.warm_up()
 

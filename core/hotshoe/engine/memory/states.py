@@ -34,6 +34,11 @@ class StateStore:
             torch.empty((host_slots, *layer.shape), dtype=layer.dtype, device="cpu") for layer in self._layers
         ]
 
+    def warm_up(self) -> None:
+        """Swap the scratch slot, so that a device that compiles does so now, and not under memory pressure."""
+        for to_host in (True, False):
+            self.swap(Swap(to_host, [0], [0], of_state=True))
+
     def swap(self, swap: Swap) -> None:
         (slot,) = swap.blocks
         (host_slot,) = swap.host_blocks
