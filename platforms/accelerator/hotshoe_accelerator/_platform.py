@@ -17,18 +17,19 @@ class AcceleratorPlatform(PortablePlatform):
         super().__init__(config)
         accelerator = torch.accelerator.current_accelerator()
         assert accelerator is not None
-        count = torch.get_device_module(accelerator).device_count()
+        self._module: Any = torch.get_device_module(accelerator)
+        count = self._module.device_count()
         if (config.index or 0) >= count:
             raise DeviceError(f"there is no {accelerator.type}:{config.index}; torch sees {count}")
         self._device = torch.device(accelerator.type, config.index or 0)
-        self._is_unified = accelerator.type == "mps"
+        self._is_unified = hasattr(self._module, "recommended_max_memory")  # as Apple's is
 
     @property
     def device(self) -> torch.device:
         return self._device
 
     def memory(self) -> DeviceMemory:
-        module: Any = torch.get_device_module(self._device)
+        module = self._module
         source = f"{self._device.type} memory"
         if self._is_unified:
             total = module.recommended_max_memory()
