@@ -166,10 +166,7 @@ def _paged(
     assert slots is not None
     assert block_tables is not None
     block_size = cache.shape[1]
-    entries = _cache_entries(key, value, spec)
-    if entries.dtype != cache.dtype:
-        largest = torch.finfo(cache.dtype).max
-        entries = entries.clamp(-largest, largest).to(cache.dtype)
+    entries = _cache_entries(key, value, spec, cache.dtype)
     stored = indexable(cache)
     stored.index_put_((slots // block_size, slots % block_size), indexable(entries))
 
@@ -193,13 +190,18 @@ def _first_visible(positions: Tensor, spec: AttentionSpec) -> Tensor:
     return positions - positions % spec.chunk if spec.chunk else torch.zeros_like(positions)
 
 
-def _cache_entries(key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-    """Lay tokens out as `PortableCache.block_shape` says."""
+def _cache_entries(key: Tensor, value: Tensor, spec: AttentionSpec, dtype: torch.dtype) -> Tensor:
+    """Lay tokens out as `PortableCache.block_shape` says. In a narrower type, they saturate."""
     if spec.latent:
-        return key
-    if spec.output_size < spec.head_size:
-        return torch.cat((key, value), dim=-1)
-    return torch.stack((key, value), dim=1)
+        entries = key
+    elif spec.output_size < spec.head_size:
+        entries = torch.cat((key, value), dim=-1)
+    else:
+        entries = torch.stack((key, value), dim=1)
+    if entries.dtype == dtype:
+        return entries
+    largest = torch.finfo(dtype).max
+    return entries.clamp(-largest, largest).to(dtype)
 
 
 def _keys_and_values(entries: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from hotshoe._util.arithmetic import ceil_div
 from hotshoe.plugin import AttentionBackend, AttentionSpec, Feature, GenerationStep, Step, StepSize, Transfer
 from hotshoe.portable._attention import _cache_entries, _Extras, _keys_and_values, masked_attention, visible_keys
-from hotshoe.portable._cache import PortableCache
+from hotshoe.portable._cache import PortableCache, indexable
 from hotshoe.portable._shapes import StepBuckets, is_decode
 
 # Prompts attend in tiles of queries whose scores stay within this, unless a tile is at its least already.
@@ -51,8 +51,13 @@ class _Decodes(NamedTuple):
 class BucketedCache(PortableCache):
     """`PortableCache` with a spare block for padding. It swaps a block at a time, so that swaps have one shape."""
 
-    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention")
+    supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "fp8_cache")
     spare_blocks = 1
+
+    def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """Hold fp8 as bytes, which any device can index and write in place."""
+        dtype = torch.uint8 if self.spec.dtype == torch.float8_e4m3fn else self.spec.dtype
+        return [torch.empty(shape, dtype=dtype, device=self.spec.device) for shape in shapes]
 
     def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
         for block, host_block in zip(blocks, host_blocks, strict=True):
@@ -82,6 +87,7 @@ class BucketedAttention(AttentionBackend[_Prompts | _Decodes]):
         "latent_attention",
         "position_bias",
         "lookahead",
+        "fp8_cache",
     )
 
     def __init__(self, transfer: Transfer, buckets: StepBuckets) -> None:
@@ -211,13 +217,14 @@ class BucketedAttention(AttentionBackend[_Prompts | _Decodes]):
             assert isinstance(metadata, _Prompts)
             return self._attend_prompts(query, key, value, metadata, spec, extras)
         assert metadata.slots is not None
-        entries = _cache_entries(key, value, spec)
-        if entries.dtype != cache.dtype:
-            largest = torch.finfo(cache.dtype).max
-            entries = entries.clamp(-largest, largest).to(cache.dtype)
+        dtype = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+        entries = indexable(_cache_entries(key, value, spec, dtype))
         # On the tensor itself: through a view, a compiler may copy a whole layer to write one slot.
         cache.index_put_((metadata.slots.blocks, metadata.slots.offsets), entries)
-        key, value = _keys_and_values(cache.index_select(0, metadata.slots.listed).to(query.dtype), spec)
+        entries = cache.index_select(0, metadata.slots.listed)
+        if entries.dtype != dtype:
+            entries = entries.view(dtype)
+        key, value = _keys_and_values(entries.to(query.dtype), spec)
         if isinstance(metadata, _Decodes):
             return _attend_decodes(query, key, value, metadata, spec, extras)
         return self._attend_prompts(query, key.flatten(0, 1), value.flatten(0, 1), metadata, spec, extras)

@@ -5,7 +5,7 @@ the step as it came, and tell them the padded size.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,14 +17,16 @@ from hotshoe.plugin import CacheEngine, GenerationStep, PoolingStep, Sampling, S
 class Buckets:
     """The sizes that something is padded to: `smallest`, times `growth` again and again, and ending on `largest`.
 
-    With `most_step`, sizes never lie further apart than that, which bounds the padding.
+    With `most_step`, sizes never lie further apart than that, which bounds the padding. `also` adds sizes between.
     """
 
-    def __init__(self, smallest: int, largest: int, *, most_step: int | None = None, growth: int = 2) -> None:
+    def __init__(
+        self, smallest: int, largest: int, *, most_step: int | None = None, growth: int = 2, also: Iterable[int] = ()
+    ) -> None:
         sizes = [min(smallest, largest)]
         while sizes[-1] < largest:
             sizes.append(min(largest, sizes[-1] + min(max(sizes[-1] * (growth - 1), 1), most_step or largest)))
-        self.sizes = tuple(sizes)
+        self.sizes = tuple(sorted({*sizes, *also}))
 
     def __repr__(self) -> str:
         return f"<Buckets from {self.sizes[0]} to {self.sizes[-1]}>"
