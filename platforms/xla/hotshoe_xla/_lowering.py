@@ -15,6 +15,9 @@ from torch import Tensor, fx
 from hotshoe.plugin import DeviceError
 
 aten = torch.ops.aten
+_library = torch.library.Library("hotshoe_xla", "DEF")
+
+_FEW_ROWS = 32
 
 DTYPES: dict[torch.dtype, Any] = {
     torch.bool: jnp.bool_,
@@ -39,8 +42,8 @@ def run_graph(module: fx.GraphModule, *inputs: Array) -> Sequence[Array]:
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
         elif (weight := _untransposed_weight(node)) is not None:
-            product = _product(args[-2], values[weight], inputs_axis=1)
-            values[node] = product + args[0] if node.target is aten.addmm.default else product
+            linear = _linear(args[-2], values[weight])
+            values[node] = linear + args[0] if node.target is aten.addmm.default else linear
         elif node.op == "call_function":
             lowering = LOWERINGS.get(node.target) or LOWERINGS.get(node.target.overloadpacket)
             if lowering is None:
@@ -50,6 +53,15 @@ def run_graph(module: fx.GraphModule, *inputs: Array) -> Sequence[Array]:
             values[node] = jnp.asarray(values[node], DTYPES[node.meta["val"].dtype])
     outputs: Sequence[Array] = args[0]
     return outputs
+
+
+def custom_op(schema: str, lowering: Callable[..., Any], result: Callable[..., Any]) -> Callable[..., Any]:
+    """Define a torch op that stays one node, and is `lowering` in JAX. `result` gives empty tensors like its own."""
+    name = _library.define(schema)
+    _library.impl(name, result, "Meta")
+    op: Callable[..., Any] = getattr(torch.ops.hotshoe_xla, name)
+    LOWERINGS[op] = partial(_exact, lowering)
+    return op
 
 
 def _untransposed_weight(node: fx.Node) -> fx.Node | None:
@@ -86,12 +98,23 @@ def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     return x // y if rounding_mode == "floor" else x / y
 
 
-def _product(x: Array, y: Array, inputs_axis: int = -2) -> Array:
+def product(x: Array, y: Array, inputs_axis: int = -2) -> Array:
+    """Multiply matrices, or stacks of them, into float32."""
+    if jax.default_backend() == "cpu":  # which fails at run time on bfloat16 in some layouts
+        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
     # A TPU would otherwise multiply float32 as bfloat16.
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     batch = tuple(range(x.ndim - 2))
     axes = (((x.ndim - 1,), (inputs_axis % y.ndim,)), (batch, batch))
     return lax.dot_general(x, y, axes, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _linear(x: Array, weight: Array) -> Array:
+    if 1 < len(x) <= _FEW_ROWS and jax.default_backend() == "cpu":
+        # A CPU repacks the right operand in each product, so that should be the smaller. XLA would swap them back.
+        transposed: Array = lax.optimization_barrier(product(weight, x.T))
+        return transposed.T
+    return product(x, weight, inputs_axis=1)
 
 
 def _view(out: Tensor, x: Array, argument: Any = None, *_: Any) -> Array:
@@ -194,8 +217,8 @@ _EXACT: dict[Any, Callable[..., Array]] = {
     **{getattr(aten, f"logical_{name}"): getattr(jnp, f"logical_{name}") for name in ("and", "or", "not", "xor")},
     aten.permute: jnp.transpose,
     aten.repeat: jnp.tile,
-    aten.mm: _product,
-    aten.bmm: _product,
+    aten.mm: product,
+    aten.bmm: product,
 }
 _REDUCTIONS = {getattr(aten, name): getattr(jnp, name) for name in ("sum", "mean", "prod", "amax", "amin", "any")}
 
@@ -226,7 +249,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.gather: lambda out, x, dim, index, **_: x[_elements(index, dim)],
     aten.scatter_add: partial(_scatter, reduce="sum"),
     aten.pow: lambda out, x, y: _wide(x, out) ** y,
-    aten.addmm: lambda out, bias, x, y, beta=1, alpha=1: beta * bias + alpha * _product(x, y),
+    aten.addmm: lambda out, bias, x, y, beta=1, alpha=1: beta * bias + alpha * product(x, y),
     aten.cumsum: lambda out, x, dim, **_: jnp.cumsum(_wide(x, out), dim),
     aten._softmax: lambda out, x, dim, _: jax.nn.softmax(_wide(x, out), dim),
     aten._log_softmax: lambda out, x, dim, _: jax.nn.log_softmax(_wide(x, out), dim),

@@ -1,4 +1,4 @@
-"""The one op that is written for XLA: sampling, which branches on the device, and so sorts nothing."""
+"""Sampling, which branches on the device, and so sorts nothing."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,18 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from hotshoe.portable import PortableOps
-from hotshoe_xla._lowering import LOWERINGS
+from hotshoe_xla._lowering import custom_op
+from hotshoe_xla._recurrence import ScanningOps
 
 _ONE_AS_BITS = 0x3F800000
 _RUN = 256
 
 
-class XlaOps(PortableOps):
+class XlaOps(ScanningOps):
     def sample(
         self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor
     ) -> Tensor:
-        token_ids: Tensor = torch.ops.hotshoe_xla.sample(logits, temperature, min_p, top_k, top_p, uniform)
+        token_ids: Tensor = _sample_op(logits, temperature, min_p, top_k, top_p, uniform)
         return token_ids
 
 
@@ -80,9 +80,8 @@ def _locate(weights: Array, target: Array) -> tuple[Array, Array]:
     return index, target - (ends[index] - weights[index])
 
 
-_library = torch.library.Library("hotshoe_xla", "DEF")
-_library.define(
-    "sample(Tensor logits, Tensor temperature, Tensor min_p, Tensor top_k, Tensor top_p, Tensor uniform) -> Tensor"
+_sample_op = custom_op(
+    "sample(Tensor logits, Tensor temperature, Tensor min_p, Tensor top_k, Tensor top_p, Tensor uniform) -> Tensor",
+    _sample,
+    lambda logits, *_: logits.new_empty(len(logits), dtype=torch.int32),
 )
-_library.impl("sample", lambda logits, *_: logits.new_empty(len(logits), dtype=torch.int32), "Meta")
-LOWERINGS[torch.ops.hotshoe_xla.sample] = lambda out, *arguments: _sample(*arguments)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hotshoe.plugin import Capabilities, ConfigurationError, DeviceError, DeviceMemory, PlatformConfig, Precision
 from hotshoe.portable import Buckets, CompilerPlatform, StepBuckets, TracedGraph
+from hotshoe_xla._attention import XlaAttention
 from hotshoe_xla._lowering import DTYPES, LOWERINGS, run_graph
 from hotshoe_xla._ops import XlaOps
 
@@ -38,7 +39,7 @@ class XlaPlatform(CompilerPlatform):
         if type(growth) is not int or growth < 2:
             raise ConfigurationError(f"bucket_growth must be a whole number from 2 up, not {growth!r}")
         self.buckets = StepBuckets(
-            tokens=Buckets(32, 1 << 24, growth=growth),
+            tokens=Buckets(32, 1 << 24, growth=growth, also=(256, 384)),  # most steps of prompts are about this long
             sequences=Buckets(1, 1 << 16, growth=growth),
             keys=Buckets(256, 1 << 27, growth=growth),
             decode_keys=1 << (14 if self._on_host else 18),
@@ -62,6 +63,9 @@ class XlaPlatform(CompilerPlatform):
 
     def ops(self, precision: Precision) -> XlaOps:
         return XlaOps(self.device, precision)
+
+    def attention(self, precision: Precision) -> XlaAttention:
+        return XlaAttention(self.transfer(), self.buckets, tile=64 if self._on_host else 256)
 
     def upload(self, tensor: Tensor) -> Any:
         if tensor.dtype == torch.int64:  # JAX keeps to 32 bits, and so do all of Hotshoe's integers
