@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from hotshoe._types.errors import ConfigurationError
+from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.engine.executor import DraftReport, DraftStep, WorkerReport
 from hotshoe.engine.memory.plan import Footprint, MemoryPlan
 from hotshoe.engine.scheduling.sequence import Swap
 from hotshoe.engine.scheduling.window_blocks import NO_WINDOWS, WindowGroups
 from hotshoe.engine.worker import Worker
 from hotshoe.layers import Attention
-from hotshoe.plugin import CacheEngine, CacheSpec, Platform, Step, StepHandle, StepSize
+from hotshoe.plugin import CacheEngine, CacheSpec, Platform, Precision, Step, StepHandle, StepSize
 
 
 class DraftWorker(Worker):
@@ -25,6 +26,7 @@ class DraftWorker(Worker):
 
     def __init__(self, *arguments: Any, target: Worker, is_copy: bool) -> None:
         self._shared_cache = target._cache if is_copy else None
+        self._target_precision = target.precision
         super().__init__(*arguments)
         if self._states.slot_bytes:
             raise ConfigurationError("it has recurrent layers, which only the target may have")
@@ -54,6 +56,10 @@ class DraftWorker(Worker):
 
     def _within_positions(self, size: StepSize) -> StepSize:
         return replace(size, context=min(size.context, self.model.max_positions))
+
+    def _choose_precision(self, config: ModelConfig) -> Precision:
+        # Attention may lay the cache out by its precision, so two that share a cache must share that too.
+        return self._target_precision if self._shared_cache else super()._choose_precision(config)
 
     def _form_cache_groups(self, layers: Sequence[Attention]) -> WindowGroups:
         return super()._form_cache_groups(layers) if self._shared_cache else NO_WINDOWS

@@ -53,6 +53,7 @@ from hotshoe.plugin import (
     Ops,
     Platform,
     PoolingSetup,
+    Precision,
     Step,
     StepHandle,
     StepSize,
@@ -96,8 +97,7 @@ class Worker:
         self._failure: str | None = None
         self._platform = platform
         self._transfer = platform.transfer()
-        dtype = resolve_dtype(args.dtype, config, platform.capabilities())
-        precision = platform.precision_for(dtype, traits_of(args, config))
+        precision = self._choose_precision(config)
         self._context = context = ModelContext(
             task=config.task,
             ops=platform.ops(precision),
@@ -351,6 +351,10 @@ class Worker:
             "activation_bytes_per_token": self._bytes_per_token,
             "enforce_eager": self._args.enforce_eager,
         }
+
+    def _choose_precision(self, config: ModelConfig) -> Precision:
+        dtype = resolve_dtype(self._args.dtype, config, self._platform.capabilities())
+        return self._platform.precision_for(dtype, traits_of(self._args, config))
 
     def _generation_runner(self, platform: Platform) -> ModelRunner[Any, Any]:
         context = self._context

@@ -5,12 +5,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from hotshoe import LLM, ConfigurationError, SamplingParams
 from hotshoe.engine.draft_worker import DraftWorker
 from hotshoe.engine.load import loads_of
 from hotshoe.plugin import SchedulingLimits
 from hotshoe.portable import PortableGenerationRunner
+from hotshoe_cpu._platform import CpuPlatform
 from tests.engine.generation.test_speculation import PARAMS, PROMPT, handler_of
 from tests.support import checkpoints, families, hybrids, vision
 from tests.support.drafts import draft_at_no_cost
@@ -119,6 +121,21 @@ def test_an_own_copy_reads_no_prompt_and_leaves_no_trace_in_the_prefix_cache(tar
     (again,) = llm.generate(longer, greedy())
     assert again.num_cached_tokens == 64
     assert again.outputs == plain.generate(longer, greedy())[0].outputs
+
+
+@pytest.mark.parametrize("cache", [None, torch.bfloat16], ids=["as the CPU chooses", "another type for the target"])
+def test_an_own_copy_keeps_the_cache_as_the_target_does_at_the_default_dtype(target, bold, monkeypatch, cache):
+    def precision_for(self, dtype, model):
+        return replace(self.precision(dtype), cache=torch.float16 if model.integer_products else cache)
+
+    if cache:
+        monkeypatch.setattr(CpuPlatform, "precision_for", precision_for)
+    llm, params = load(target, {"quantization": "int8"}, dtype="auto"), greedy(30, logprobs=1)
+    assert (
+        llm.generate(PROMPTS[1], params)[0].outputs
+        == load(target, dtype="auto").generate(PROMPTS[1], params)[0].outputs
+    )
+    assert handler_of(llm).accepted > 15
 
 
 def test_it_backs_off_under_load_and_from_a_poor_draft_and_comes_back(target, stranger, draft_steps):
