@@ -70,6 +70,14 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line, message):
         (b"first line\nsecond\0\nthe third\n", 2),
         (b"first line\nseconds\0\nthe third!\n", 2),
         (b"hello world!\0\n", 1),
+        (b"hello\0\nworld\n\n", 1),
+        (b"hi\0\n", 1),
+        (b"12\0\n", 1),
+        (b"What\0\n", 1),
+        (b"abc\0\n\n", 1),
+        (b"one\r\ntwo\0\r\n\n", 2),
+        (b"hi\0\nok\0\n", 1),
+        ("привет\0\n".encode(), 1),
         (b"a C string\n\0", 2),
         (b"SELECT 1\0\nEND;\n", 1),
         ("Zürich\n한국어 😀\0\n".encode(), 2),
@@ -89,6 +97,11 @@ def test_a_stray_nul_is_an_error_whatever_the_length(tmp_path, data, line):
 )
 def test_unmarked_utf16_is_read_in_any_script(tmp_path, text, encoding):
     assert read(tmp_path / "in.txt", f"{text}\n".encode(encoding))[0].prompt == text
+
+
+@pytest.mark.parametrize("text", ["髙橋\n", "漢字汉字\r\n", "来\n"])
+def test_unmarked_little_endian_utf16_may_have_any_ideographs(tmp_path, text):
+    assert read(tmp_path / "in.txt", text.encode("utf-16-le"))[0].prompt == text.strip()
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,9 @@ _LINE_BREAK = re.compile(r"\r\n|\n|\r")
 _NEVER_IN_TEXT = re.compile(r"[\x00-\x06]")
 _CONTROL = re.compile(r"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]")
 _LATIN_WORDS = re.compile(r"[a-z ]{5}")
+_PLAIN_WORD = re.compile(rb"([A-Z]?[a-z]+|[A-Z]+|\d+)[.,;:!?]?")
 # Each has the characters that one language commonly uses.
-_EAST_ASIAN_CHARSETS = ("gb2312", "big5", "shift_jis", "euc_kr")
+_EAST_ASIAN_CHARSETS: tuple[str, ...] = ("gb2312", "big5", "shift_jis", "iso2022_kr")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "input")
@@ -121,16 +122,25 @@ def _unmarked_encoding(data: bytes, name: str) -> str:
     alphabetic = sum(letter < "\u2000" or "\u3000" <= letter < "\u3100" for letter in wide)
     narrow = data.decode(errors="replace")
     reads_as_narrow = not _CONTROL.search(narrow) and narrow.count("\ufffd") <= len(narrow) // 16
-    if "\0" in wide:
+    if "\0" in wide or _is_words_with_stray_nuls(data):
         return "utf-8"
     if not reads_as_narrow or 2 * alphabetic > len(wide):
         return encoding
     # A few ideographs can be the very bytes of such text.
-    is_common = any(wide.encode(charset, "ignore").decode(charset) == wide for charset in _EAST_ASIAN_CHARSETS)
-    if _LATIN_WORDS.search(narrow) or not is_common:
+    charsets = _EAST_ASIAN_CHARSETS
+    if encoding == "utf-16-le" and wide.count("\n") == narrow.count("\n") > 0:
+        charsets += ("gbk",)  # a NUL after every newline is sign enough, even with rare ones
+    is_east_asian = any(wide.encode(charset, "ignore").decode(charset) == wide for charset in charsets)
+    if _LATIN_WORDS.search(narrow) or not is_east_asian:
         return "utf-8"
     _logger.warning("%s is read as %s; if it is 8-bit text, remove the NUL from it", name, encoding.upper())
     return encoding
+
+
+def _is_words_with_stray_nuls(data: bytes) -> bool:
+    """Say whether these are plain ASCII words, but for NULs at the ends of lines."""
+    words = re.split(rb" |\0?\r?\n", data)
+    return any(words) and all(_PLAIN_WORD.fullmatch(word) for word in words if word)
 
 
 def _json_document(name: str, text: str, *, is_named_json: bool) -> list[tuple[str, Any]]:
