@@ -165,3 +165,12 @@ def test_one_text_is_embedded_between_the_steps_of_many(text_tokens):
     another = call(1, 5)
     assert step() == many[per_step : 2 * per_step]
     assert step() == another
+
+
+def test_later_inputs_of_a_call_fill_the_room_that_a_long_one_leaves():
+    handler = PoolingHandler(100, 128, SchedulingLimits())
+    for length in (60, 70, 50, 30, 10, 50):
+        fields = {"request_id": "", "token_ids": [1] * length, "token_types": [0] * length, "skipped": 0}
+        handler.add(PoolingRequest(**fields, finalise=np.copy, vector=np.zeros(1)))
+    steps = [handler.next_work(in_flight=True).step.query_lens.tolist() for _ in range(3)]
+    assert steps == [[60, 30, 10], [70], [50, 50]]

@@ -19,6 +19,8 @@ Vector = NDArray[np.float32]
 PoolingTask = Literal["embed", "classify", "token_classify"]
 """What a pooling model gives, in vLLM's words. Both kinds of classifier are the task "classify" to a platform."""
 
+# A call's later inputs fill the room that an earlier one is too long for, which a device with fixed shapes would pad.
+_MOST_PASSED_OVER = 32
 _NOT_FINITE = "the model's output is NaN or infinite; `hotshoe verify` finds the first layer that goes wrong"
 
 
@@ -144,15 +146,23 @@ class PoolingHandler:
         for call in self._waiting.turns():
             # A small step is not filled up with part of a large call, which would keep its callers waiting for that.
             small_step = members.copy() if tokens <= self._waiting.small_tokens else []
+            passed_over = 0
             for request in call:
                 if not adapters.takes(request.adapter):
                     continue
-                tokens += self._limits.prompt_cost(len(request.token_ids))
-                is_full = tokens > self._step_tokens or len(members) == self._sequences
                 # The first always runs: alone, if it is over the budget or was in a step that failed.
-                if members and (is_full or request.suspect or members[0].suspect):
+                if members and (len(members) == self._sequences or request.suspect or members[0].suspect):
                     return small_step or members
+                cost = self._limits.prompt_cost(len(request.token_ids))
+                if members and tokens + cost > self._step_tokens:
+                    passed_over += 1
+                    if passed_over == _MOST_PASSED_OVER:
+                        break
+                    continue
+                tokens += cost
                 members.append(request)
+            if passed_over:
+                return small_step or members
         return members
 
     def _end(self, request: PoolingRequest, reason: str, failure: EngineError | None = None) -> None:
