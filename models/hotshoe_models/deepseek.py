@@ -72,8 +72,7 @@ class DeepseekAttention(nn.Module):
             queries = self.q_proj(hidden)
         query, query_to_rotate = queries.unflatten(1, (-1, sum(self.query_sizes))).split(self.query_sizes, dim=-1)
         latent, key_to_rotate = self.kv_a_proj_with_mqa(hidden).split(self.key_sizes, dim=-1)
-        rotated_query = rotate(self._in_halves(query_to_rotate))
-        rotated_key = rotate(self._in_halves(key_to_rotate[:, None]))
+        rotated_query, rotated_key = rotate(self._in_halves(query_to_rotate), self._in_halves(key_to_rotate[:, None]))
         mixed = self.kv_b_proj(query, rotated_query, self.kv_a_layernorm(latent), rotated_key, inputs)
         result: Tensor = self.o_proj(mixed)
         return result

@@ -20,7 +20,7 @@ from hotshoe.layers import (
 )
 from hotshoe.plugin import AttentionInputs, AttentionSpec, Batch, ModelLoadError
 
-Rotate = Callable[[Tensor], Tensor]
+Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def head_size(config: Any) -> int:
@@ -68,7 +68,8 @@ class LlamaAttention(nn.Module):
 
     def forward(self, hidden: Tensor, rotate: Rotate, inputs: AttentionInputs) -> Tensor:
         query, key, value = self.project(hidden)
-        mixed: Tensor = self.o_proj(self.attention(rotate(query), rotate(key), value, inputs))
+        query, key = rotate(query, key)
+        mixed: Tensor = self.o_proj(self.attention(query, key, value, inputs))
         return mixed
 
 
@@ -142,7 +143,7 @@ class Llama(Model):
         """Run the layers on [tokens, hidden size] embeddings, which need not be those of the batch's tokens."""
         hidden = embeddings
         residual = None
-        rotate = self.rotary(batch.positions)
+        rotate = self.rotary.for_pairs(batch.positions)
         for index, layer in enumerate(self.layers):
             hidden, residual = layer(hidden, residual, rotate, batch.layer(index))
         return self.norm.after_adding(hidden, residual)[0]

@@ -90,6 +90,7 @@ _CASES: dict[str, Callable[[_Inputs, int, int], list[tuple[Any, ...]]]] = {
         (torch.randint(8192, (n,)).int().to(make.device), torch.rand(size // 8).to(make.device), 1.3)
     ],
     "rotary": lambda make, n, size: [(make.rows(n, 3, size), make.angles(n, pairs)) for pairs in (size // 2, 10)],
+    "rotary_pair": lambda make, n, size: [(make.rows(n, 3, size), make.rows(n, 1, size), make.angles(n, size // 2))],
     "activation": lambda make, n, size: [(make.rows(n, size), kind) for kind in get_args(ActivationKind)],
     "gated_activation": lambda make, n, size: [(make.rows(n, 2 * size), kind) for kind in get_args(ActivationKind)],
 }

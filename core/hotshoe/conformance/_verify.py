@@ -225,6 +225,7 @@ class _WatchedOps:
                 setattr(self, op, own)
             else:
                 setattr(self, op, partial(watcher.call, op, own, reference, watcher.tolerance))
+        self.rotary_pair = partial(watcher.call, "rotary", ours.rotary_pair, theirs.rotary_pair, watcher.tolerance)
         self._reference_states: dict[int, Tensor] = {}
         for op in ("causal_conv", "gated_delta_rule", "selective_scan"):
             setattr(self, op, partial(self._with_states, op))

@@ -50,7 +50,14 @@ class Rotary(nn.Module):
 
     def forward(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
         """Work out a step's angles once, and return the function that rotates queries or keys by them."""
-        return partial(self._ops.rotary, angles=self._ops.rotary_angles(positions, self.frequencies, self._scale))
+        return partial(self._ops.rotary, angles=self._angles(positions))
+
+    def for_pairs(self, positions: Tensor) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Return a function that rotates queries and keys together, which a device may do in one launch."""
+        return partial(self._ops.rotary_pair, angles=self._angles(positions))
+
+    def _angles(self, positions: Tensor) -> Tensor:
+        return self._ops.rotary_angles(positions, self.frequencies, self._scale)
 
 
 def _frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:

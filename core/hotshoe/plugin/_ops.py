@@ -182,6 +182,10 @@ class Ops(RecurrentOps, ABC):
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
         """Rotate [tokens, heads, size], pairing feature i with i + frequencies. Features past those are kept."""
 
+    def rotary_pair(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply `rotary` to both. They differ only in their heads, of which the key has no more than the query."""
+        return self.rotary(query, angles), self.rotary(key, angles)
+
     @abstractmethod
     def activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
         """Apply an activation function."""
