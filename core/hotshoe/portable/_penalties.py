@@ -23,15 +23,15 @@ def add_dense_bias_once(logits: Tensor, samples: Tensor, values: Tensor) -> None
 
 
 def penalise_listed(logits: Tensor, samples: Tensor, token_ids: Tensor, repetition: Tensor, amounts: Tensor) -> None:
-    logits[samples, token_ids] = _penalised(logits[samples, token_ids], repetition, amounts)
+    logits[samples, token_ids] = _repeated(logits[samples, token_ids], repetition) - amounts
 
 
 def restrict(logits: Tensor, samples: Tensor, mask: Tensor) -> None:
     logits[samples] = logits[samples].masked_fill(~mask, -torch.inf)
 
 
-def _penalised(logits: Tensor, repetition: Tensor, amounts: Tensor) -> Tensor:
-    return torch.where(logits > 0, logits / repetition, logits * repetition) - amounts
+def _repeated(logits: Tensor, repetition: Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / repetition, logits * repetition)
 
 
 class TokenCounts:
@@ -59,27 +59,38 @@ class TokenCounts:
         self._counts.index_put_((lines, token_ids), counts, accumulate=True)
         self._listed[lines, places.clamp(max=self.listed_width - 1)] = token_ids
 
-    def add_drawn(self, token_ids: Tensor, samples: Tensor, lines: Tensor, places: Tensor, counts: Tensor) -> None:
-        self.add(lines, places, token_ids.index_select(0, samples), counts)
+    def add_drawn(self, token_ids: Tensor, indices: Tensor) -> None:
+        """Only padding repeats a line here, so nothing has to accumulate, which on a GPU takes a sort."""
+        samples, lines, places = indices.unbind()
+        drawn = token_ids.index_select(0, samples)
+        self._counts[lines, drawn] = self._counts[lines, drawn] + 1
+        self._listed[lines, places] = drawn
 
-    def penalise(self, logits: Tensor, width: int | None, samples: Tensor, lines: Tensor, *settings: Tensor) -> None:
-        """Visit the first `width` listed tokens of each line, or without it the whole vocabulary."""
+    def penalise(self, logits: Tensor, width: int | None, indices: Tensor, settings: Tensor) -> None:
+        """Visit the first `width` listed tokens of each line, or without it the whole vocabulary.
+
+        `indices` are the samples, their lines and their places in the list. `settings` are their repetition penalties,
+        which those for frequency and presence may follow.
+        """
+        samples, lines, _ = indices.unbind()
         if width is None:
             counts = self._counts.index_select(0, lines)
-            logits[samples] = _penalised_by_counts(logits.index_select(0, samples), counts, *settings)
+            logits[samples] = _penalised_by_counts(logits.index_select(0, samples), counts, settings)
             return
         # A token that is listed twice, or only as filling, gets the same value each time.
         token_ids = self._listed[:, :width].index_select(0, lines).long()
-        vocab_size = self._counts.shape[1]
-        counts = self._counts.view(-1).index_select(0, token_ids.add(lines[:, None], alpha=vocab_size).flatten())
-        places = token_ids.add(samples[:, None], alpha=vocab_size).flatten()
-        seen = logits.view(-1).index_select(0, places).view_as(token_ids)
-        logits.view(-1).scatter_(0, places, _penalised_by_counts(seen, counts.view_as(seen), *settings).flatten())
+        in_logits, in_counts = token_ids.add(indices[:2, :, None], alpha=self._counts.shape[1]).view(2, -1).unbind()
+        counts = self._counts.view(-1).index_select(0, in_counts).view_as(token_ids)
+        logits = logits.view(-1)
+        seen = logits.index_select(0, in_logits).view_as(token_ids)
+        logits.scatter_(0, in_logits, _penalised_by_counts(seen, counts, settings).view(-1))
 
 
-def _penalised_by_counts(
-    logits: Tensor, counts: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor
-) -> Tensor:
-    generated = counts.floor()
-    amounts = frequency[:, None] * generated + presence[:, None] * generated.clamp(max=1)
-    return torch.where(counts > 0, _penalised(logits, repetition[:, None], amounts), logits)
+def _penalised_by_counts(logits: Tensor, counts: Tensor, settings: Tensor) -> Tensor:
+    repetition, *by_count = settings.unsqueeze(2).unbind()
+    penalised = _repeated(logits, repetition)
+    if by_count:
+        frequency, presence = by_count
+        generated = counts.floor()
+        penalised = penalised - (frequency * generated + presence * generated.clamp(max=1))
+    return torch.where(counts > 0, penalised, logits)

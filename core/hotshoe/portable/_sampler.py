@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,6 +65,15 @@ class PendingSamples:
             logprobs=_join_reports(reports[:own], count) if own else None,
             prompt_logprobs=_join_reports(reports[own:], len(scoring.rows)) if scoring else None,
         )
+
+
+class _Counted(NamedTuple):
+    """A step's `CountedPenalties`, as the table takes them."""
+
+    table: TokenCounts
+    width: int | None
+    indices: Tensor
+    settings: Tensor
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -188,8 +197,9 @@ class Sampler:
         logits, totals, *drawn = computed
         # Logprobs describe the model, so they are taken before biases, penalties and temperature.
         raw = None if sampling.logprobs is None else launch(self._ops.log_softmax, logits)
+        counted = self._count_new_tokens(sampling.counted, pad_to, launch) if sampling.counted else None
         if sampling.bias or sampling.dense_biases or sampling.penalties or sampling.counted or sampling.allowed:
-            self._adjust(logits, sampling, pad_to, launch)
+            self._adjust(logits, sampling, counted, pad_to, launch)
             drawn = []
         needs_sort = self._sorts and self._filters(sampling)
         if drawn and not needs_sort:
@@ -199,10 +209,8 @@ class Sampler:
             token_ids = launch(self._draw, logits, *self._upload(settings, pad_to))
         else:
             token_ids = launch(self._ops.argmax, logits)
-        if counted := sampling.counted:
-            assert self._counts is not None
-            indices = self._upload((counted.samples, counted.lines, counted.places), pad_to)
-            launch(self._counts.add_drawn, token_ids, *indices, self._counting(np.ones_like(counted.presence), pad_to))
+        if counted:
+            launch(counted.table.add_drawn, token_ids, counted.indices)
         if raw is None:
             return [token_ids, totals]
         likeliest = self._reported(sampling.logprobs or 0, fixed=pad_to is not None)
@@ -213,7 +221,9 @@ class Sampler:
         filtered = (sampling.top_k < self._vocab_size) | (sampling.top_p < 1)
         return bool(np.count_nonzero(sampling.temperature[filtered]))
 
-    def _adjust(self, logits: Tensor, sampling: Sampling, pad_to: int | None, launch: Launch) -> None:
+    def _adjust(
+        self, logits: Tensor, sampling: Sampling, counted: _Counted | None, pad_to: int | None, launch: Launch
+    ) -> None:
         fixed = pad_to is not None
         size = _FIXED_EDITS if fixed else None
         if bias := sampling.bias:
@@ -230,12 +240,13 @@ class Sampler:
             columns = (penalties.samples, penalties.token_ids, penalties.repetition, penalties.amounts)
             for edits in self._slices(columns, size, fixed=fixed):
                 launch(penalise_listed, logits, *edits)
-        if sampling.counted:
-            self._penalise_counted(logits, sampling.counted, pad_to, launch)
+        if counted:
+            launch(counted.table.penalise, logits, counted.width, counted.indices, counted.settings)
         if allowed := sampling.allowed:
             launch(restrict, logits, *self._upload((allowed.samples, allowed.mask), pad_to))
 
-    def _penalise_counted(self, logits: Tensor, counted: CountedPenalties, pad_to: int | None, launch: Launch) -> None:
+    def _count_new_tokens(self, counted: CountedPenalties, pad_to: int | None, launch: Launch) -> _Counted:
+        """Bring the table up to date. The rest is uploaded as two stacks, since each copy costs the host time."""
         table = self._counts
         assert table is not None
         fixed = pad_to is not None
@@ -250,8 +261,12 @@ class Sampler:
                 launch(table.add, *self._upload(indices, length), self._counting(counts, length))
         longest = int(counted.places.max())
         width = None if fixed or longest >= table.listed_width else longest
-        columns = (counted.samples, counted.lines, counted.repetition, counted.frequency, counted.presence)
-        launch(table.penalise, logits, width, *self._upload(columns, pad_to))
+        positions = (counted.samples, counted.lines, np.minimum(counted.places, table.listed_width - 1))
+        settings = [counted.repetition]
+        if fixed or np.count_nonzero(counted.frequency) or np.count_nonzero(counted.presence):
+            settings += [counted.frequency, counted.presence]
+        stacks = (np.array(_padded(columns, pad_to)) for columns in (positions, settings))
+        return _Counted(table, width, *map(self._transfer.upload, stacks))
 
     def _reported(self, likeliest: int, *, fixed: bool) -> int:
         if not fixed:
@@ -259,11 +274,7 @@ class Sampler:
         return min(self._vocab_size, max(1, ceil_div(likeliest, _FIXED_LOGPROBS)) * _FIXED_LOGPROBS)
 
     def _upload(self, columns: Sequence[NDArray[Any]], length: int | None) -> list[Tensor]:
-        """Padding repeats the last entry, which then counts once."""
-        if length is not None:
-            padded = np.minimum(np.arange(length), len(columns[0]) - 1)
-            columns = [column[padded] for column in columns]
-        return [self._transfer.upload(column) for column in columns]
+        return [self._transfer.upload(column) for column in _padded(columns, length)]
 
     def _counting(self, counts: NDArray[Any], length: int | None) -> Tensor:
         """Counts add up, so their padding is zero."""
@@ -289,6 +300,14 @@ class Sampler:
     def _score(self, hidden: Tensor, rows: Tensor, targets: Tensor, likeliest: int) -> list[Tensor]:
         logprobs = self._ops.log_softmax(self._logits(hidden.index_select(0, rows)).float())
         return _report(logprobs, targets, likeliest)
+
+
+def _padded(columns: Sequence[NDArray[Any]], length: int | None) -> Sequence[NDArray[Any]]:
+    """Padding repeats the last entry, which then counts once."""
+    if length is None:
+        return columns
+    entries = np.minimum(np.arange(length), len(columns[0]) - 1)
+    return [column[entries] for column in columns]
 
 
 def _settings(sampling: Sampling, *, with_filters: bool) -> tuple[NDArray[Any], ...]:

@@ -66,20 +66,20 @@ class CountTable:
             return None
         cleared = self._assign_lines(samples)
         new_tokens = []
-        indices = []
-        settings = []
+        indices: list[int] = []
+        settings: list[float] = []
         for number, sequence, length in samples:
             line = self._held[sequence]
             if line.length < length:
                 new_tokens.append(_catch_up(line, sequence, length))
             params = sequence.params
-            indices.append((number, line.number, line.places))
-            settings.append((params.repetition_penalty, params.frequency_penalty, params.presence_penalty))
+            indices += (number, line.number, line.places)
+            settings += (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
             # The device adds the token that it draws.
             line.length += 1
             line.places += 1
-        numbers, lines, places = np.array(indices, np.int32).T.copy()
-        repetition, frequency, presence = np.array(settings, np.float32).T.copy()
+        numbers, lines, places = np.array(indices, np.int32).reshape(-1, 3).T
+        repetition, frequency, presence = np.array(settings, np.float32).reshape(-1, 3).T
         return CountedPenalties(
             cleared=np.array(cleared, np.int32),
             new_tokens=NewTokens(*map(np.concatenate, zip(*new_tokens, strict=True))) if new_tokens else None,
