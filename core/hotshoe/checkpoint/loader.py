@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from hotshoe._types.errors import ModelLoadError
+from hotshoe.checkpoint.cache_scales import CACHE_SCALES
 from hotshoe.checkpoint.experts import load_stacked, unstack_experts
 from hotshoe.checkpoint.formats._undeclared import recognise
 from hotshoe.checkpoint.parts import (
@@ -45,16 +46,6 @@ __all__ = ["Wanted", "WeightLoader", "wanted_tensors"]
 _logger = logging.getLogger("hotshoe")
 
 _NAMES_SHOWN = 4
-# What tools calibrate for an 8-bit KV cache. Ours keeps keys and values in floating point.
-_CACHE_SCALES = (
-    "*.[qkv]_scale",
-    "*.[qkv]_zero_point",
-    "*.kv_scale",
-    "*.prob_scale",
-    "*.prob_output_scale",
-    "*.[qkv]_proj.output_scale",
-    "*.[kv]_proj.[kv]_bias",
-)
 
 
 def wanted_tensors(root: nn.Module, names: CheckpointNames) -> Iterator[tuple[WeightedLayer, WeightSpec, list[Wanted]]]:
@@ -263,7 +254,7 @@ class WeightLoader:
             return True
         patterns = self._names.ignored
         if self._format:
-            patterns += _CACHE_SCALES
+            patterns += CACHE_SCALES
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 

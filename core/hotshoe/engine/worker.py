@@ -13,6 +13,7 @@ from hotshoe._types.engine_args import EngineArgs
 from hotshoe._types.errors import ConfigurationError, DeviceError, EngineDeadError, one_line
 from hotshoe._util.progress import progress_bar, with_progress
 from hotshoe.checkpoint.auto_dtype import resolve_dtype
+from hotshoe.checkpoint.cache_scales import warn_of_saturation
 from hotshoe.checkpoint.config import ModelConfig
 from hotshoe.checkpoint.loader import WeightLoader
 from hotshoe.checkpoint.lora import LoraTargets
@@ -122,6 +123,8 @@ class Worker:
             tensors = tensors or list_tensors(source, safetensors_only=args.load_format == "safetensors")
             if config.reconcile_biases(tensors):
                 model = config.build(context)
+            if args.kv_cache_dtype != "auto" and not context.ranks.index:
+                warn_of_saturation(tensors, source.name)
             exact = args.dtype == "float32"
             loader = WeightLoader(
                 model, model.names, tensors, source.name, config.weight_format, kinds, quantizer, exact=exact
