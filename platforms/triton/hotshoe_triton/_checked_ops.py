@@ -12,7 +12,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import EightBitWeight, ExpertsSpec, FourBitWeight, Matrix, Precision, RoutingSpec, StackedExperts
+from hotshoe.plugin import (
+    EightBitWeight,
+    ExpertsSpec,
+    FourBitWeight,
+    Matrix,
+    PackedWeight,
+    Precision,
+    RoutingSpec,
+    StackedExperts,
+)
 from hotshoe.portable import PortableOps
 from hotshoe_triton._checks import FP8_TOLERANCE, DisagreementError, Inputs, KernelChecks, require_close
 from hotshoe_triton._matrices import MOST_FUSED_TOKENS
@@ -113,13 +122,21 @@ def _weight_form(weight: Any) -> Hashable:
     return (weight.dtype, tuple(weight.shape)) if isinstance(weight, Tensor) else _form(weight)
 
 
+def _is_fp8(weight: Any) -> bool:
+    return isinstance(weight, EightBitWeight) and weight.values.dtype != torch.int8
+
+
 class CheckedOps(PortableOps):
     def __init__(self, device: torch.device, precision: Precision, chip: Chip, checks: KernelChecks) -> None:
         super().__init__(device, precision)
         self._checks = checks
         self._portable = PortableOps(device, precision)
         self._fast = TritonOps(device, precision, chip, fp8_products=False)
-        self._with_fp8 = TritonOps(device, precision, chip) if chip.fp8 else None
+        self._with_fp8: list[tuple[str, TritonOps]] = []
+        """Faster tables for fp8 weights, of which each needs the one before."""
+        if chip.fp8:
+            self._with_fp8.append(("fp8_products", TritonOps(device, precision, chip, scaled_mm=False)))
+            self._with_fp8.append(("scaled_mm", TritonOps(device, precision, chip)))
 
     rms_norm = _checked("rms_norm", "norms", partial(_by_row, 1))
     add_rms_norm = _checked("add_rms_norm", "norms", partial(_by_row, 2))
@@ -127,6 +144,7 @@ class CheckedOps(PortableOps):
     add_layer_norm = _checked("add_layer_norm", "norms", partial(_by_row, 2))
     gated_rms_norm = _checked("gated_rms_norm", "norms", partial(_by_row, 2))
     rotary = _checked("rotary", "rotary", partial(_by_row, 2))
+    rotary_pair = _checked("rotary_pair", "rotary", partial(_by_row, 3))
     activation = _checked("activation", "activations", partial(_by_row, 1))
     gated_activation = _checked("gated_activation", "activations", partial(_by_row, 1))
     causal_conv = _checked("causal_conv", "recurrence", partial(_recurrent, 1))
@@ -138,17 +156,22 @@ class CheckedOps(PortableOps):
 
     def eight_bit(self, weight: EightBitWeight) -> Matrix:
         trial = partial(self._try_matrix, weight.values.shape[1])
-        return self._hold("quantised_products", weight, weight, lambda ops: ops.eight_bit(weight), trial)
+        faster = self._with_fp8 if _is_fp8(weight) else []
+        return self._hold("quantised_products", weight, lambda ops: ops.eight_bit(weight), trial, faster)
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
         trial = partial(self._try_matrix, 2 * weight.codes.shape[1])
-        return self._hold("quantised_products", weight, weight, lambda ops: ops.four_bit(weight), trial)
+        return self._hold("quantised_products", weight, lambda ops: ops.four_bit(weight), trial)
+
+    def packed(self, weight: PackedWeight) -> Matrix:
+        trial = partial(self._try_matrix, 8 * weight.codes.shape[1] // weight.bits)
+        return self._hold("quantised_products", weight, lambda ops: ops.packed(weight), trial)
 
     def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Mixture:
         trial = partial(self._try_experts, spec)
-        return self._hold(
-            "experts", weights.up, (spec, _weight_form(weights)), lambda ops: ops.routed_experts(spec, weights), trial
-        )
+        faster = self._with_fp8[:1] if _is_fp8(weights.up) else []
+        variant = (spec, _weight_form(weights))
+        return self._hold("experts", variant, lambda ops: ops.routed_experts(spec, weights), trial, faster)
 
     def recurrent_workspace_bytes(self, state_shape: tuple[int, ...], tokens: int) -> int:
         ops = self._fast if self._checks.allows("recurrence") else self._portable
@@ -161,10 +184,10 @@ class CheckedOps(PortableOps):
     def _hold(
         self,
         kernel: str,
-        weight: Any,
         variant: Any,
         take: Callable[[PortableOps], HolderT],
         trial: Callable[[Any, Any, float | None], None],
+        faster: Sequence[tuple[str, TritonOps]] = (),
     ) -> HolderT:
         """Give weights to the fastest op table that passes with them. Later layers of that form are not tried."""
 
@@ -174,19 +197,22 @@ class CheckedOps(PortableOps):
 
         if not passes(kernel, self._fast, None):
             return take(self._portable)
-        is_fp8 = isinstance(weight, EightBitWeight) and weight.values.dtype != torch.int8
-        if is_fp8 and self._with_fp8 and passes("fp8_products", self._with_fp8, FP8_TOLERANCE):
-            return take(self._with_fp8)
-        return take(self._fast)
+        fastest = self._fast
+        for name, ops in faster:
+            if not passes(name, ops, FP8_TOLERANCE):
+                break
+            fastest = ops
+        return take(fastest)
 
     def _try_matrix(self, width: int, ours: Matrix, theirs: Matrix, tolerance: float | None) -> None:
         inputs = Inputs(self.device)
         x = inputs.normal(MOST_FUSED_TOKENS + 1, width, dtype=self.precision.activations)
         expected = theirs.linear(x[: _ROWS[-1]], None)
+        bias = expected[1].contiguous()
         for rows in (*_ROWS, len(x)):
             require_close(ours.linear(x[:rows], None)[: len(expected)], expected[:rows], tolerance=tolerance)
-        bias = expected[1].contiguous()
-        require_close(ours.linear(x[:1], bias), expected[:1] + bias, tolerance=tolerance)
+        for rows in (1, len(x)):
+            require_close(ours.linear(x[:rows], bias)[:1], expected[:1] + bias, tolerance=tolerance)
 
     def _try_experts(self, spec: ExpertsSpec, ours: Mixture, theirs: Mixture, tolerance: float | None) -> None:
         inputs = Inputs(self.device)

@@ -16,6 +16,7 @@ KERNELS = (
     "activations",
     "quantised_products",
     "fp8_products",
+    "scaled_mm",
     "route",
     "experts",
     "recurrence",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import ExpertsSpec, PackedWeight, RoutingSpec, StackedExperts
+from hotshoe.plugin import ExpertsSpec, RoutingSpec, StackedExperts
 from hotshoe_triton._launch import launch, packed_rows
 from hotshoe_triton._matrices import KernelMatrix, sum_parts
 from hotshoe_triton.chip import FEW_ROWS, Chip, power_of_two
@@ -52,8 +52,6 @@ class KernelExperts:
         *,
         fp8_products: bool,
     ) -> None:
-        assert not isinstance(weights.up, PackedWeight)
-        assert not isinstance(weights.down, PackedWeight)
         self._spec = spec
         self._chip = chip
         self._up = KernelMatrix(weights.up, device, activations, chip, fp8_products=fp8_products)
@@ -101,7 +99,7 @@ class KernelExperts:
         count = experts.numel()
         usual = -(-count // spec.count)
         source, source_scales = matrix.as_fp8(x) if matrix.takes_fp8 and usual > FEW_ROWS else (x, None)
-        tiling = self._chip.matmul_tiling(usual, source.dtype, matrix.bytes_per_weight)
+        tiling = matrix.tiling(usual, source.dtype)
         # Room for any routing: only an expert's last tile has spare rows.
         tiles = count if order is None else (count + min(count, spec.count) * (tiling.rows - 1)) // tiling.rows
         across = -(-len(matrix.tensors[0]) // spec.count // tiling.columns)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotshoe.plugin import Batch, RunnerSetup
+from hotshoe.plugin import Batch, DeviceError, RunnerSetup
 from hotshoe_triton._layout import Layout, Room, Work, blank
 
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
@@ -51,9 +51,14 @@ class StepGraphs:
                 if hidden is None:
                     hidden = torch.empty_like(output)
                 self._graphs[room] = graph = torch.cuda.CUDAGraph()
-                # Other engines' threads may go on using their cards.
-                with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                    hidden[: room.tokens].copy_(setup.model(batch))
+                try:
+                    # Other engines' threads may go on using their cards.
+                    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                        hidden[: room.tokens].copy_(setup.model(batch))
+                except Exception as error:
+                    # A broken capture can leave torch's stream and allocator unusable, so going on is not safe.
+                    first = error.__context__ or error  # ending the capture raises too
+                    raise DeviceError(f"capturing a graph failed ({first}); enforce_eager=True runs without") from error
         assert hidden is not None
         self._hidden = hidden
 

@@ -30,27 +30,40 @@ _MOST_LORA_SPLITS = 4
 
 
 class TritonOps(RecurrentKernels):
-    def __init__(self, device: torch.device, precision: Precision, chip: Chip, *, fp8_products: bool = True) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        precision: Precision,
+        chip: Chip,
+        *,
+        fp8_products: bool = True,
+        scaled_mm: bool = True,
+    ) -> None:
         super().__init__(device, precision)
         self._chip = chip
         self._fp8_products = fp8_products
+        self._scaled_mm = scaled_mm
 
     def eight_bit(self, weight: EightBitWeight) -> Matrix:
         return KernelMatrix(
-            weight, self.device, self.precision.activations, self._chip, fp8_products=self._fp8_products
+            weight,
+            self.device,
+            self.precision.activations,
+            self._chip,
+            fp8_products=self._fp8_products,
+            scaled_mm=self._scaled_mm,
         )
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
-        return KernelMatrix(
-            weight, self.device, self.precision.activations, self._chip, fp8_products=self._fp8_products
-        )
+        return KernelMatrix(weight, self.device, self.precision.activations, self._chip)
+
+    def packed(self, weight: PackedWeight) -> Matrix:
+        return KernelMatrix(weight, self.device, self.precision.activations, self._chip)
 
     def route(self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return _experts.route(logits, spec, bias)
 
     def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        if isinstance(weights.up, PackedWeight) or isinstance(weights.down, PackedWeight):
-            return super().routed_experts(spec, weights)
         activations = self.precision.activations
         return _experts.KernelExperts(
             spec, weights, self.device, activations, self._chip, fp8_products=self._fp8_products
@@ -124,17 +137,10 @@ class TritonOps(RecurrentKernels):
         return self._norm(x, residual, weight, bias, eps)
 
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
-        x, (tokens, heads, size) = packed_rows(x), x.shape
-        result = x.new_empty(x.shape)
-        launch_over_rows(
-            elementwise.rotary,
-            self._chip,
-            (tokens, heads * size),
-            *(result, x, angles.contiguous(), x.stride(0)),
-            HEAD_SIZE=size,
-            HALF=angles.shape[1] // 2,
-        )
-        return result
+        return self._rotate(x, None, angles)[0]
+
+    def rotary_pair(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        return self._rotate(query, key, angles)
 
     def activation(self, x: Tensor, kind: ActivationKind) -> Tensor:
         return self._activation(x, kind, gated=False)
@@ -153,6 +159,24 @@ class TritonOps(RecurrentKernels):
         arguments = (result, total, x, residual, weight, bias, x.stride(0), residual_stride, float(eps))
         launch_over_rows(elementwise.norm, self._chip, (tokens, width), *arguments, whole_rows=True)
         return result, total
+
+    def _rotate(self, x: Tensor, key: Tensor | None, angles: Tensor) -> tuple[Tensor, Tensor]:
+        x, (tokens, heads, size) = packed_rows(x), x.shape
+        result = key_result = x.new_empty(x.shape)
+        key_stride = 0
+        if key is not None:
+            key = packed_rows(key)
+            key_result, key_stride = key.new_empty(key.shape), key.stride(0)
+        launch_over_rows(
+            elementwise.rotary,
+            self._chip,
+            (tokens, heads * size),
+            *(result, key_result, x, key, angles.contiguous(), x.stride(0), key_stride),
+            HEAD_SIZE=size,
+            HALF=angles.shape[1] // 2,
+            KEY_WIDTH=key_result.shape[1] * size,
+        )
+        return result, key_result
 
     def _activation(self, x: Tensor, kind: ActivationKind, *, gated: bool) -> Tensor:
         x, shape = packed_rows(x), (len(x), x.shape[1] // 2 if gated else x.shape[1])

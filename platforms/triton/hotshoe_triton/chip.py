@@ -80,12 +80,13 @@ class Chip:
         warps = self._product_warps(rows) * (2 if value_depth > 128 else 1)
         return Tiling(rows, keys, depth, warps, stages=max(1, min(fitting // keys, self.stages, 3)))
 
-    def matmul_tiling(self, tokens: int, dtype: torch.dtype, bytes_per_weight: float) -> Tiling:
+    def matmul_tiling(self, tokens: int, dtype: torch.dtype, bytes_per_weight: float, *, packed: bool) -> Tiling:
         """`dtype` is the activations', and uint8 stands for fp8."""
         if not self.has_units(dtype):
             return Tiling(FEW_ROWS if tokens <= FEW_ROWS else 32, 32, 32, warps=4, stages=2)
         if tokens <= SOME_ROWS:
-            rows, columns, depth, warps = FEW_ROWS if tokens <= FEW_ROWS else SOME_ROWS, 64, 128, 4
+            rows, columns, warps = FEW_ROWS if tokens <= FEW_ROWS else SOME_ROWS, 64, 4
+            depth = 64 if packed else 128  # unpacking takes registers
         else:
             rows, columns, depth, warps = 128, 128, FP8_DEPTH if dtype == torch.uint8 else 64, 8
         stage_bytes = depth * (rows * dtype.itemsize + columns * bytes_per_weight)

@@ -24,6 +24,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from hotshoe.conformance._packed_weights import PACKED_LAYOUTS, random_packed
 from hotshoe.plugin import (
     AttentionSpec,
     CacheSpec,
@@ -45,6 +46,14 @@ LLAMA = AttentionSpec(heads=32, kv_heads=8, head_size=128, scale=0.1)
 GEMMA = AttentionSpec(heads=8, kv_heads=4, head_size=256, scale=0.1, window=1024, soft_cap=30.0)
 GPT_OSS = AttentionSpec(heads=64, kv_heads=8, head_size=64, scale=0.1, window=128)
 DEEPSEEK = AttentionSpec(heads=16, kv_heads=1, head_size=576, value_size=512, latent=True, scale=0.1)
+GGUF_TYPES = {
+    "Q3_K": "3 bits on two levels",
+    "Q4_K": "4 bits on two levels",
+    "Q5_K": "5 bits on two levels",
+    "Q6_K": "6 bits on two levels",
+    "Q8_0": "8 bits",
+    "IQ4_XS": "a table on two levels",
+}
 BERT = AttentionSpec(heads=12, kv_heads=12, head_size=64, scale=0.1, causal=False)
 
 
@@ -77,6 +86,8 @@ class Card:
     def weight(self, kind, outputs, inputs):
         if kind == "dense":
             return self.empty(outputs, inputs)
+        if kind in GGUF_TYPES:
+            return random_packed(PACKED_LAYOUTS[GGUF_TYPES[kind]], (outputs, inputs), 256)
         if kind in ("int4", "nf4"):
             codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
             levels = (
@@ -88,10 +99,12 @@ class Card:
             "fp8": (torch.float8_e4m3fn, (1, inputs)),
             "block fp8": (torch.float8_e4m3fn, (128, 128)),
         }[kind]
-        return EightBitWeight(values=torch.empty(outputs, inputs, dtype=stored), scales=torch.ones(1), block=block)
+        return EightBitWeight(values=torch.empty(outputs, inputs, dtype=stored), scales=torch.ones(1, 1), block=block)
 
     def multiply(self, kind, tokens, outputs=1024, inputs=4096):
         hold = self.ops.four_bit if kind in ("int4", "nf4") else self.ops.eight_bit
+        if kind in GGUF_TYPES:
+            hold = self.ops.packed
         with mock.patch("torch.nn.functional.linear"):
             hold(self.weight(kind, outputs, inputs)).linear(self.empty(tokens, inputs), None)
 
@@ -106,7 +119,7 @@ class Card:
         self.ops.rms_norm(x, weight, 1e-5)
         self.ops.add_layer_norm(x, x, weight, weight, 1e-5)
         self.ops.gated_activation(x, "gelu")
-        self.ops.rotary(x.unflatten(1, (-1, 128)), torch.empty(tokens, 128))
+        self.ops.rotary_pair(x.unflatten(1, (-1, 128)), self.empty(tokens, 8, 128), torch.empty(tokens, 128))
 
     def route(self, tokens):
         spec = RoutingSpec(chosen=8, scoring="sigmoid", renormalize=True, groups=8, chosen_groups=4, group_rank_by=2)
@@ -159,6 +172,12 @@ CASES = {
     "int4, 256 tokens": (None, lambda card: card.multiply("int4", 256)),
     "int4, a prompt": ("sm80", lambda card: card.multiply("int4", 4096)),
     "nf4, 1 token": (None, lambda card: card.multiply("nf4", 1)),
+    "Q5_K, 1 token": ("sm89", lambda card: card.multiply("Q5_K", 1)),
+    "Q6_K, 64 tokens": (None, lambda card: card.multiply("Q6_K", 64)),
+    "Q3_K, 256 tokens": (None, lambda card: card.multiply("Q3_K", 256)),
+    "Q8_0, 64 tokens": (None, lambda card: card.multiply("Q8_0", 64)),
+    "IQ4_XS, a prompt": (None, lambda card: card.multiply("IQ4_XS", 4096)),
+    "Q4_K experts": (None, lambda card: card.mix("Q4_K", 128)),
     "dense experts, 1 token": ("sm100", lambda card: card.mix("dense", 1)),
     "dense experts, a prompt": (None, lambda card: card.mix("dense", 4096)),
     "fp8 experts, 128 tokens": (None, lambda card: card.mix("block fp8", 128)),

@@ -3,7 +3,8 @@
     python -m tests.platforms.gpu.host_costs
 
 The models have real depths and numbers of experts, but are so narrow that torch's arithmetic on the host is small.
-What a real launch, copy or replay costs the host is not in the times.
+The times are medians of the thread's CPU time. What a real launch, copy or replay costs the host is not in them, so
+those are counted beside them.
 """
 
 import statistics
@@ -43,7 +44,13 @@ class IdleCard(CudaPlatform):
         return None
 
     def transfer(self):
-        return PortableTransfer(self._device)
+        return CountedTransfer(self._device)
+
+
+class CountedTransfer(PortableTransfer):
+    def upload(self, array):
+        launched.append("upload")
+        return super().upload(array)
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -65,23 +72,33 @@ def engine(config, **options):
     return subject.engine(config, "generate", dtype="float32", num_gpu_blocks_override=17000, **options)
 
 
-def milliseconds(work):
-    times = []
-    for _ in range(50):
-        start = time.thread_time()
+def launches(work):
+    launched.clear()
+    with TorchLaunches():
         work()
-        times.append(time.thread_time() - start)
-    return f"{1000 * statistics.median(times):.2f} ms"
+    uploads = launched.count("upload")
+    return f"{len(launched) - uploads} launches and {uploads} uploads"
+
+
+def compare(title, works):
+    """The works take turns, so that a change in the host's load falls on all of them."""
+    times = {name: [] for name in works}
+    for _ in range(50):
+        for name, work in works.items():
+            start = time.thread_time()
+            work()
+            times[name].append(time.thread_time() - start)
+    for name, work in works.items():
+        print(f"{title}, {name}: {1000 * statistics.median(times[name]):.2f} ms, {launches(work)}")
 
 
 def count_launches():
     config = dict(QWEN, num_hidden_layers=48, num_experts=128, num_experts_per_tok=8)
     worker = engine(config, enforce_eager=True).runtime.engine._executor
-    for batch in (1, 64):
-        launched.clear()
-        with TorchLaunches():
-            worker.submit(blank_generation_step([1] * batch, [1024] * batch, 16), ())
-        print(f"Qwen3-30B-A3B's layers, {batch} decodes: {len(launched)} launches")
+    steps = {"1 decode": [1], "64 decodes": [1] * 64, "64 decodes and a prompt": [1] * 64 + [40]}
+    for name, lengths in steps.items():
+        step = blank_generation_step(lengths, [1024] * len(lengths), 16)
+        print(f"Qwen3-30B-A3B's layers, {name}: {launches(partial(worker.submit, step, ()))}")
 
 
 def time_a_mixed_step():
@@ -89,22 +106,29 @@ def time_a_mixed_step():
     for name, eager in (("eager", True), ("as a graph", False)):
         config = dict(LLAMA, num_hidden_layers=32)
         worker = engine(config, enforce_eager=eager, max_num_seqs=32).runtime.engine._executor
-        print(f"32 layers, 16 decodes and a prompt of 40, {name}: {milliseconds(partial(worker.submit, step, ()))}")
+        compare("Submitting 16 decodes and a prompt of 40 to 32 layers", {name: partial(worker.submit, step, ())})
 
 
 def time_penalties():
-    factory = engine(dict(LLAMA, num_hidden_layers=1), max_num_seqs=64, max_num_batched_tokens=1 << 16)
-    loop = factory.runtime.engine
-    for name, penalty in (("with", 1.1), ("without", 1.0)):
-        params = SamplingParams(max_tokens=80, ignore_eos=True, repetition_penalty=penalty, detokenize=False)
-        prompts = [{"prompt_token_ids": each} for each in torch.randint(3, 200, (64, 4096)).tolist()]
+    # As with a real vocabulary, the texts hold a small share of it, and only their tokens' logits are visited.
+    config, steps = dict(LLAMA, num_hidden_layers=1, vocab_size=1024), {}
+    repetition = dict(repetition_penalty=1.1)
+    cases = {
+        "no penalty": {},
+        "repetition": repetition,
+        "all three": dict(repetition, frequency_penalty=1, presence_penalty=1),
+    }
+    for name, penalties in cases.items():
+        factory = engine(config, max_num_seqs=64, max_num_batched_tokens=1 << 16)
+        loop = factory.runtime.engine
+        params = SamplingParams(max_tokens=80, ignore_eos=True, detokenize=False, **penalties)
+        prompts = [{"prompt_token_ids": each} for each in torch.randint(3, 7, (64, 4096)).tolist()]
         for request in factory.generate(prompts, params, None):
             loop.add(request)
         for _ in range(10):
             loop.step()
-        print(f"A whole step of 64 sequences of 4,096 tokens, {name} penalties: {milliseconds(loop.step)}")
-        for _ in range(40):
-            loop.step()
+        steps[name] = loop.step
+    compare("A whole step of 64 sequences of 4,096 tokens", steps)
 
 
 def main():

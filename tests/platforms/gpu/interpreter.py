@@ -5,13 +5,16 @@ TRITON_INTERPRET is read when triton is first imported, which torch may have don
 
 import functools
 import warnings
+from dataclasses import replace
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+_numpy_type_of_number = functools.cache(interpreter._get_np_dtype)
 _patched = set()
 
 
@@ -36,6 +39,19 @@ def install(monkeypatch):
     monkeypatch.setattr(JITFunction, "__call__", call)
     _mend_bfloat16(monkeypatch)
     _mend_scalar_masks(monkeypatch)
+    _skip_needless_work(monkeypatch)
+
+
+def _skip_needless_work(monkeypatch):
+    """The interpreter works out whether each integer sum overflows, and drops the answer."""
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    # It also builds a table of all types to look one up.
+    monkeypatch.setattr(interpreter, "_get_np_dtype", lambda dtype: _numpy_type(dtype.scalar))
+
+
+def _numpy_type(scalar):
+    return np.dtype(np.uint64) if scalar.is_ptr() else _numpy_type_of_number(scalar)
 
 
 def _mend_scalar_masks(monkeypatch):

@@ -75,6 +75,8 @@ class SimulatedCuda(TorchFunctionMode):
         }
         for name, member in members.items():
             monkeypatch.setattr(torch.cuda, name, member)
+        # These graphs can be freed at any time, and a collection takes a second beside a test run's heap.
+        monkeypatch.setattr("hotshoe_triton._graphs.gc", SimpleNamespace(collect=lambda: None))
         monkeypatch.setattr(torch, "Event", lambda device: self._event())
         monkeypatch.setattr(torch.accelerator, "current_stream", members["current_stream"])
         monkeypatch.setattr(torch.version, "hip" if hasattr(properties, "gcnArchName") else "cuda", "simulated")

@@ -5,8 +5,10 @@ Each case is compiled for one chip, or with HOTSHOE_WHOLE_SUITE=1 for all of the
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from triton.runtime.jit import JITFunction
@@ -37,9 +39,9 @@ def reports(output):
 
 
 def test_every_kernel_fits_in_shared_memory_and_in_registers(reports):
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
+    modules = [import_module(f"{kernels.__name__}.{each.name}") for each in pkgutil.iter_modules(kernels.__path__)]
     written = {name for module in modules for name, each in vars(module).items() if isinstance(each, JITFunction)}
-    helpers = {"activate", "tanh", "to_fp8", "from_fp8"}
+    helpers = {"activate", "tanh", "to_fp8", "from_fp8", "look_up", "unpack"}
     assert {each["kernel"] for each in reports} == {name for name in written - helpers if not name.startswith("_")}
     assert {each["chip"]: chip(each["chip"]).shared_bytes >> 10 for each in reports} == LIMITS
     assert [each for each in reports if each["shared"] > LIMITS[each["chip"]] << 10 or each["spilled"]] == []

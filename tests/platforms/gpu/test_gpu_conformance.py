@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 # The cuda and rocm columns of the table in docs/models.md follow from this list.
 PARTS = [
     ("cuda", "sm75", "platform/*"),
-    ("cuda", "sm75", "weights/*/float16"),
+    ("cuda", "sm75", "weights/[!p]*/float16"),
+    ("cuda", "sm80", "weights/packed/float16"),
     ("rocm", "gfx942", "weights/*/bfloat16"),
     # The delta rule, the convolution and sampling are slow here. test_kernel_checks.py has smaller cases of them.
     ("cuda", "sm90", "ops/[!cgrs]*/bfloat16"),

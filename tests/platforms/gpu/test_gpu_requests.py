@@ -1,4 +1,4 @@
-"""Images, drafts and adapters on a simulated card: none takes a step away from the captured graphs."""
+"""Images, penalties, drafts and adapters on a simulated card: none takes a step away from the captured graphs."""
 
 import math
 
@@ -23,6 +23,18 @@ def test_an_image_is_answered_as_the_reference_does(simulate, tmp_path):
     (result,) = LLM(tmp_path, **SMALL, max_num_seqs=1).generate(about(image, question=""), greedy(3))
     reference.check(result, [image])
     assert len(cuda.replays) == 2 + math.ceil(len(result.prompt_token_ids) / 16)
+
+
+def test_penalised_steps_overlap_and_wait_once_each(simulate, shallow_llama):
+    params = SamplingParams(temperature=0, max_tokens=5, logit_bias={7: 30}, frequency_penalty=2, repetition_penalty=9)
+    (expected,) = tokens(LLM(shallow_llama, device="cpu", dtype="float32").generate(random_prompts(3), params))
+    cuda = simulate("sm80")
+    llm = LLM(shallow_llama, **SMALL, max_num_seqs=1)
+    engine, syncs = llm._factory.runtime.engine, cuda.syncs
+    (request,) = llm._factory.generate(random_prompts(3), params, None)
+    in_flight = [len(engine._in_flight) for _ in engine.run([request])]
+    assert [request.samples[0].tokens[3:]] == expected
+    assert (in_flight, cuda.syncs - syncs) == ([1, 1, 1, 1, 0], 5)
 
 
 def test_drafts_are_replayed_with_the_decodes(simulate, tiny_llama, llm):

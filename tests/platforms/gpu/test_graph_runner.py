@@ -9,9 +9,10 @@ from transformers import AutoModel
 
 from hotshoe import LLM, EngineError, SamplingParams
 from hotshoe.conformance import run_checks
-from hotshoe.plugin import StepSize
+from hotshoe.plugin import DeviceError, StepSize
 from hotshoe.portable import PinnedTransfer
 from hotshoe_triton import _graphs
+from hotshoe_triton._ops import TritonOps
 from hotshoe_triton._runner import GraphRunner
 from hotshoe_triton.platform import TritonPlatform
 from tests.platforms.gpu import interpreter
@@ -62,6 +63,14 @@ def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, shallow_l
     monkeypatch.setattr(_graphs.StepGraphs, "_write", lambda self, array: None)
     with pytest.raises((AssertionError, EngineError)):
         check_generation(llm, shallow_llama, lengths=(18,), tokens=(3,))
+
+
+def test_a_forward_pass_that_cannot_be_captured_says_what_to_do(simulate, shallow_llama, monkeypatch):
+    simulate("sm80")
+    monkeypatch.setattr(interpreter, "run", lambda *args, **options: None)
+    monkeypatch.setattr(TritonOps, "rms_norm", lambda self, x, weight, eps: x * weight[0].item())
+    with pytest.raises(DeviceError, match=r"cannot wait during a capture.*enforce_eager=True"):
+        LLM(shallow_llama, device="cuda", **SMALL)
 
 
 def test_one_graph_serves_short_and_split_contexts(simulate, shallow_llama):

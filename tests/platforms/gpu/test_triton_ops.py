@@ -1,11 +1,13 @@
 """Each op's kernel, in the interpreter, against the portable op in float32."""
 
 import math
+from dataclasses import replace
 from typing import get_args
 
 import pytest
 import torch
 
+from hotshoe.conformance._packed_weights import PACKED_LAYOUTS, random_packed
 from hotshoe.plugin import ActivationKind, EightBitWeight, ExpertsSpec, FourBitWeight, Precision, StackedExperts
 from hotshoe.portable import PortableOps, dequantize
 from hotshoe_triton import _matrices
@@ -63,6 +65,9 @@ def test_rotary(heads, size, frequencies, dtype):
     x = columns(5, heads * size, dtype).unflatten(1, (heads, size))
     angles = portable.rotary_angles(torch.tensor([0, 1, 7, 300, 9000]), torch.rand(frequencies), 1.2)
     assert_rounds_to(ops(dtype).rotary(x, angles), portable.rotary(x.float(), angles), dtype)
+    key = torch.randn(5, max(1, heads - 2), size).to(dtype)
+    for rotated, each in zip(ops(dtype).rotary_pair(x, key, angles), (x, key), strict=True):
+        assert_rounds_to(rotated, portable.rotary(each.float(), angles), dtype)
 
 
 def test_features_that_are_not_side_by_side():
@@ -91,7 +96,7 @@ def assert_multiplies(matrix, weight, dtype, token_counts=(1, 35)):
         from_weights = 2 * eps * (x.double().square() @ dense.double().square().T).sqrt()
         actual = matrix.linear(x, bias)
         assert actual.dtype == dtype
-        assert ((actual - expected).abs() <= eps * expected.abs() + from_weights).all()
+        assert ((actual - expected).abs() <= eps * expected.abs() + from_weights).all(), "beyond rounding"
     ids = torch.tensor([3, 0], dtype=torch.int32)
     assert torch.equal(matrix.rows(ids), dense[ids].to(dtype))
 
@@ -147,6 +152,28 @@ def test_four_bit(inputs, group_size, table, permuted, dtype):
     assert_multiplies(ops(dtype).four_bit(weight), weight, dtype)
 
 
+@pytest.mark.parametrize("layout", PACKED_LAYOUTS)
+def test_packed(layout):
+    weight = random_packed(PACKED_LAYOUTS[layout], (37, 288), block_size=96)  # the last tile is not full
+    assert_multiplies(ops(torch.float16).packed(weight), weight, torch.float16, token_counts=(2, 513))
+
+
+@pytest.mark.parametrize("fault", ["code", "scale", "zero"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_bound_on_rounding_catches_one_wrong_number(fault, dtype):
+    weight = int4_weight(8, 128)
+    wrong = replace(weight, codes=weight.codes.clone(), scales=weight.scales.clone(), zeros=weight.zeros.clone())
+    if fault == "code":
+        wrong.codes[3, 7] ^= 2
+    elif fault == "scale":
+        wrong.scales[3] *= 1 + 4 * max(torch.finfo(dtype).eps, 1e-6)
+    else:
+        wrong.zeros[3] += 1
+    assert_multiplies(ops(dtype).four_bit(weight), weight, dtype, token_counts=(35,))
+    with pytest.raises(AssertionError, match="beyond rounding"):
+        assert_multiplies(ops(dtype).four_bit(wrong), weight, dtype, token_counts=(35,))
+
+
 def int4_weight(outputs, inputs):
     groups = (outputs, inputs // 128)
     return FourBitWeight(
@@ -175,12 +202,25 @@ def test_split_inputs_and_bands_for_blas(monkeypatch):
         assert [kernel.__name__ for kernel, _, _ in launches] == kernels
 
 
+@pytest.mark.parametrize(("name", "height"), [("sm90", 1), ("sm90", 32), ("gfx942", 5)])
+def test_fp8_prompts_go_to_torchs_product(name, height):
+    weight, x = fp8_weight(32, 48, (height, 48)), columns(513, 48, torch.bfloat16)
+    matrix, bias = ops(torch.bfloat16, name, fp8_products=True).eight_bit(weight), torch.randn(32).bfloat16()
+    expected = rounded_by_token(x) @ dequantize(weight).T + bias
+    torch.testing.assert_close(matrix.linear(x, bias).float(), expected, rtol=0.01, atol=0.01)
+    assert [kernel.__name__ for kernel, _, _ in launches_of(lambda: matrix.linear(x, bias))] == ["quantise"]
+
+
+def rounded_by_token(x):
+    scales = x.float().abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales
+
+
 @pytest.mark.parametrize(("name", "block"), [("sm90", (1, 200)), ("sm90", (16, 128)), ("gfx942", (1, 200))])
 def test_fp8_units_multiply_activations_that_are_rounded_by_token(name, block):
     weight, x = fp8_weight(20, 200, block), columns(18, 200, torch.float16)
     x[1], x[2, 5] = 0, torch.nan
-    scales = x.float().abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
-    expected = (x / scales).to(torch.float8_e4m3fn).float() * scales @ dequantize(weight).T
+    expected = rounded_by_token(x) @ dequantize(weight).T
     actual = ops(torch.float16, name, fp8_products=True).eight_bit(weight).linear(x, None)
     torch.testing.assert_close(actual.float(), expected, rtol=1e-3, atol=1e-3, equal_nan=True)
 

@@ -75,27 +75,40 @@ def norm(
     tl.store(result + rows * WIDTH + columns, x, inside)
 
 
+@triton.jit
+def _rotate(targets, sources, angles, features, inside, HALF: tl.constexpr):
+    turns, first = inside & (features < 2 * HALF), features < HALF
+    x, partner = _load(sources, inside), _load(sources + tl.where(first, HALF, -HALF), turns)
+    cosines = angles + features % HALF
+    turned = x * _load(cosines, turns) + tl.where(first, -partner, partner) * _load(cosines + HALF, turns)
+    tl.store(targets, tl.where(turns, turned, x), inside)
+
+
 @triton.jit(do_not_specialize=["count"])
 def rotary(
     result,
+    key_result,
     source,
+    key,
     angles,
     source_stride,
+    key_stride,
     count,
     HEAD_SIZE: tl.constexpr,
     HALF: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
+    """Rotate `source`, and beside it a `key` that is no wider, if there is one."""
     rows, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
+    angles += rows * (2 * HALF)
     features = columns % HEAD_SIZE
-    turns, first = inside & (features < 2 * HALF), features < HALF
-    own = source + rows * source_stride + columns
-    x, partner = _load(own, inside), _load(own + tl.where(first, HALF, -HALF), turns)
-    cosines = angles + rows * (2 * HALF) + features % HALF
-    turned = x * _load(cosines, turns) + tl.where(first, -partner, partner) * _load(cosines + HALF, turns)
-    tl.store(result + rows * WIDTH + columns, tl.where(turns, turned, x), inside)
+    _rotate(result + rows * WIDTH + columns, source + rows * source_stride + columns, angles, features, inside, HALF)
+    if key is not None:
+        targets, sources = key_result + rows * KEY_WIDTH + columns, key + rows * key_stride + columns
+        _rotate(targets, sources, angles, features, inside & (columns < KEY_WIDTH), HALF)
 
 
 @triton.jit(do_not_specialize=["count"])

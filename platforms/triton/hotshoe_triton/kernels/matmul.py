@@ -4,7 +4,7 @@ A tile of the result is [COLUMNS, ROWS], outputs by tokens. The weights are thus
 instructions take from the registers that they were widened in, and which may be tall when there are few tokens.
 
 One scale, and one zero, covers [SCALE_HEIGHT, SCALE_WIDTH] of a weight. A tile's inputs fall into runs of RUN that
-never cross the edge of a scale.
+never cross the edge of a scale. For a packed weight these are a block and a group, and `packing` has the rest.
 """
 
 import triton
@@ -12,6 +12,7 @@ import triton.language as tl
 
 from hotshoe_triton.kernels.elementwise import activate
 from hotshoe_triton.kernels.fp8 import from_fp8
+from hotshoe_triton.kernels.packed import look_up, unpack
 
 
 @triton.jit
@@ -60,9 +61,7 @@ def _levels(
         packed = _load_inputs(codes + lines * (INPUTS // 2), start // 2, INPUTS // 2, DEPTH // 2).to(tl.int32)
         nibbles = tl.reshape(tl.join(packed & 15, packed >> 4), (lines.shape[0], DEPTH))
         if table is not None:
-            # A load for each weight would be pipelined through shared memory, and fill it.
-            entries = tl.load(table + tl.arange(0, 16)).to(dtype)
-            levels = tl.reshape(tl.gather(entries, tl.reshape(nibbles, (nibbles.numel,)), 0), nibbles.shape)
+            levels = look_up(table, nibbles, 16, dtype)
         else:
             # As the last bits of 2^23, an integer becomes a float without the slow instruction for that.
             middles = tl.load(zeros + groups).to(tl.float32) + 8388608.0
@@ -97,10 +96,12 @@ def _product(
     scales,
     zeros,
     table,
+    packing,
     lines,
     first,
     last,
     KIND: tl.constexpr,
+    BITS: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_HEIGHT: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
@@ -115,7 +116,10 @@ def _product(
     for start in range(first, last, DEPTH):
         x = _load_inputs(sources, start, INPUTS, DEPTH)
         groups = _groups(lines, start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, INPUTS, SCALE_HEIGHT, SCALE_WIDTH)
-        if RUN < DEPTH:
+        if KIND == "packed":
+            weights = unpack(codes, scales, table, packing, lines, start, BITS, INPUTS, SCALE_WIDTH, RUN, DEPTH)
+            total = _dot(weights.to(x.dtype), x, total, KIND)
+        elif RUN < DEPTH:
             levels = _levels(codes, zeros, table, lines, groups, start, tl.float32, KIND, INPUTS, RUN, DEPTH)
             total = _dot((levels * _repeated(tl.load(scales + groups), RUN)).to(x.dtype), x, total, KIND)
         else:
@@ -124,7 +128,7 @@ def _product(
                 total += _dot(levels, x, tl.full(total.shape, 0, tl.float32), KIND) * tl.load(scales + groups)
             else:
                 total = _dot(levels, x, total, KIND)
-    if scales is not None and SCALE_WIDTH >= INPUTS:
+    if KIND != "dense" and KIND != "packed" and SCALE_WIDTH >= INPUTS:
         total *= tl.load(scales + lines // SCALE_HEIGHT)
     return total
 
@@ -138,11 +142,13 @@ def matmul(
     scales,
     zeros,
     table,
+    packing,
     bias,
     source_stride,
     outputs,
     tokens,
     KIND: tl.constexpr,
+    BITS: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_HEIGHT: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
@@ -162,7 +168,22 @@ def matmul(
     first, last = split * share, tl.minimum((split + 1) * share, INPUTS)
     sources = source + read[:, None] * source_stride
     total = _product(
-        sources, codes, scales, zeros, table, lines, first, last, KIND, INPUTS, SCALE_HEIGHT, SCALE_WIDTH, RUN, DEPTH
+        sources,
+        codes,
+        scales,
+        zeros,
+        table,
+        packing,
+        lines,
+        first,
+        last,
+        KIND,
+        BITS,
+        INPUTS,
+        SCALE_HEIGHT,
+        SCALE_WIDTH,
+        RUN,
+        DEPTH,
     )
     if source_scales is not None:
         total *= tl.load(source_scales + read)[None, :]
@@ -179,9 +200,11 @@ def widen(
     scales,
     zeros,
     table,
+    packing,
     first_line,
     count,
     KIND: tl.constexpr,
+    BITS: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_HEIGHT: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
@@ -192,10 +215,13 @@ def widen(
     """Write `count` lines of a weight as floats. The grid is (tiles of lines, tiles of inputs)."""
     own = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     lines, start = first_line + tl.minimum(own, count - 1), tl.program_id(1) * DEPTH
-    groups = _groups(lines, start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, INPUTS, SCALE_HEIGHT, SCALE_WIDTH)
-    levels = _levels(codes, zeros, table, lines, groups, start, tl.float32, KIND, INPUTS, RUN, DEPTH)
+    if KIND == "packed":
+        weights = unpack(codes, scales, table, packing, lines, start, BITS, INPUTS, SCALE_WIDTH, RUN, DEPTH)
+    else:
+        groups = _groups(lines, start + tl.arange(0, DEPTH // RUN)[None, :] * RUN, INPUTS, SCALE_HEIGHT, SCALE_WIDTH)
+        levels = _levels(codes, zeros, table, lines, groups, start, tl.float32, KIND, INPUTS, RUN, DEPTH)
+        weights = levels * _repeated(tl.load(scales + groups), RUN)
     inputs = start + tl.arange(0, DEPTH)[None, :]
-    weights = levels * _repeated(tl.load(scales + groups), RUN)
     tl.store(result + own * INPUTS + inputs, weights, (own < count) & (inputs < INPUTS))
 
 
@@ -208,6 +234,7 @@ def routed_matmul(
     scales,
     zeros,
     table,
+    packing,
     bias,
     shares,
     experts,
@@ -225,6 +252,7 @@ def routed_matmul(
     ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
     KIND: tl.constexpr,
+    BITS: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_HEIGHT: tl.constexpr,
     SCALE_WIDTH: tl.constexpr,
@@ -262,7 +290,22 @@ def routed_matmul(
     rows = (visits // VISITS_PER_ROW).to(tl.int64)
     sources = source + rows[:, None] * source_stride
     total = _product(
-        sources, codes, scales, zeros, table, lines, 0, INPUTS, KIND, INPUTS, SCALE_HEIGHT, SCALE_WIDTH, RUN, DEPTH
+        sources,
+        codes,
+        scales,
+        zeros,
+        table,
+        packing,
+        lines,
+        0,
+        INPUTS,
+        KIND,
+        BITS,
+        INPUTS,
+        SCALE_HEIGHT,
+        SCALE_WIDTH,
+        RUN,
+        DEPTH,
     )
     if source_scales is not None:
         total *= tl.load(source_scales + rows)[None, :]
