@@ -1,6 +1,7 @@
 """`hotshoe report`: checks and times a device, and writes one file to attach to a bug report."""
 
 import json
+import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -37,8 +38,12 @@ def report(
     if unknown := [name for name in names if name not in _MODELS]:
         raise ConfigurationError(f"--models takes none, or some of {','.join(_MODELS)}, not {unknown[0]!r}")
     output.touch()  # a path that cannot be written must not come to light after the work
+    scratch = tempfile.TemporaryDirectory(prefix="hotshoe-")
     reporter = Reporter(
         chosen.get("additional_config") or {},
+        names,
+        Path(scratch.name),
+        small=small,
         seconds=60 * minutes,
         check_seconds=check_timeout,
         say=partial(print, flush=True),
@@ -47,13 +52,14 @@ def report(
     try:
         reporter.open(chosen.get("device"))
         print(f"{findings['machine']['device']}: {findings['machine']['hardware']}", flush=True)
-        reporter.check(only, then_timings=bool(names))
+        reporter.check(only)
         counts = Counter(check["status"] for check in findings["checks"].values())
         print("checks:", ", ".join(f"{count} {status}" for status, count in counts.most_common()), flush=True)
         if names:
-            reporter.time(names, small=small)
+            reporter.time()
     finally:
         output.write_text(json.dumps(findings, indent=1))
+        scratch.cleanup()
     if names:
         _print_timings(findings)
     print(f"\nWrote {output}")

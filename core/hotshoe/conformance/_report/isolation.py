@@ -34,12 +34,13 @@ class CallError(Exception):
 class Child:
     """A process that starts with the first call, and again with the first one after it has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, **environment: str) -> None:
+        self._environment = {**os.environ, **_OFFLINE, **environment}
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
 
     def call(self, function: str, *arguments: Any, seconds: float) -> Any:
         """Return the result of `module:function`, or raise `CallError`."""
-        process, connection, log = self._running = self._running or _start()
+        process, connection, log = self._running = self._running or _start(self._environment)
         try:
             connection.send((function, arguments))
             if not connection.poll(max(seconds, 0)):
@@ -70,7 +71,7 @@ class Child:
             log.close()
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection, IO[bytes]]:
+def _start(environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], Connection, IO[bytes]]:
     ours, theirs = Pipe()
     log = tempfile.TemporaryFile()  # noqa: SIM115 (`Child.close` closes it)
     with theirs:
@@ -79,7 +80,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection, IO[bytes]]:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, **_OFFLINE},
+            env=environment,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -111,7 +112,15 @@ def models(*, small: bool) -> dict[str, RandomModel]:
 
 
 def save(model: RandomModel, folder: Path) -> None:
-    """Write a checkpoint with a file for each layer. The layers hold the same values, which saves drawing them."""
+    """Write a checkpoint. The folder appears only once it is whole, since the process may be ended at any time."""
+    unfinished = folder.with_name("unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    _write(model, unfinished)
+    unfinished.rename(folder)
+
+
+def _write(model: RandomModel, folder: Path) -> None:
+    """There is a file for each layer. The layers hold the same values, which saves drawing them."""
     import torch
     from safetensors.torch import save_file
 

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ Generate = Callable[[list[list[int]], int], object]
 
 _PACKAGES = ("hotshoe", "torch", "transformers", "vllm", *KERNEL_COMPILERS)
 _ROUNDS = 3
+_PREFILL_TOKENS = 8192  # transformers would take a batch's prompts at once, which a card of 16 GB cannot hold
 
 _generate: Generate | None = None
 
@@ -98,27 +99,32 @@ def _seconds_on(platform: Platform, work: Callable[[], Any]) -> float:
         return (time.perf_counter() - start) / times
 
     repeat(1)
-    times = max(1, min(200, int(0.1 / repeat(1))))
+    once = repeat(1)
+    if once > 1:  # long enough to trust, and a slow device has no time for more
+        return once
+    times = max(1, min(200, int(0.1 / once)))
     return min(repeat(times) for _ in range(_ROUNDS))
 
 
-def load(engine: str, folder: Path, machine: dict[str, Any], options: str, sequences: int, context: int) -> list[str]:
+def load(engine: str, folder: Path, machine: dict[str, Any], options: str, sizes: dict[str, int]) -> list[str]:
     """Start an engine for `time_workload`, and return the warnings that Hotshoe gave meanwhile."""
     global _generate
     warnings: list[str] = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage().replace(str(folder), folder.name))  # type: ignore[method-assign]
     logging.getLogger("hotshoe").addHandler(handler)
-    common = {"max_num_seqs": sequences, "max_model_len": context, "enable_prefix_caching": False}
     if engine == "hotshoe":
         import hotshoe
 
         own = {"device": machine["device"], "additional_config": json.loads(options), "use_tqdm_on_load": False}
-        _generate = _with_llm(hotshoe, folder, tokenizer=str(folder / "tokenizer"), **own, **common)
+        _generate = _with_llm(hotshoe, folder, tokenizer=str(folder / "tokenizer"), **own, **sizes)
     elif engine == "vllm":
         import vllm
 
-        _generate = _with_llm(vllm, folder, skip_tokenizer_init=True, **common)
+        built_for = import_module("vllm.platforms").current_platform.device_type
+        if built_for not in (machine[key].partition(":")[0] for key in ("device", "torch_device")):
+            raise RuntimeError(f"this vLLM runs on {built_for!r}, so its times would be another device's")
+        _generate = _with_llm(vllm, folder, skip_tokenizer_init=True, **sizes)
     else:
         _generate = _with_transformers(folder, machine["torch_device"], machine["dtype"])
     return warnings
@@ -146,6 +152,8 @@ def _with_transformers(folder: Path, device: str, dtype: str) -> Generate:
     def generate(prompts: list[list[int]], tokens: int) -> object:
         ids = torch.tensor(prompts).to(device)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        if len(prompts) > 1:
+            lengths["prefill_chunk_size"] = _PREFILL_TOKENS // len(prompts)
         return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths).cpu()
 
     return generate
@@ -155,19 +163,19 @@ def time_workload(batch: int, prompt_tokens: int, steps: int, vocab_size: int) -
     """Return the seconds of one decode step, or with no `steps` those of a prompt.
 
     Decoding is the difference between replies of `steps` and of twice as many tokens, in which the prompts cancel.
-    It is None if noise swamps that.
+    Those stay the same, so that an engine with a prefix cache computes them once. It is None if noise swamps it.
     """
-    tokens = random.Random(0)
-    prompts = [tokens.choices(range(3, vocab_size), k=prompt_tokens) for _ in range(batch)]
 
-    def seconds(new_tokens: int) -> float:
+    def seconds(new_tokens: int, seed: int = 0) -> float:
         assert _generate is not None
+        tokens = random.Random(f"{batch} {prompt_tokens} {seed}")
+        prompts = [tokens.choices(range(3, vocab_size), k=prompt_tokens) for _ in range(batch)]
         start = time.perf_counter()
         _generate(prompts, new_tokens)
         return time.perf_counter() - start
 
     seconds(2)  # kernels that compile on first use must not do so on the clock
     if not steps:
-        return min(seconds(1) for _ in range(_ROUNDS))
+        return min(seconds(1, seed) for seed in range(1, 1 + _ROUNDS))  # no prefix cache has seen these
     short, long = (min(seconds(length) for _ in range(2)) for length in (steps, 2 * steps))
     return (long - short) / steps if long > short else None

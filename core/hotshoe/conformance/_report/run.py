@@ -3,12 +3,11 @@
 import fnmatch
 import json
 import os
-import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -25,6 +24,7 @@ _ON_DEVICE = "hotshoe.conformance._report.on_device"
 _CHECKS_SHARE = 0.45
 _CORES_FOR_A_CHECKER = 2
 _MOST_CHECKERS = 6
+_LEAST_MEMORY_TO_SHARE = 20 << 30  # for a timed model beside the checkers
 _TIME_TO_FINISH = 0.03
 _OUT_OF_TIME = "the time ran out; --minutes gives more"
 
@@ -37,16 +37,30 @@ class Workload(NamedTuple):
     """How many decode steps are timed. With none, the prompt is."""
 
 
-_WORKLOADS = (Workload("batch 1", 1, 1024, 64), Workload("batch 64", 64, 1024, 64), Workload("4k prompt", 1, 4096, 0))
-_SMALL_WORKLOADS = (Workload("batch 1", 1, 8, 16), Workload("batch 4", 4, 8, 16), Workload("prompt", 1, 64, 0))
+# The largest is last, since one that fails ends the rest.
+_WORKLOADS = (Workload("batch 1", 1, 1024, 64), Workload("4k prompt", 1, 4096, 0), Workload("batch 64", 64, 1024, 64))
+_SMALL_WORKLOADS = (Workload("batch 1", 1, 8, 16), Workload("prompt", 1, 64, 0), Workload("batch 4", 4, 8, 16))
 
 
 class Reporter:
     """Fills `findings`, which is whole and can be saved at any moment, and says each result as it comes."""
 
     def __init__(
-        self, options: Mapping[str, Any], *, seconds: float, check_seconds: float, say: Callable[[str], None]
+        self,
+        options: Mapping[str, Any],
+        timed: Collection[str],
+        scratch: Path,
+        *,
+        small: bool,
+        seconds: float,
+        check_seconds: float,
+        say: Callable[[str], None],
     ) -> None:
+        """`timed` names the models, whose checkpoints go into `scratch`."""
+        self._models = {name: model for name, model in models.models(small=small).items() if name in timed}
+        self._scratch = scratch
+        self._small = small
+        self._workloads = _SMALL_WORKLOADS if small else _WORKLOADS
         self._options = json.dumps(dict(options))
         self._deadline = time.monotonic() + seconds * (1 - _TIME_TO_FINISH)
         self._check_seconds = check_seconds
@@ -64,22 +78,37 @@ class Reporter:
         self.findings["machine"] = {**machine, "additional_config": json.loads(self._options)}
         self._device = machine["device"]
 
-    def check(self, only: str, *, then_timings: bool) -> None:
+    def check(self, only: str) -> None:
         """Run conformance, in several processes if the device can be shared, since compiling takes most of the time."""
-        deadline = time.monotonic() + self._left() * (_CHECKS_SHARE if then_timings else 1)
+        deadline = time.monotonic() + self._left() * (_CHECKS_SHARE if self._models else 1)
         count = max(1, min(_MOST_CHECKERS, (os.cpu_count() or 1) // _CORES_FOR_A_CHECKER))
-        children = [Child() for _ in range(1 if self.findings["machine"]["exclusive"] else count)]
-        pool = ThreadPoolExecutor(len(children))
+        machine = self.findings["machine"]
+        # A killed process cannot remove its own files.
+        children = [Child(TMPDIR=str(self._scratch)) for _ in range(1 if machine["exclusive"] else count)]
+        rehearser = Child()
+        has_room = not machine["exclusive"] and machine["memory_bytes"] >= _LEAST_MEMORY_TO_SHARE
+        unrehearsed = deque(self._models if has_room else ())
+        pool = ThreadPoolExecutor(len(children) + 1)
         waiting: deque[str] = deque()
         try:
             waiting.extend(self._list_checks(children[0], only, deadline))
-            for each in [pool.submit(self._run_checks, child, waiting, deadline) for child in children]:
-                each.result()
+            jobs = [pool.submit(self._run_checks, child, waiting, deadline) for child in children]
+            jobs.append(pool.submit(self._rehearse, rehearser, unrehearsed, deadline))
+            for job in jobs:
+                job.result()
         finally:
             waiting.clear()
-            for child in children:
+            unrehearsed.clear()
+            for child in (*children, rehearser):
                 child.close()
             pool.shutdown()
+
+    def _rehearse(self, child: Child, waiting: deque[str], deadline: float) -> None:
+        """Start each timed model once, so that its checkpoint and its kernels are there when its turn comes."""
+        while waiting and time.monotonic() < deadline:
+            name = waiting.popleft()
+            with closing(child), suppress(CallError):  # the timing will meet the same error, and record it
+                self._load(child, "hotshoe", name, lambda: deadline - time.monotonic(), small_cache=True)
 
     def _list_checks(self, child: Child, only: str, deadline: float) -> list[str]:
         """Order the checks so that the parts take turns: a run that is cut short has then seen some of each."""
@@ -127,47 +156,36 @@ class Reporter:
         if status not in ("passed", "skipped"):
             self._say(f"{status}: {name}: {detail.splitlines()[0]}")
 
-    def time(self, chosen: list[str], *, small: bool) -> None:
-        """Time each engine on each model, ours first. One that hangs loses no more than half the time left."""
+    def time(self) -> None:
+        """Time each engine on each model, ours first."""
         with closing(Child()) as child:
             try:
-                self.findings["limits"] = self._call(child, "measure_limits", small, seconds=self._left() / 4)
+                self.findings["limits"] = self._call(child, "measure_limits", self._small, seconds=self._left() / 4)
             except CallError as error:
                 self._say(f"{error.status}: measuring the device's limits: {error}")
-        shapes = {name: model for name, model in models.models(small=small).items() if name in chosen}
-        self.findings["models"] = {name: asdict(model) for name, model in shapes.items()}
-        with tempfile.TemporaryDirectory(prefix="hotshoe-") as scratch:
-            for engine in ENGINES:
-                for name, model in shapes.items():
-                    self._time_model(engine, model, Path(scratch, name), _SMALL_WORKLOADS if small else _WORKLOADS)
+        self.findings["models"] = {name: asdict(model) for name, model in self._models.items()}
+        for engine in ENGINES:
+            for name in self._models:
+                self._time_model(engine, name)
 
-    def _time_model(
-        self, engine: str, model: models.RandomModel, folder: Path, workloads: tuple[Workload, ...]
-    ) -> None:
-        machine = self.findings["machine"]
+    def _time_model(self, engine: str, name: str) -> None:
+        model = self._models[name]
         rows: list[dict[str, Any]] = [
-            {"engine": engine, "model": folder.name, "workload": each.name, "status": NOT_RUN, "detail": _OUT_OF_TIME}
-            for each in workloads
+            {"engine": engine, "model": name, "workload": each.name, "status": NOT_RUN, "detail": _OUT_OF_TIME}
+            for each in self._workloads
         ]
         self.findings["timings"] += rows
         if reason := self._reason_to_skip(engine, model):
             for row in rows:
                 row["detail"] = reason
             return
-        self._say(f"timing {engine} on the {folder.name} model")
-        deadline = time.monotonic() + self._left() / (2 if engine == "hotshoe" else 1)
-        sizes = (max(each.batch for each in workloads), max(each.prompt_tokens + 2 * each.steps for each in workloads))
+        self._say(f"timing {engine} on the {name} model")
         with closing(Child()) as child:
-
-            def call(function: str, *arguments: Any) -> Any:
-                return child.call(function, *arguments, seconds=deadline - time.monotonic())
-
             try:
-                if not folder.exists():
-                    call(f"{models.__name__}:save", model, folder)
-                warnings = call(f"{_ON_DEVICE}:load", engine, folder, machine, self._options, sizes[0], sizes[1] + 2)
-                for workload, row in zip(workloads, rows, strict=True):
-                    seconds = call(f"{_ON_DEVICE}:time_workload", *workload[1:], model.vocab_size)
+                warnings = self._load(child, engine, name, self._patience)
+                for workload, row in zip(self._workloads, rows, strict=True):
+                    arguments = (*workload[1:], model.vocab_size)
+                    seconds = child.call(f"{_ON_DEVICE}:time_workload", *arguments, seconds=self._patience())
                     if seconds is None:
                         row["detail"] = "the times vary by more than the decodes take; is something else running?"
                         continue
@@ -180,11 +198,32 @@ class Reporter:
                     if row["status"] == NOT_RUN:
                         row.update(status=error.status, detail=str(error))
 
+    def _load(
+        self, child: Child, engine: str, name: str, seconds: Callable[[], float], *, small_cache: bool = False
+    ) -> list[str]:
+        folder = self._scratch / name
+        if not folder.exists():
+            child.call(f"{models.__name__}:save", self._models[name], folder, seconds=seconds())
+        sizes = {
+            "max_num_seqs": max(each.batch for each in self._workloads),
+            "max_model_len": max(each.prompt_tokens + 2 * each.steps for each in self._workloads) + 2,
+        }
+        if small_cache:
+            sizes["kv_cache_memory_bytes"] = 1 << 30
+        arguments = (engine, folder, self.findings["machine"], self._options, sizes)
+        return list(child.call(f"{_ON_DEVICE}:load", *arguments, seconds=seconds()))
+
+    def _patience(self) -> float:
+        """A part of a timing that hangs loses half the time left, but one that is only late is not called hung."""
+        return min(self._left(), max(self._left() / 2, self._check_seconds))
+
     def _reason_to_skip(self, engine: str, model: models.RandomModel) -> str | None:
         if self.findings["machine"]["versions"][engine] is None:
             return "not installed"
         if engine == "transformers" and model.weights != "dense":
             return "it needs other packages for quantised weights"
+        if engine == "vllm" and self._device.partition(":")[2] not in ("", "0"):
+            return "it would take the first device; hide those before this one"
         return _OUT_OF_TIME if self._left() <= 0 else None
 
     def _rates(self, model: models.RandomModel, workload: Workload, seconds: float) -> dict[str, Any]:
