@@ -60,7 +60,7 @@ class TokenCounts:
         self._listed[lines, places.clamp(max=self.listed_width - 1)] = token_ids
 
     def add_drawn(self, token_ids: Tensor, indices: Tensor) -> None:
-        """Only padding repeats a line here, so nothing has to accumulate, which on a GPU takes a sort."""
+        """Only padding repeats a line here, so nothing has to accumulate, which an accelerator does by sorting."""
         samples, lines, places = indices.unbind()
         drawn = token_ids.index_select(0, samples)
         self._counts[lines, drawn] = self._counts[lines, drawn] + 1

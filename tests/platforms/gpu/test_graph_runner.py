@@ -67,7 +67,7 @@ def test_the_stand_in_exposes_a_buffer_that_is_not_refreshed(simulate, shallow_l
 
 def test_a_forward_pass_that_cannot_be_captured_says_what_to_do(simulate, shallow_llama, monkeypatch):
     simulate("sm80")
-    monkeypatch.setattr(interpreter, "run", lambda *args, **options: None)
+    monkeypatch.setattr(interpreter, "run", lambda kernel, result, *args, **options: result.zero_())
     monkeypatch.setattr(TritonOps, "rms_norm", lambda self, x, weight, eps: x * weight[0].item())
     with pytest.raises(DeviceError, match=r"cannot wait during a capture.*enforce_eager=True"):
         LLM(shallow_llama, device="cuda", **SMALL)
