@@ -1,4 +1,4 @@
-"""Start-up trials of kernels that have never run on hardware. They are used only if they agree, and are not slow."""
+"""Start-up trials of kernels that have never run on hardware. They are used only if they agree and win."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -31,10 +31,8 @@ _ROWS, _SIZE = 48, 512
 _REPEATS = 5
 # As a share of the largest value. Builds round activations differently, but a wrong lane errs by far more.
 _TOLERANCE = 0.03
-# The choice changes results, so it must not come and go with the noise of a timing. Two instruction sets often tie,
-# so the wider one is dropped only if it clearly loses. bfloat16 is less exact, so it must clearly win.
-_LEAST_SPEED_OF_A_SET = 0.7
-_LEAST_SPEED_OF_BFLOAT16 = 1.15
+# bfloat16 changes results, so it must not come and go with the noise of a timing.
+_BFLOAT16_MARGIN = 1.15
 
 Trial = Sequence[Callable[[], Tensor]]
 
@@ -45,8 +43,7 @@ def best_instruction_set(fastest_first: tuple[str, ...]) -> str:
         return fastest_first[0]
     trusted = next((isa for isa in fastest_first if isa in _RUN_ON_HARDWARE), fastest_first[-1])
     names = fastest_first[: fastest_first.index(trusted) + 1]
-    trials = {isa: every_kernel(Kernels(open_library(library_path(isa)), 1)) for isa in names}
-    return winner(trials, _LEAST_SPEED_OF_A_SET)
+    return winner({isa: every_kernel(Kernels(open_library(library_path(isa)), 1)) for isa in names})
 
 
 @cache
@@ -56,24 +53,26 @@ def best_arithmetic(isa: str) -> str:
     if len(names) == 1:
         return names[0]
     library = open_library(library_path(isa))
-    trials = {name: products_and_attention(Kernels(library, 1), name) for name in names}
-    return winner(trials, _LEAST_SPEED_OF_BFLOAT16)
+    return winner({name: products_and_attention(Kernels(library, 1), name) for name in names}, _BFLOAT16_MARGIN)
 
 
-def winner(trials: dict[str, Trial], least_speed: float) -> str:
-    """Return the first that agrees with the last, and is at least `least_speed` times as fast as it."""
+def winner(trials: dict[str, Trial], margin: float = 1) -> str:
+    """Return the first that agrees with the last, and is `margin` times as fast as the next that does."""
     *candidates, trusted = trials
     expected = [run() for run in trials[trusted]]
+    agreeing = []
     for name in candidates:
-        if not all(_is_close(run(), result) for run, result in zip(trials[name], expected, strict=True)):
+        if all(_is_close(run(), result) for run, result in zip(trials[name], expected, strict=True)):
+            agreeing.append(name)
+        else:
             _logger.warning(
                 "the %s kernels disagree with the %s ones and are not used; please report it", name, trusted
             )
-            continue
-        ours, theirs = _seconds(trials[name], trials[trusted])
-        if theirs >= least_speed * ours:
+    for name, rival in zip(agreeing, [*agreeing, trusted][1:], strict=True):
+        ours, theirs = _seconds(trials[name], trials[rival])
+        if ours * margin <= theirs:
             return name
-        _logger.info("the %s kernels have %.2f times the speed of the %s ones here", name, theirs / ours, trusted)
+        _logger.info("the %s kernels are no faster here than the %s ones", name, rival)
     return trusted
 
 

@@ -16,21 +16,17 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 @pytest.mark.parametrize(
-    ("newest", "newer", "kind", "expected"),
+    ("newest", "newer", "margin", "expected"),
     [
-        ((1.0, 1), (1.0, 2), "set", "newest"),
-        ((1.0, 3.9), (1.0, 4.1), "set", "newest"),
-        ((1.0, 4.4), (1.0, 3.6), "set", "newest"),
-        ((1.0, 8), (1.0, 2), "set", "newer"),
-        ((1.2, 1), (1.0, 2), "set", "newer"),
-        ((torch.nan, 1), (1.0, 8), "set", "trusted"),
-        ((1.0, 3), (2.0, 1), "set", "newest"),
-        ((1.0, 2.1), (1.0, 1.9), "bfloat16", "newest"),
-        ((1.0, 3.7), (1.0, 3.8), "bfloat16", "trusted"),
-        ((1.0, 5), (1.0, 9), "bfloat16", "trusted"),
+        ((1.0, 1), (1.0, 2), 1, "newest"),
+        ((1.0, 3), (1.0, 2), 1, "newer"),
+        ((1.2, 1), (1.0, 2), 1, "newer"),
+        ((torch.nan, 1), (1.0, 5), 1, "trusted"),
+        ((1.0, 3), (2.0, 1), 1, "newest"),
+        ((1.0, 3.7), (1.0, 3.8), 1.15, "trusted"),
     ],
 )
-def test_untried_kernels_must_agree_and_noise_does_not_choose(monkeypatch, newest, newer, kind, expected):
+def test_untried_kernels_must_agree_and_win(monkeypatch, newest, newer, margin, expected):
     clock = [0.0]
     monkeypatch.setattr(_trials, "perf_counter", lambda: clock[0])
 
@@ -42,8 +38,7 @@ def test_untried_kernels_must_agree_and_noise_does_not_choose(monkeypatch, newes
         return [run]
 
     trials = {"newest": trial(*newest), "newer": trial(*newer), "trusted": trial(1.0, 4)}
-    least_speed = _trials._LEAST_SPEED_OF_A_SET if kind == "set" else _trials._LEAST_SPEED_OF_BFLOAT16
-    assert _trials.winner(trials, least_speed) == expected
+    assert _trials.winner(trials, margin) == expected
 
 
 @pytest.mark.parametrize(
