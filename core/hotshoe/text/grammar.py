@@ -64,7 +64,8 @@ class Allowance:
         yield
         spent = time.thread_time() - start
         self.recent_seconds += (spent - self.recent_seconds) / 4
-        self._seconds = min(self._seconds + _SECONDS_PER_MASK - spent, _SECONDS_IN_RESERVE)
+        # Requests with one grammar share this, so one's debt must not burden the others for long.
+        self._seconds = min(max(self._seconds + _SECONDS_PER_MASK - spent, -_SECONDS_IN_RESERVE), _SECONDS_IN_RESERVE)
 
 
 class Matcher:
