@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import shutil
@@ -29,6 +30,13 @@ def pytest_collection_modifyitems(items):
     """Files with slow tests go first, so that no process is left with a long one while the other has nothing to do."""
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Imports leave millions of objects that live for good, and closing an engine would search them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -74,7 +74,7 @@ def test_too_many_requests_get_503_until_there_is_room(server):
             assert reply.headers["retry-after"] == "1"
         assert server.post(COMPLETE, model="llama", prompt="the").status_code == 200
 
-        clients.enter_context(server.send(COMPLETE, **ENDLESS | {"prompt": [9] * 400, "max_tokens": 1}))
+        clients.enter_context(server.send(COMPLETE, **ENDLESS | {"prompt": [9] * 400}))
         eventually(lambda: under_way(server) == 7)
         reply = server.post(COMPLETE, model="slow", prompt=[9] * 201)
         assert "406 prompt tokens are waiting" in refusal(reply, 503)["message"]  # with two of three tokens
