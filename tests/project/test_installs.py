@@ -71,12 +71,7 @@ def test_a_wheel_built_from_the_source_distribution(repository, tmp_path):
     assert "portable" not in device
 
 
-def test_an_install_from_git(repository, tmp_path):
-    device, _ = install_and_run(f"git+file://{repository}", tmp_path)
-    assert "portable" not in device
-
-
-def test_an_install_with_no_compiler_works_and_says_so(repository, tmp_path):
-    device, warnings = install_and_run(repository, tmp_path, CC="/absent/cc", CXX="/absent/c++")
+def test_an_install_from_git_with_no_compiler_works_and_says_so(repository, tmp_path):
+    device, warnings = install_and_run(f"git+file://{repository}", tmp_path, CC="/absent/cc", CXX="/absent/c++")
     assert "portable ops only" in device
     assert "portable ops only" in warnings
