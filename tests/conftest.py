@@ -32,6 +32,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow_files)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules would report their objects as leaked
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_garbage_collection():
     """Imports leave millions of objects that live for good, and closing an engine would search them all."""

@@ -18,7 +18,7 @@ from hotshoe.server.http.body_reader import parse_body
 from hotshoe.server.http.json_pieces import Repeated, pieces_of, serialised
 from hotshoe.server.http.middleware import Traffic
 from hotshoe.server.routes import choices
-from hotshoe.server.routes.schemas import CompletionBody
+from hotshoe.server.routes.schemas import CompletionBody, Message
 from hotshoe.server.serving import memory_budget
 from hotshoe.server.serving.memory_budget import MemoryBudget
 from hotshoe.server.serving.registry import Models
@@ -198,3 +198,12 @@ def test_a_salt_keeps_cached_prefixes_apart_and_a_priority_needs_its_flag(models
                 assert "--scheduling-policy" in (await client.post(f"/v1/{route}", json=body | {"priority": 1})).text
 
     run(scenario())
+
+
+def test_a_messages_other_fields_reach_the_template_without_a_copy_by_pydantic():
+    details = {"nested": None}
+    message = Message.model_validate({"name": None, "details": details, "content": "hi", "role": "user"})
+    fields = message.without_nulls()
+    assert list(fields.items()) == [("role", "user"), ("content", "hi"), ("details", details)]
+    assert fields["details"] is details
+    assert not message.model_extra

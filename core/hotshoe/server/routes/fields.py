@@ -30,7 +30,7 @@ def conversation_of(body: Templated, messages: list[Message]) -> Conversation:
     if body.reasoning_effort:
         variables["reasoning_effort"] = body.reasoning_effort
     return Conversation(
-        messages=[message.model_dump(exclude_none=True) for message in messages],
+        messages=[message.without_nulls() for message in messages],
         tools=[tool.as_sent() for tool in body.tools or ()],
         template=body.chat_template,
         template_variables=variables | (body.chat_template_kwargs or {}),

@@ -1,6 +1,7 @@
 """The shapes of requests. Ranges, and whatever depends on the model, are checked by the engine."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -80,18 +81,23 @@ class Function(Shape):
     strict: bool | None = None
 
 
-class Tool(Shape):
-    type: Literal["function"] = "function"
-    function: Function
+class _ForTemplate(Shape):
+    """Keeps the object as it was sent. pydantic would copy extra fields, and hold the GIL however many there are."""
+
     _sent: Object = PrivateAttr()
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remember(cls, sent: Any, validate: Callable[[Any], "Tool"]) -> "Tool":
-        tool = validate(sent)
+    def _remember(cls, sent: Any, validate: Callable[[Any], "_ForTemplate"]) -> "_ForTemplate":
+        shape = validate(sent)
         if isinstance(sent, dict):
-            tool._sent = sent
-        return tool
+            shape._sent = sent
+        return shape
+
+
+class Tool(_ForTemplate):
+    type: Literal["function"] = "function"
+    function: Function
 
     def as_sent(self) -> Object:
         """Return the tool with its keys in the client's order, since a template writes them so."""
@@ -113,12 +119,16 @@ class AllowedToolsChoice(Shape):
     allowed_tools: AllowedTools
 
 
-class Message(Shape):
-    model_config = ConfigDict(extra="allow")
+class Message(_ForTemplate):
+    """One turn of a conversation. Its other fields go to the chat template."""
 
     role: str
     content: str | Annotated[list[str | Object], Field(fail_fast=True)] | None = None
     tool_calls: Annotated[list[Object], Field(fail_fast=True)] | None = None
+
+    def without_nulls(self) -> Object:
+        fields = chain(self, self._sent.items())
+        return {name: value for name, value in fields if value is not None}
 
 
 Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=limits.MESSAGES)]
