@@ -61,8 +61,7 @@ class Packer:
 
     def dense(self, weight: Tensor) -> Panels:
         outputs, inputs = weight.shape
-        padded_outputs = outputs + -outputs % self._kernels.panel_columns
-        memory = self._allocate(padded_outputs * inputs * weight.element_size())
+        memory = self._whole_panels(outputs, inputs * weight.element_size())
         packed = Panels(memory, STORAGE_CODES[weight.dtype], outputs, inputs)
         self._kernels.call(Kernel.PACK, *packed, weight.contiguous())
         return packed
@@ -140,11 +139,14 @@ class Packer:
         outputs, groups = scales.shape
         group_bytes = _INTEGER_GROUP if storage == _INTEGERS_8 else _INTEGER_GROUP // 2
         check(codes, torch.uint8, (outputs, groups * group_bytes))
-        padded_outputs = outputs + -outputs % self._kernels.panel_columns
-        memory = self._allocate(padded_outputs * groups * (group_bytes + 2))
+        memory = self._whole_panels(outputs, groups * (group_bytes + 2))
         packed = Panels(memory, storage, outputs, groups * _INTEGER_GROUP)
         self._kernels.call(Kernel.PACK, *packed, codes.contiguous(), scales.float().contiguous())
         return packed
+
+    def _whole_panels(self, outputs: int, bytes_per_output: int) -> Tensor:
+        """Allocate room for the outputs, and for the last panel's missing columns."""
+        return self._allocate((outputs + -outputs % self._kernels.panel_columns) * bytes_per_output)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         memory = self._allocate(tensor.numel() * tensor.element_size())

@@ -24,7 +24,7 @@ from hotshoe.plugin import (
 )
 from hotshoe.portable import PortableOps
 from hotshoe_triton._checks import FP8_TOLERANCE, DisagreementError, Inputs, KernelChecks, require_close
-from hotshoe_triton._matrices import MOST_FUSED_TOKENS
+from hotshoe_triton._matrices import MOST_FUSED_TOKENS, holds_fp8
 from hotshoe_triton._ops import TritonOps
 from hotshoe_triton.chip import FEW_ROWS, SOME_ROWS, Chip
 
@@ -122,10 +122,6 @@ def _weight_form(weight: Any) -> Hashable:
     return (weight.dtype, tuple(weight.shape)) if isinstance(weight, Tensor) else _form(weight)
 
 
-def _is_fp8(weight: Any) -> bool:
-    return isinstance(weight, EightBitWeight) and weight.values.dtype != torch.int8
-
-
 class CheckedOps(PortableOps):
     def __init__(self, device: torch.device, precision: Precision, chip: Chip, checks: KernelChecks) -> None:
         super().__init__(device, precision)
@@ -156,7 +152,7 @@ class CheckedOps(PortableOps):
 
     def eight_bit(self, weight: EightBitWeight) -> Matrix:
         trial = partial(self._try_matrix, weight.values.shape[1])
-        faster = self._with_fp8 if _is_fp8(weight) else []
+        faster = self._with_fp8 if holds_fp8(weight) else []
         return self._hold("quantised_products", weight, lambda ops: ops.eight_bit(weight), trial, faster)
 
     def four_bit(self, weight: FourBitWeight) -> Matrix:
@@ -169,7 +165,7 @@ class CheckedOps(PortableOps):
 
     def routed_experts(self, spec: ExpertsSpec, weights: StackedExperts) -> Mixture:
         trial = partial(self._try_experts, spec)
-        faster = self._with_fp8[:1] if _is_fp8(weights.up) else []
+        faster = self._with_fp8[:1] if holds_fp8(weights.up) else []
         variant = (spec, _weight_form(weights))
         return self._hold("experts", variant, lambda ops: ops.routed_experts(spec, weights), trial, faster)
 

@@ -23,6 +23,10 @@ _WIDENED_TILE = (16, 128)
 _PACKED_RUN = 32
 
 
+def holds_fp8(weight: object) -> bool:
+    return isinstance(weight, EightBitWeight) and weight.values.dtype != torch.int8
+
+
 class KernelMatrix(PortableMatrix):
     """A weight on the card, as the kernels of `kernels.matmul` read it."""
 
@@ -36,7 +40,7 @@ class KernelMatrix(PortableMatrix):
         fp8_products: bool = True,
         scaled_mm: bool = False,
     ) -> None:
-        is_fp8 = isinstance(weight, EightBitWeight) and weight.values.dtype != torch.int8
+        is_fp8 = holds_fp8(weight)
         if is_fp8 and chip.fp8 == torch.float8_e4m3fnuz:
             assert isinstance(weight, EightBitWeight)
             weight = _as_fnuz(weight)
