@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -33,9 +35,12 @@ class _Binding:
 
 # By platform, the device that this process is bound to. It is a fact about the process, so no engine can own it.
 _bindings: dict[type[Platform], _Binding] = {}
+_earlier_launches = itertools.count()
 
 
 def launch(args: EngineArgs) -> Runtime:
+    if next(_earlier_launches):
+        gc.collect()  # compiled modules refer to themselves, so a dropped engine may still hold the device's memory
     plugins = Plugins()
     backend = args.distributed_executor_backend
     ranks = args.tensor_parallel_size

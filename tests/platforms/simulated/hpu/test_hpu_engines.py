@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -102,6 +103,21 @@ def test_a_model_that_never_attends_compiles_nothing_after_warm_up(mode, bridge,
     for result in llm.generate(random_prompts(20, 5), greedy(4)):
         assert_matches_reference(tmp_path, result)
     assert compiled_so_far(bridge) == compiled
+
+
+def test_a_dropped_engine_leaves_its_memory_to_the_next(bridge, shallow_llama):
+    bridge.Machine.lazy = True  # whose graphs refer to themselves
+
+    def blocks():
+        llm = LLM(shallow_llama, **SMALL, max_model_len=16, max_num_seqs=1, max_num_batched_tokens=16)
+        return llm._factory.runtime.plan.blocks
+
+    gc.collect()
+    gc.disable()  # or it might come round in time by luck
+    try:
+        assert blocks() == blocks()
+    finally:
+        gc.enable()
 
 
 def test_warm_up_does_not_grow_with_depth(bridge, tmp_path):
