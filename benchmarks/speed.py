@@ -83,6 +83,7 @@ class Race(NamedTuple):
             for round_number in range(self.rounds):
                 (job,) = _LONG.jobs(round_number)
                 for engine in engines:
+                    _wait_for_quiet()
                     first, rest = engine.time_phases(job)
                     prefill[engine.name].append(len(job.prompt) / first)
                     decode[engine.name].append((job.new_tokens - 1) / rest)
@@ -175,8 +176,16 @@ class Race(NamedTuple):
         rates: dict[str, list[float]] = {engine.name: [] for engine in engines}
         for round_number in range(self.rounds):
             for engine in engines:
+                _wait_for_quiet()
                 rates[engine.name].append(count / run(engine, round_number).seconds)
         return rates
+
+
+def _wait_for_quiet() -> None:
+    """An engine may go on working after its turn, which must not slow the next one."""
+    for _ in range(50):
+        if psutil.cpu_percent(0.1) * psutil.cpu_count() < 25:
+            return
 
 
 def _page_in(engines: Sequence[Engine]) -> None:

@@ -3,12 +3,11 @@
 #include <cstring>
 #include <exception>
 #include <new>
-#include <stdexcept>
 #include <string_view>
 
 #include "calls.h"
 #include "context.h"
-#include "recurrent.h"
+#include "dispatch.h"
 #include "simd.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -25,80 +24,6 @@
 
 namespace hotshoe {
 namespace {
-
-template <typename Args>
-Args arguments(const Call& call) {
-  static_assert(sizeof(Args) <= sizeof(call.words));
-  return read<Args>(call.words);
-}
-
-template <typename Args>
-void invoke(void (*kernel)(Context&, const Args&), Context& context, const Call& call) {
-  kernel(context, arguments<Args>(call));
-}
-
-// Runs one row of a norm or an activation, on this thread.
-void run_row(const Call& call, int64_t row) {
-  Context alone(1);
-  const auto for_row = [row](auto args) {
-    args.out += row * args.size;
-    args.x.data = args.x[row];
-    args.rows = 1;
-    return args;
-  };
-  if (call.kernel == Kernel::kActivation) return activation(alone, for_row(arguments<ActivationArgs>(call)));
-  NormArgs args = for_row(arguments<NormArgs>(call));
-  if (args.sum) {
-    args.sum += row * args.size;
-    args.residual.data = args.residual[row];
-  }
-  norm(alone, args);
-}
-
-// Where a norm or an activation feeds a product, each row goes through it in the product's first pass. That saves a
-// barrier and a trip through memory. Returns false, with nothing done, for any other two calls.
-bool run_fused(Context& context, const Call& first, const Call& second) {
-  if (second.kernel != Kernel::kLinear) return false;
-  LinearArgs product = arguments<LinearArgs>(second);
-  const auto feeds = [&](const auto& args) {
-    return args.out == product.x.data && args.size == product.x.stride && args.rows == product.rows;
-  };
-  if (!(first.kernel == Kernel::kNorm && feeds(arguments<NormArgs>(first))) &&
-      !(first.kernel == Kernel::kActivation && feeds(arguments<ActivationArgs>(first)))) {
-    return false;
-  }
-  product.producer = &first;
-  product.produce = run_row;
-  linear(context, product);
-  return true;
-}
-
-void run(Context& context, const Call& call) {
-  switch (call.kernel) {
-    case Kernel::kPack: return invoke(pack, context, call);
-    case Kernel::kQuantize: return invoke(quantize, context, call);
-    case Kernel::kLinear: return invoke(linear, context, call);
-    case Kernel::kLookup: return invoke(lookup, context, call);
-    case Kernel::kAdd: return invoke(add, context, call);
-    case Kernel::kNorm: return invoke(norm, context, call);
-    case Kernel::kRotaryAngles: return invoke(rotary_angles, context, call);
-    case Kernel::kRotary: return invoke(rotary, context, call);
-    case Kernel::kActivation: return invoke(activation, context, call);
-    case Kernel::kAttention: return invoke(attention, context, call);
-    case Kernel::kLogSoftmax: return invoke(log_softmax, context, call);
-    case Kernel::kSample: return invoke(sample, context, call);
-    case Kernel::kExperts: return invoke(experts, context, call);
-    case Kernel::kRoute: return invoke(route, context, call);
-    case Kernel::kHeadLinear: return invoke(head_linear, context, call);
-    case Kernel::kCausalConv: return invoke(causal_conv, context, call);
-    case Kernel::kDeltaRule: return invoke(delta_rule, context, call);
-    case Kernel::kSelectiveScan: return invoke(selective_scan, context, call);
-    case Kernel::kGatedNorm: return invoke(gated_norm, context, call);
-    case Kernel::kConcat: return invoke(concat, context, call);
-    case Kernel::kAddLora: return invoke(add_lora, context, call);
-  }
-  throw std::invalid_argument("unknown kernel");
-}
 
 // Whether the processor and the system allow a build, or a kind of bfloat16 arithmetic.
 bool supports(std::string_view name) {
@@ -171,13 +96,7 @@ HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Ca
   thread_local char message[256];
   try {
     const auto turn = context->take_turn();
-    for (int64_t i = 0; i < count; ++i) {
-      if (i + 1 < count && hotshoe::run_fused(*context, calls[i], calls[i + 1])) {
-        ++i;
-      } else {
-        hotshoe::run(*context, calls[i]);
-      }
-    }
+    hotshoe::run_calls(*context, calls, count);
     return nullptr;
   } catch (const std::exception& error) {
     return std::strncpy(message, error.what(), sizeof(message) - 1);

@@ -23,11 +23,15 @@ struct Result {
   int64_t size;
 
   void start(float sink) const {
-    so_far = {std::max(sink, kLowest), sink == -kInfinity ? 0.0f : 1.0f};
-    std::fill_n(out, size, 0.0f);
+    so_far = {sink, sink == -kInfinity ? 0.0f : 1.0f};
+    if (so_far.total != 0) std::fill_n(out, size, 0.0f);
   }
 
   void merge(Softmax more, const float* sums, float factor) const {
+    if (so_far.total == 0) {
+      so_far = more;
+      return for_vectors(size, [=](int64_t i, int64_t n) { store(out + i, load(sums + i) * factor, n); });
+    }
     const float peak = std::max(so_far.peak, more.peak);
     const Vec shares = bounded_exp(Vec{so_far.peak - peak, more.peak - peak});
     const float old_share = shares[0], new_share = shares[1];
@@ -40,6 +44,11 @@ struct Result {
   void finish() const {
     for_vectors(size, [=, total = so_far.total](int64_t i, int64_t n) { store(out + i, load(out + i, n) / total, n); });
   }
+};
+
+struct Place {
+  int64_t row, head;
+  int64_t query;  // row * heads + head
 };
 
 template <typename Format>
@@ -59,21 +68,28 @@ class Attention {
         // With few queries, whole heads would not go round, or not evenly.
         shares_segments_(context.threads() > 1 && segments_ > 1 &&
                          args.rows * args.heads <= kSharedQueries * context.threads()),
-        per_thread_((kTileRows + 1) * std::max(width_, value_width_) + kTileRows * segment_tokens_) {
-    const int64_t queries = args.rows * args.heads, softmax_floats = round_up(2 * queries, 16);
+        per_thread_((kTileRows + 1) * std::max(width_, value_width_) + (kTileRows + 1) * segment_tokens_ +
+                    2 * kPageTokens * group_) {
+    const int64_t queries = args.rows * args.heads;
     const int64_t kept_floats = shares_segments_ ? queries * segments_ * kept_stride() : 0;
     const int64_t own_pages = args.cache ? 0 : step_.pages.size() * args.kv_heads * head_stride_;
-    scratch_ = context.scratch(context.threads() * per_thread_ + softmax_floats + kept_floats + own_pages);
-    softmaxes_ = reinterpret_cast<Softmax*>(scratch_ + context.threads() * per_thread_);
-    kept_ = scratch_ + context.threads() * per_thread_ + softmax_floats;
+    scratch_ = context.scratch(context.threads() * per_thread_ + kept_floats + own_pages);
+    kept_ = scratch_ + context.threads() * per_thread_;
     storage_ = static_cast<typename Format::Stored*>(args.cache ? args.cache : kept_ + kept_floats);
   }
 
   void run() {
-    context_.for_rows(spans_, args_.rows / spans_ * args_.kv_heads * head_stride_, [&](int64_t span) {
-      for (int64_t head = 0; head < args_.kv_heads; ++head) write(step_.spans[span], head);
-    });
-    shares_segments_ ? run_by_segment() : run_by_head();
+    // A lone decode with one key head still has work for several threads, in its many query heads.
+    const int64_t parts =
+        std::min(divide_up(group_, kTileRows), divide_up(context_.threads(), spans_ * args_.kv_heads));
+    // A task that is the only one to read its new keys writes them too, which saves decodes a barrier.
+    const bool tasks_write = !shares_segments_ && parts == 1 && spans_ == args_.layout[0];
+    if (!tasks_write) {
+      context_.for_rows(spans_, args_.rows / spans_ * args_.kv_heads * head_stride_, [&](int64_t span) {
+        for (int64_t head = 0; head < args_.kv_heads; ++head) write(step_.spans[span], head);
+      });
+    }
+    shares_segments_ ? run_by_segment() : run_by_head(parts, tasks_write);
   }
 
  private:
@@ -86,14 +102,26 @@ class Attention {
     return {storage_ + head * head_stride_, &step_.pages[span.first_page + first_page], width_, value_width_};
   }
 
-  // A query's index is row * heads + head. This gives it for a span's `i`th query of one key head.
-  int64_t query_index(const Span& span, int64_t kv_head, int64_t i) const {
-    return (span.row + i / group_) * args_.heads + kv_head * group_ + i % group_;
+  // A span's queries of one key head go token by token, and within each by head.
+  Place place_of(const Span& span, int64_t kv_head, int64_t i) const {
+    const uint32_t token = static_cast<uint32_t>(i) / static_cast<uint32_t>(group_);
+    const int64_t row = span.row + token, head = kv_head * group_ + i - token * group_;
+    return {row, head, row * args_.heads + head};
   }
-  Result result(int64_t query) const {
-    return {args_.out + query * args_.value_size, softmaxes_[query], args_.value_size};
+  // Those of one task lie together, so that no two threads write to one cache line.
+  Softmax& softmax_of(int thread, int64_t i) const {
+    return reinterpret_cast<Softmax*>(scratch_ + (thread + 1) * per_thread_)[-1 - i];
   }
-  float sink(int64_t query) const { return args_.sinks ? args_.sinks[query % args_.heads] : -kInfinity; }
+  Result result(int64_t query, Softmax& so_far) const {
+    return {args_.out + query * args_.value_size, so_far, args_.value_size};
+  }
+  float sink(int64_t head) const { return args_.sinks ? args_.sinks[head] : -kInfinity; }
+
+  // Another core may hold them. A task fetches those of the span before its own, which comes next.
+  void prefetch_operands(int64_t row, int64_t head) const {
+    prefetch(args_.query[row] + head * args_.head_size, args_.head_size * sizeof(float));
+    prefetch<true>(args_.out + (row * args_.heads + head) * args_.value_size, args_.value_size * sizeof(float));
+  }
 
   void write(const Span& span, int64_t head) const {
     const PagesOf<Format> pages = pages_of(span, head);
@@ -107,25 +135,34 @@ class Attention {
     }
   }
 
-  void run_by_head() {
-    // A lone decode with one key head still has work for several threads, in its many query heads.
-    const int64_t parts =
-        std::min(divide_up(group_, kTileRows), divide_up(context_.threads(), spans_ * args_.kv_heads));
-    // One head at a time keeps its pages in the cache; late spans go first because they take longest.
+  // Sequences go in order, so that a thread mostly gets the rows that it has just computed. Within each, one head at a
+  // time keeps its pages in the cache, and late spans go first because they take longest.
+  std::pair<const Span&, int64_t> span_and_head(int64_t task) const {
+    const Span& sibling = step_.spans[task / args_.kv_heads];
+    const int64_t index = task - sibling.first_span * args_.kv_heads, count = sibling.sequence_spans;
+    return {step_.spans[sibling.first_span + count - 1 - index % count], index / count};
+  }
+
+  void run_by_head(int64_t parts, bool tasks_write) {
     context_.for_tasks(spans_ * args_.kv_heads * parts, [&](int64_t task, int thread) {
-      const int64_t head = task / parts / spans_;
-      const Span& span = step_.spans[spans_ - 1 - task / parts % spans_];
+      const auto [span, head] = span_and_head(task / parts);
+      if (tasks_write) write(span, head);
       const int64_t rows = span.tokens * group_, tile_rows = even_tile_rows(rows), tiles = divide_up(rows, tile_rows);
       const int64_t top = tiles * (task % parts) / parts * tile_rows;
       const int64_t bottom = std::min(rows, tiles * (task % parts + 1) / parts * tile_rows);
-      for (int64_t i = top; i < bottom; ++i) result(query_index(span, head, i)).start(sink(query_index(span, head, i)));
+      const bool is_first = span.position + span.tokens == span.context;
+      for (int64_t i = top; i < bottom; ++i) {
+        const Place place = place_of(span, head, i);
+        if (is_first) prefetch_operands(place.row, place.head);
+        result(place.query, softmax_of(thread, i)).start(sink(place.head));
+      }
       for (int64_t segment = 0; segment * segment_tokens_ < span.context; ++segment) {
         attend_segment(span, head, top, bottom, segment, thread,
-                       [&](int64_t query, Softmax softmax, const float* sums, float factor) {
-                         result(query).merge(softmax, sums, factor);
+                       [&](int64_t i, int64_t query, Softmax softmax, const float* sums, float factor) {
+                         result(query, softmax_of(thread, i)).merge(softmax, sums, factor);
                        });
       }
-      for (int64_t i = top; i < bottom; ++i) result(query_index(span, head, i)).finish();
+      for (int64_t i = top; i < bottom; ++i) result(place_of(span, head, i).query, softmax_of(thread, i)).finish();
     });
   }
 
@@ -137,9 +174,9 @@ class Attention {
       const int64_t head = task % args_.kv_heads, segment = task / args_.kv_heads % segments_;
       const Span& span = step_.spans[task / args_.kv_heads / segments_];
       const int64_t rows = span.tokens * group_;
-      for (int64_t i = 0; i < rows; ++i) kept(query_index(span, head, i), segment)[value_width_ + 1] = 0;
+      for (int64_t i = 0; i < rows; ++i) kept(place_of(span, head, i).query, segment)[value_width_ + 1] = 0;
       attend_segment(span, head, 0, rows, segment, thread,
-                     [&](int64_t query, Softmax softmax, const float* sums, float factor) {
+                     [&](int64_t, int64_t query, Softmax softmax, const float* sums, float factor) {
                        float* tail = std::copy_n(sums, value_width_, kept(query, segment));
                        tail[0] = softmax.peak;
                        tail[1] = softmax.total;
@@ -147,17 +184,19 @@ class Attention {
                      });
     });
     context_.for_rows(args_.rows * args_.heads, segments_ * value_width_, [&](int64_t query) {
-      result(query).start(sink(query));
+      Softmax so_far;
+      const Result merged = result(query, so_far);
+      merged.start(sink(query % args_.heads));
       for (int64_t segment = 0; segment < segments_; ++segment) {
         const float *sums = kept(query, segment), *tail = sums + value_width_;
-        if (tail[1] != 0) result(query).merge({tail[0], tail[1]}, sums, tail[2]);
+        if (tail[1] != 0) merged.merge({tail[0], tail[1]}, sums, tail[2]);
       }
-      result(query).finish();
+      merged.finish();
     });
   }
 
-  Query query(const Span& span, int64_t index) const {
-    const int64_t row = index / args_.heads, head = index % args_.heads, position = span.position + row - span.row;
+  Query query(const Span& span, Place place) const {
+    const int64_t row = place.row, head = place.head, position = span.position + row - span.row;
     const int64_t reach = args_.window ? args_.window : span.context;
     const int64_t chunk_begin = args_.chunk ? position - position % args_.chunk : 0;
     const int64_t chunk_end = args_.chunk ? std::min(span.context, chunk_begin + args_.chunk) : span.context;
@@ -168,23 +207,27 @@ class Attention {
             args_.position_bias ? args_.position_bias + bias_offset : nullptr};
   }
 
-  // Calls take(query, softmax, sums, factor) for a span's queries from `top` to `bottom`, if they see the segment.
+  // Calls take(i, query, softmax, sums, factor) for a span's queries from `top` to `bottom`, if they see the segment.
   template <typename Take>
   void attend_segment(const Span& span, int64_t head, int64_t top, int64_t bottom, int64_t segment, int thread,
                       const Take& take) const {
     const int64_t tile_rows = even_tile_rows(span.tokens * group_);
     for (int64_t first = top; first < bottom; first += tile_rows) {
       const int64_t height = std::min(tile_rows, bottom - first);
-      Query queries[kTileRows] = {};
-      int64_t indices[kTileRows], end = 0;
+      Query queries[kTileRows];
+      int64_t indices[kTileRows], begin = span.context, end = 0;
       for (int64_t i = 0; i < height; ++i) {
-        indices[i] = query_index(span, head, first + i);
-        queries[i] = query(span, indices[i]);
+        const Place place = place_of(span, head, first + i);
+        if (segment == 0 && place.row >= kPageTokens) prefetch_operands(place.row - kPageTokens, place.head);
+        indices[i] = place.query;
+        queries[i] = query(span, place);
+        begin = std::min(begin, queries[i].begin);
         end = std::max(end, queries[i].end);
       }
-      const int64_t begin = std::max(queries[0].begin, segment * segment_tokens_), origin = begin - begin % kPageTokens;
+      begin = std::max(begin, segment * segment_tokens_);
       end = std::min(end, (segment + 1) * segment_tokens_);
       if (begin >= end) continue;
+      const int64_t origin = begin - begin % kPageTokens;
       for (int64_t i = 0; i < height; ++i) {
         for (int64_t* position : {&queries[i].begin, &queries[i].end, &queries[i].position}) *position -= origin;
       }
@@ -192,7 +235,7 @@ class Attention {
                                           end - origin, first == top, scratch_ + thread * per_thread_);
       for (int64_t i = 0; i < height; ++i) {
         if (partial.softmaxes[i].total != 0)
-          take(indices[i], partial.softmaxes[i], partial.sums + i * value_width_, partial.factors[i]);
+          take(first + i, indices[i], partial.softmaxes[i], partial.sums + i * value_width_, partial.factors[i]);
       }
     }
   }
@@ -214,7 +257,6 @@ class Attention {
   const bool shares_segments_;
   const int64_t per_thread_;
   float *scratch_, *kept_;
-  Softmax* softmaxes_;
   typename Format::Stored* storage_;
 };
 

@@ -19,15 +19,16 @@ struct Query {
   const float* bias;  // its head's position bias for a distance of 0, or null
 };
 
-// A softmax over some positions: their highest score, and the sum of their weights if that one's is 1.
-struct Softmax {
-  float peak, total;
-};
-
 // A tile's scores are kept as [page][row][kPageTokens].
 template <int Height>
 HOTSHOE_INLINE float* score_at(float* scores, int row, uint64_t position) {
   return scores + (position / kPageTokens * Height + row) * kPageTokens + position % kPageTokens;
+}
+
+HOTSHOE_INLINE Ints lane_numbers() {
+  Ints lanes = {};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
 }
 
 template <typename Format>
@@ -96,29 +97,29 @@ void add_position_bias(float* scores, const Query* queries, int64_t end, int64_t
   }
 }
 
-// Turns a tile's scores into unnormalised weights. A row that sees none of them gets zeros.
+// Caps a tile's scores, masks those that a row does not see, and finds each row's highest.
 template <int Height>
-__attribute__((noinline)) void weigh(float* scores, const Query* queries, int64_t end, float soft_cap,
-                                     Softmax* softmaxes) {
+__attribute__((noinline)) void find_peaks(float* scores, const Query* queries, int64_t end, float soft_cap,
+                                          Softmax* softmaxes) {
   if (soft_cap != 0) {
     for (int64_t i = 0; i < end * Height; i += kLanes) store(scores + i, tanh(load(scores + i) / soft_cap) * soft_cap);
   }
+  const Ints lanes = lane_numbers();
   for (int row = 0; row < Height; ++row) {
-    for (int64_t i = 0; i < std::min(end, queries[row].begin); ++i) *score_at<Height>(scores, row, i) = -kInfinity;
-    for (int64_t i = std::max<int64_t>(0, queries[row].end); i < end; ++i)
-      *score_at<Height>(scores, row, i) = -kInfinity;
+    const int32_t first = std::clamp<int64_t>(queries[row].begin, 0, end);
+    const int32_t last = std::clamp<int64_t>(queries[row].end, 0, end);
+    const auto mask = [&](int32_t position) {
+      float* at = score_at<Height>(scores, row, position);
+      store(at, (lanes + position >= first) & (lanes + position < last) ? load(at) : splat(-kInfinity));
+    };
+    for (int32_t position = 0; position < first; position += kLanes) mask(position);
+    for (int32_t position = last - last % kLanes; position < end; position += kLanes) mask(position);
   }
 
-  Vec peaks[Height], sums[Height] = {};
+  Vec peaks[Height];
   std::fill_n(peaks, Height, splat(kLowest));
   for_scores<Height>(scores, end, [&](float* at, int row, int64_t) { peaks[row] = at_least(peaks[row], load(at)); });
-  for (int row = 0; row < Height; ++row) peaks[row] = splat(lane_max(peaks[row]));
-  for_scores<Height>(scores, end, [&](float* at, int row, int64_t) {
-    const Vec weight = bounded_exp(load(at) - peaks[row]);
-    store(at, weight);
-    sums[row] += weight;
-  });
-  for (int row = 0; row < Height; ++row) softmaxes[row] = {peaks[row][0], lane_sum(sums[row])};
+  for (int row = 0; row < Height; ++row) softmaxes[row].peak = lane_max(peaks[row]);
 }
 
 // Sums the weighted values from `begin` to `end`. It reads no step outside them, where leftovers lie.
@@ -157,8 +158,7 @@ __attribute__((noinline)) void mix(const PagesOf<Format>& pages, float* weights,
 template <int Height, typename Stored>
 __attribute__((noinline)) void mix_latent(const HeadPages<Stored>& pages, float* weights, int64_t begin, int64_t end,
                                           int64_t size, float* mixed) {
-  Ints lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  const Ints lanes = lane_numbers();
   for (int64_t first = 0; first < size; first += 2) {
     const int64_t second = std::min(first + 1, size - 1);
     Vec sums[Height][2] = {};
@@ -213,8 +213,8 @@ Partial attend_tile(const AttentionArgs& args, const PagesOf<Format>& pages, con
   const auto score_keys = fetches ? score<Height, Format, true> : score<Height, Format, false>;
   score_keys(pages, size, vectors, partial.factors, page_end, scores);
   if (args.position_bias) add_position_bias<Height>(scores, queries, page_end, args.bias_reach);
-  weigh<Height>(scores, queries, page_end, args.soft_cap, partial.softmaxes);
-  Format::template round_weights<Height>(pages, scores, page_end, partial.factors);
+  find_peaks<Height>(scores, queries, page_end, args.soft_cap, partial.softmaxes);
+  Format::template weigh<Height>(pages, scores, page_end, partial.softmaxes, partial.factors);
   if constexpr (Format::kValues == 1) {
     if (!args.value.data) mix_latent<Height>(pages, scores, begin, end, args.value_size, vectors);
   }

@@ -103,7 +103,7 @@ struct LinearArgs {
   PackedMatrix matrix;
   const float* bias;  // optional
   Part columns;       // the outputs to compute; the others are left as they are
-  // Optional, and set by api.cpp: a call that is yet to write x, and what runs it for one row.
+  // Optional, and set by dispatch.cpp: a call that is yet to write x, and what runs it for one row.
   const Call* producer = nullptr;
   void (*produce)(const Call&, int64_t row) = nullptr;
 

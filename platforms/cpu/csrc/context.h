@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
+#include <exception>
 #include <memory>
 #include <new>
 #include <vector>
@@ -62,24 +63,25 @@ class Context {
   template <typename Body>
   void for_tasks_alone(int64_t count, const Body& body) {
     while (static_cast<int>(alone_.size()) < threads_) alone_.push_back(std::make_unique<Context>(1));
-    std::atomic<bool> out_of_memory{false};
+    std::atomic<bool> has_failed{false};
+    std::exception_ptr failure;
     for_tasks(count, [&](int64_t task, int thread) {
       try {
         body(task, thread, *alone_[thread]);
-      } catch (const std::bad_alloc&) {
-        out_of_memory = true;
+      } catch (...) {
+        if (!has_failed.exchange(true)) failure = std::current_exception();
       }
     });
-    if (out_of_memory) throw std::bad_alloc();
+    if (failure) std::rethrow_exception(failure);
   }
 
   // Calls body(row) for every row, in tasks large enough to be worth handing to another thread.
   template <typename Body>
   void for_rows(int64_t rows, int64_t values_per_row, const Body& body) {
-    const int64_t rows_per_task = divide_up(kValuesPerTask, std::max<int64_t>(values_per_row, 1));
-    for_tasks(divide_up(rows, rows_per_task), [&](int64_t task, int) {
-      const int64_t end = std::min(rows, (task + 1) * rows_per_task);
-      for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
+    int64_t tasks = divide_up(rows * std::max<int64_t>(values_per_row, 1), kValuesPerTask);
+    tasks = std::min(rows, tasks > threads_ ? round_up(tasks, threads_) : tasks);
+    for_tasks(tasks, [&](int64_t task, int) {
+      for (int64_t row = rows * task / tasks, end = rows * (task + 1) / tasks; row < end; ++row) body(row);
     });
   }
 

@@ -18,6 +18,12 @@ constexpr int kGroup = 32, kQuads = kGroup / 4;
 constexpr int kHeight = kLanes == 8 ? 4 : kTileRows / 2;
 // With this many tiles, it pays to decode a panel once for them all.
 constexpr int64_t kTilesToDecode = 3;
+// But not beside VNNI, whose products leave other ports free to decode.
+#if defined(HOTSHOE_VNNI)
+constexpr bool kDecodes = false;
+#else
+constexpr bool kDecodes = true;
+#endif
 constexpr int64_t kBlockBytes = 256 << 10;
 constexpr int64_t kPrefetchBytes = 4096, kCacheLine = 64;
 
@@ -276,7 +282,7 @@ void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
   const int64_t groups = matrix.inputs / kGroup, outputs = matrix.outputs,
                 tile_rows = even_tile_rows(args.rows, kHeight);
   const int64_t row_bytes = groups * sizeof(RoundedGroup<M>);
-  const int64_t decoded_bytes = context.threads() * groups * sizeof(DecodedGroup<M>);
+  const int64_t decoded_bytes = kDecodes * context.threads() * groups * sizeof(DecodedGroup<M>);
   float* scratch = context.scratch((decoded_bytes + args.rows * row_bytes) / sizeof(float));
   auto* rounded = reinterpret_cast<RoundedGroup<M>*>(scratch + decoded_bytes / sizeof(float));
   context.for_rows(args.rows, matrix.inputs * 2, [&](int64_t row) {
@@ -295,7 +301,7 @@ void run(Context& context, const LinearArgs& args, int32_t weight_bias) {
     const int64_t tiles = divide_up(block.bottom - block.top, tile_rows), group_bytes = sizeof(*weights);
     const int64_t fetch_bytes = round_up(divide_up(group_bytes, tiles), kCacheLine);
     const int64_t lead = tiles == 1 ? kPrefetchBytes : groups * group_bytes;
-    const bool decodes = tiles >= kTilesToDecode && (Width == 4 || kWeightBias);
+    const bool decodes = kDecodes && tiles >= kTilesToDecode && (Width == 4 || kWeightBias);
     DecodedGroup<M>* decoded = reinterpret_cast<DecodedGroup<M>*>(scratch) + block.thread * groups;
     for (int64_t panel = block.first_panel; panel < block.end_panel; ++panel) {
       if (decodes) decode(weights + panel * groups, groups, levels, decoded);

@@ -12,7 +12,9 @@ using NarrowBytes = int8_t __attribute__((vector_size(kLanes)));
 
 // For values that fit.
 HOTSHOE_INLINE NarrowBytes to_bytes(Ints values) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return bit_cast<NarrowBytes>(_mm512_cvtepi32_epi8(bit_cast<__m512i>(values)));  // GCC would move each lane alone
+#elif defined(__AVX2__)
   const __m256i both = bit_cast<__m256i>(values);
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
   return bit_cast<NarrowBytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));

@@ -47,6 +47,8 @@ struct Tile {
   Rows start;  // the chains so far
   float* out;
   int64_t out_stride;
+  const char* upcoming;  // weights to fetch meanwhile
+  int64_t fetch_bytes;   // how many with each input
 };
 
 template <int Height, int Panels, typename Weight>
@@ -59,6 +61,8 @@ __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
     for (int i = 0; i < 2 * Panels; ++i) sums[row][i] = load(tile.start[row] + i * kLanes);
   }
   const Weight* line = tile.weights;
+  const char* upcoming = tile.upcoming;
+  const int64_t fetch_bytes = tile.fetch_bytes;
   for (int64_t first = 0; first < tile.inputs; first += kChunk) {
     const float* x = tile.x + first * Height;
     const float* const end = x + std::min<int64_t>(kChunk, tile.inputs - first);
@@ -68,7 +72,7 @@ __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
         const Weight* weights = line + panel * tile.panel_stride;
         HOTSHOE_UNROLL
         for (size_t byte = 0; byte < sizeof(Weight) * kPanelColumns; byte += 64) {
-          __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + byte);
+          __builtin_prefetch(upcoming + panel * tile.panel_stride * sizeof(Weight) + byte);
         }
         std::conditional_t<Step::kValues == 1, Vec, Bits> low, high;
         load_columns(weights, low, high);
@@ -79,6 +83,7 @@ __attribute__((noinline)) void multiply(const Tile<Weight>& tile) {
         }
       }
       line += kPanelColumns;
+      upcoming += fetch_bytes;
     } while (++x != end);
   }
   float* const out = tile.out;
@@ -208,12 +213,17 @@ class Product {
   void run_tiles(const Block& block, const Weight* weights, int64_t panel_stride, int64_t column, int width,
                  int64_t input, int64_t count) const {
     const Rows bias = {args_.bias ? args_.bias + column : kZeros, 0};
-    for (int64_t row = block.top; row < block.bottom; row += tile_rows_) {
+    // Tiles share the fetching of the next panel, so that memory is busy while the later ones compute.
+    const int64_t tiles = divide_up(block.bottom - block.top, tile_rows_);
+    const int64_t fetch_bytes = divide_up(kPanelColumns * sizeof(Weight), tiles);
+    const char* upcoming = reinterpret_cast<const char*>(weights);
+    upcoming += tiles == 1 ? kPrefetchBytes : panel_stride * sizeof(Weight);
+    for (int64_t row = block.top; row < block.bottom; row += tile_rows_, upcoming += count * fetch_bytes) {
       const int64_t height = std::min(tile_rows_, block.bottom - row);
       const float* x = regrouped_ + row * padded_inputs_ + input * height;
       float* out = args_.out + row * outputs_ + column;
-      const Tile<Weight> tile = {x,   weights, panel_stride, count, input == 0 ? bias : Rows{out, outputs_},
-                                 out, outputs_};
+      const Tile<Weight> tile = {x,   weights,  panel_stride, count,      input == 0 ? bias : Rows{out, outputs_},
+                                 out, outputs_, upcoming,     fetch_bytes};
       if (column + kPanelColumns <= outputs_) {
         multiply(tile, height, width);
       } else {

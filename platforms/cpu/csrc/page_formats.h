@@ -4,8 +4,8 @@
 //   write(...)           puts one token's key and value into its page;
 //   round_query(...)     gives a query as the step's words, and returns what its scores must be multiplied by;
 //   key_scales(keys)     is what a vector of tokens' scores must be multiplied by;
-//   round_weights(...)   turns a tile's weights into words, in place, and gives what each row's sums must be multiplied
-//   by.
+//   weigh(...)           turns a tile's scores into the step's words for their weights, in place. It gives each row's
+//                        total weight, and what its sums must be multiplied by.
 
 #pragma once
 
@@ -13,6 +13,7 @@
 
 #include "dot_steps.h"
 #include "pages.h"
+#include "vector_math.h"
 
 namespace hotshoe {
 
@@ -21,6 +22,21 @@ struct Token {
   const float *key, *value;
   int64_t key_size, value_size;
 };
+
+// A softmax over some positions: their highest score, and the sum of their weights if that one's is 1.
+struct Softmax {
+  float peak, total;
+};
+
+// Calls body(at, position) for each vector of one row's scores.
+template <int Height, typename Body>
+HOTSHOE_INLINE void for_row_scores(float* scores, int row, int64_t positions, const Body& body) {
+  for (int64_t page = 0; page < positions; page += kPageTokens) {
+    HOTSHOE_UNROLL
+    for (int lane = 0; lane < kPageTokens; lane += kLanes)
+      body(scores + page * Height + row * kPageTokens + lane, page + lane);
+  }
+}
 
 // Calls body(at, row, position) for each vector of a tile's scores, which are kept as [page][row][kPageTokens].
 template <int Height, typename Body>
@@ -54,8 +70,17 @@ struct FloatPages : FloatStep<Stored> {
   HOTSHOE_INLINE static float key_scales(const Stored*) { return 1; }
 
   template <int Height>
-  static void round_weights(const HeadPages<Stored>&, float*, int64_t, float* factors) {
-    std::fill_n(factors, Height, 1.0f);
+  static void weigh(const HeadPages<Stored>&, float* scores, int64_t positions, Softmax* softmaxes, float* factors) {
+    for (int row = 0; row < Height; ++row) {
+      Vec total = {};
+      for_row_scores<Height>(scores, row, positions, [&, peak = softmaxes[row].peak](float* at, int64_t) {
+        const Vec weight = bounded_exp(load(at) - peak);
+        store(at, weight);
+        total += weight;
+      });
+      softmaxes[row].total = lane_sum(total);
+      factors[row] = 1;
+    }
   }
 };
 
@@ -85,11 +110,8 @@ struct PairPages : Step {
   }
 
   // A page's weights for one row move to the first half of their place.
-  template <int Height>
-  HOTSHOE_INLINE static void pack_weights(float* weights, int64_t positions, const float* factors) {
-    for_scores<Height>(weights, positions, [&](float* at, int row, uint64_t position) {
-      store(at - position % kPageTokens / 2, to_halves(Step::round(load(at) * factors[row])));
-    });
+  HOTSHOE_INLINE static void store_weights(float* at, uint64_t position, Bits rounded) {
+    store(at - position % kPageTokens / 2, to_halves(rounded));
   }
 };
 
@@ -107,9 +129,17 @@ struct BFloat16Pages : PairPages<BFloat16Step> {
   HOTSHOE_INLINE static float key_scales(const Stored*) { return 1; }
 
   template <int Height>
-  static void round_weights(const HeadPages<Stored>&, float* weights, int64_t positions, float* factors) {
-    std::fill_n(factors, Height, 1.0f);
-    pack_weights<Height>(weights, positions, factors);
+  static void weigh(const HeadPages<Stored>&, float* scores, int64_t positions, Softmax* softmaxes, float* factors) {
+    for (int row = 0; row < Height; ++row) {
+      Vec total = {};
+      for_row_scores<Height>(scores, row, positions, [&, peak = softmaxes[row].peak](float* at, int64_t position) {
+        const Vec weight = rough_exp(load(at) - peak);
+        store_weights(at, position, (bit_cast<Bits>(weight) + 0x8000) >> 16);  // a NaN is kept by the total
+        total += weight;
+      });
+      softmaxes[row].total = lane_sum(total);
+      factors[row] = 1;
+    }
   }
 };
 #endif
@@ -147,22 +177,30 @@ struct Int16Pages : PairPages<Int16Step> {
   }
 
   template <int Height>
-  static void round_weights(const HeadPages<Stored>& pages, float* weights, int64_t positions, float* factors) {
-    Vec peaks[Height] = {}, sums[Height] = {}, value_scales = {};
-    for_scores<Height>(weights, positions, [&](float* at, int row, uint64_t position) {
-      if (row == 0)
-        value_scales = key_scales(pages.keys(position / kPageTokens) + 2 * (kPageTokens + position % kPageTokens));
-      const Vec weight = load(at) * value_scales;
-      store(at, weight);
-      peaks[row] = at_least(peaks[row], weight);
-      sums[row] += weight;
-    });
+  static void weigh(const HeadPages<Stored>& pages, float* scores, int64_t positions, Softmax* softmaxes,
+                    float* factors) {
+    float* value_scales = scores + Height * positions;
+    for (int64_t position = 0; position < positions; position += kLanes) {
+      const Stored* keys = pages.keys(position / kPageTokens) + 2 * (kPageTokens + position % kPageTokens);
+      store(value_scales + position, key_scales(keys));
+    }
     float inverses[Height];
     for (int row = 0; row < Height; ++row) {
-      factors[row] = std::max({lane_sum(sums[row]) / 500000, lane_max(peaks[row]) / kLongest, 0x1p-120f});
+      Vec total = {}, sum = {}, highest = {};
+      for_row_scores<Height>(scores, row, positions, [&, peak = softmaxes[row].peak](float* at, int64_t position) {
+        const Vec weight = rough_exp(load(at) - peak), scaled = weight * load(value_scales + position);
+        store(at, scaled);
+        total += weight;
+        sum += scaled;
+        highest = at_least(highest, scaled);
+      });
+      softmaxes[row].total = lane_sum(total);
+      factors[row] = std::max({lane_sum(sum) / 500000, lane_max(highest) / kLongest, 0x1p-120f});
       inverses[row] = 1 / factors[row];
     }
-    pack_weights<Height>(weights, positions, inverses);
+    for_scores<Height>(scores, positions, [&](float* at, int row, int64_t position) {
+      store_weights(at, position, bit_cast<Bits>(multiply_add(load(at), splat(inverses[row]), splat(0x1.8p23f))));
+    });
   }
 
  private:

@@ -7,6 +7,8 @@
 #include <string>
 #include <thread>
 
+#include "context.h"
+
 namespace hotshoe {
 namespace {
 
@@ -33,10 +35,6 @@ bool spin(Ready ready) {
   return false;
 }
 
-int64_t unclaimed(uint64_t offer) { return static_cast<uint32_t>(offer); }
-
-bool open_to(uint64_t offer, int thread) { return unclaimed(offer) > 0 && thread < static_cast<int>(offer >> 32); }
-
 std::atomic<ThreadPool*>& current_pool() {
   // None is ever destroyed, since its threads outlive main(). A forked child has none of them and starts afresh.
   static std::atomic<ThreadPool*> pool = [] {
@@ -62,57 +60,61 @@ void ThreadPool::run(int threads, int64_t count, Task task, const void* closure)
     worker.detach();
   }
   const auto start = std::chrono::steady_clock::now();
-  task_ = task;
-  closure_ = closure;
-  job_threads_ = threads;
+  const Job job = {task, closure, threads};
   for (int thread = 0; thread < threads; ++thread) {
-    const uint64_t first = count * thread / threads, end = count * (thread + 1) / threads;
-    stretches_[thread].bounds.store(first << 32 | end, std::memory_order_relaxed);
+    const uint64_t first = divide_up(count * thread, threads), end = divide_up(count * (thread + 1), threads);
+    stretches_[thread].job = job;
+    stretches_[thread].bounds.store(first << 32 | end, std::memory_order_release);
   }
-  done_.store(0, std::memory_order_relaxed);
-  offer_.store(static_cast<uint64_t>(threads) << 32 | static_cast<uint64_t>(count));
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // a worker that is falling asleep sees its tasks, or is seen
   if (sleepers_.load() > 0) {
     const std::lock_guard lock(sleep_);
     wake_.notify_all();
   }
-  run_tasks(0);
-  while (!spin([&] { return done_.load(std::memory_order_acquire) == count; })) {
+  handed_out_ += count - run_tasks(job, 0);
+  while (!spin([&] { return done_.load(std::memory_order_acquire) == handed_out_; })) {
   }
   totals_.jobs += 1;
   totals_.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
 }
 
+bool ThreadPool::Stretch::has_tasks() const {
+  const uint64_t seen = bounds.load();
+  return seen >> 32 < static_cast<uint32_t>(seen);
+}
+
+int64_t ThreadPool::Stretch::claim(bool first) {
+  for (uint64_t seen = bounds.load(); seen >> 32 < static_cast<uint32_t>(seen);) {
+    const uint64_t rest = first ? seen + (uint64_t{1} << 32) : seen - 1;
+    if (bounds.compare_exchange_weak(seen, rest)) return first ? seen >> 32 : static_cast<uint32_t>(rest);
+  }
+  return -1;
+}
+
 void ThreadPool::work(int thread) {
   for (;;) {
     wait_for_tasks(thread);
-    run_tasks(thread);
-  }
-}
-
-void ThreadPool::run_tasks(int thread) {
-  uint64_t offer = offer_.load();
-  while (open_to(offer, thread)) {
-    if (!offer_.compare_exchange_weak(offer, offer - 1)) continue;
+    const int64_t task = stretches_[thread].claim(true);
+    if (task < 0) continue;
     // The job cannot end, and so cannot be replaced, before this task is counted as done.
-    task_(closure_, pick_task(thread), thread);
-    done_.fetch_add(1, std::memory_order_release);
-    offer = offer_.load();
+    const Job job = stretches_[thread].job;
+    job.task(job.closure, task, thread);
+    done_.fetch_add(1 + run_tasks(job, thread), std::memory_order_release);
   }
 }
 
-// The caller has claimed a task, so some stretch still has one.
-int64_t ThreadPool::pick_task(int thread) {
-  for (int owner = thread;; owner = (owner + 1) % job_threads_) {
-    std::atomic<uint64_t>& bounds = stretches_[owner].bounds;
-    for (uint64_t seen = bounds.load(); seen >> 32 < static_cast<uint32_t>(seen);) {
-      const uint64_t rest = owner == thread ? seen + (uint64_t{1} << 32) : seen - 1;
-      if (bounds.compare_exchange_weak(seen, rest)) return owner == thread ? seen >> 32 : static_cast<uint32_t>(rest);
-    }
+// Returns how many it ran, once none is left to claim.
+int64_t ThreadPool::run_tasks(const Job& job, int thread) {
+  int64_t ran = 0;
+  for (int i = 0; i < job.threads; ++i) {
+    Stretch& stretch = stretches_[(thread + i) % job.threads];
+    for (int64_t task; (task = stretch.claim(i == 0)) >= 0; ++ran) job.task(job.closure, task, thread);
   }
+  return ran;
 }
 
 void ThreadPool::wait_for_tasks(int thread) {
-  const auto ready = [&] { return open_to(offer_.load(), thread); };
+  const auto ready = [&] { return stretches_[thread].has_tasks(); };
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     if (spin(ready)) return;

@@ -37,24 +37,29 @@ class ThreadPool {
   Totals totals() const { return totals_; }
 
  private:
+  struct Job {
+    Task task;
+    const void* closure;
+    int threads;
+  };
+  // All that a thread needs is in one cache line of its own, since fetching one from a far core takes 150 ns.
   struct alignas(64) Stretch {
     std::atomic<uint64_t> bounds;  // its first task in the high half, and its end in the low half
+    Job job;
+
+    bool has_tasks() const;
+    // Returns the first or the last task, or -1 if there is none.
+    int64_t claim(bool first);
   };
   static constexpr int kMostThreads = 1024;
 
   void work(int thread);
-  void run_tasks(int thread);
-  int64_t pick_task(int thread);
+  int64_t run_tasks(const Job& job, int thread);
   void wait_for_tasks(int thread);
 
-  // The job's thread limit in the high half and its unclaimed tasks in the low half. They share a word so
-  // that a slow worker cannot claim from a later job that has no place for it.
-  alignas(64) std::atomic<uint64_t> offer_{0};
-  Task task_ = nullptr;
-  const void* closure_ = nullptr;
-  int job_threads_ = 0;
-  alignas(64) std::atomic<int64_t> done_{0};
   Stretch stretches_[kMostThreads] = {};
+  alignas(64) std::atomic<int64_t> done_{0};  // tasks that workers have ever finished
+  alignas(64) int64_t handed_out_ = 0;        // and that they have ever claimed
 
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex sleep_, turn_;

@@ -27,6 +27,16 @@ HOTSHOE_INLINE Vec bounded_exp(Vec x) {
   return x < -87.0f ? Vec{} : series * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
 }
 
+// The same to one part in 10,000, for results that are rounded to 16 bits. It is exactly 0 below -88.
+HOTSHOE_INLINE Vec rough_exp(Vec x) {
+  const Vec exponent = at_least(x * 1.44269504f, splat(-127));
+  const Vec rounder = splat(0x1.8p23f + 127), shifted = exponent + rounder, rest = exponent - (shifted - rounder);
+  Vec series = splat(0.0550089f);
+  HOTSHOE_UNROLL
+  for (float term : {0.242211f, 0.693283f, 1.0f}) series = multiply_add(series, rest, splat(term));
+  return series * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
+}
+
 // Stops growing at 88.
 HOTSHOE_INLINE Vec exp(Vec x) { return bounded_exp(at_most(x, splat(88))); }
 

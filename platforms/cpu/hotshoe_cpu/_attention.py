@@ -122,11 +122,11 @@ class CpuAttention(AttentionBackend[Tensor]):
         return self._attend(query, key, value, cache, metadata, spec, lookahead=lookahead)
 
     def workspace_bytes(self, spec: AttentionSpec, size: StepSize) -> int:
-        scores = self._kernels.threads * _MOST_TILE_ROWS * size.context
+        scores = self._kernels.threads * (_MOST_TILE_ROWS + 1) * size.context
         own_pages = (size.tokens // PAGE_TOKENS + size.sequences) * torch.Size(_page_shape(spec)).numel()
         segments = size.context // _SEGMENT_TOKENS + 1
         kept = self._kernels.threads * _SHARED_QUERIES * segments * (spec.output_size + 2 * PAGE_TOKENS)
-        return 4 * (scores + own_pages + kept + 2 * size.tokens * spec.heads)
+        return 4 * (scores + own_pages + kept)
 
     def _storage(self, spec: AttentionSpec, cache: Tensor | None) -> int:
         """Return what the pages hold. Only this kernel reads a cache, so its dtype need only be as wide."""

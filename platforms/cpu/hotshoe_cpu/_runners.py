@@ -1,6 +1,7 @@
 """The portable runners, with the forward pass replayed and torch's own threads kept out of the way."""
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -23,8 +24,9 @@ from hotshoe.plugin import (
     StepSize,
 )
 from hotshoe.portable import PortableGenerationRunner, PortablePoolingRunner
-from hotshoe_cpu._attention import step_layout
+from hotshoe_cpu._attention import CpuCache, step_layout
 from hotshoe_cpu._core_lock import holds_core_lock, replace_core_lock, with_core_lock
+from hotshoe_cpu._headroom import Headroom
 from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._numa import Nodes
 from hotshoe_cpu._pages import return_freed_memory
@@ -91,6 +93,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def __init__(self, setup: GenerationSetup, cores: Cores) -> None:
         super().__init__(setup)
         self._cores = cores
+        self._headroom = Headroom((), 1, 1)
 
     def limits(self) -> SchedulingLimits:
         return SchedulingLimits(penalties_on_device=True)
@@ -98,6 +101,11 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def warm_up(self, size: StepSize) -> None:
         self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
         return_freed_memory()
+        cache = self.setup.cache
+        if isinstance(cache, CpuCache):
+            self._headroom = Headroom(cache.layers, cache.spec.block_size, cache.block_bytes)
+            weakref.finalize(self, self._headroom.stop)
+            self._headroom.resume(0)
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:
         return self._cores.run(work)
@@ -106,7 +114,11 @@ class CpuGenerationRunner(PortableGenerationRunner):
         self._cores.abandon()
 
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
-        return self._cores.run(partial(super().submit, step))
+        self._headroom.pause()
+        try:
+            return self._cores.run(partial(super().submit, step))
+        finally:
+            self._headroom.resume(int(step.slots.max()) // step.block_size + 1)
 
 
 class CpuPoolingRunner(PortablePoolingRunner):

@@ -59,6 +59,12 @@ inline __m512i cvtepi8_epi32(__m128i bytes) {
   return join<__m512i>(_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)));
 }
 
+inline __m128i cvtepi32_epi8(__m512i words) {
+  uint8_t bytes[16];
+  for (int i = 0; i < 16; ++i) bytes[i] = half<uint32_t>(words, i) & 0xff;
+  return half<__m128i>(bytes, 0);
+}
+
 inline __m512i set1_epi32(int32_t value) { return join<__m512i>(_mm256_set1_epi32(value), _mm256_set1_epi32(value)); }
 
 inline Floats permutexvar_ps(__m512i indices, Floats table) {
@@ -81,6 +87,7 @@ inline void mask_storeu_ps(float* target, uint16_t mask, Floats values) {
 }  // namespace model
 
 #undef _mm512_cvtps_ph
+#define _mm512_cvtepi32_epi8 model::cvtepi32_epi8
 #define _mm512_cvtepi8_epi32 model::cvtepi8_epi32
 #define _mm512_cvtph_ps model::cvtph_ps
 #define _mm512_cvtps_ph model::cvtps_ph
