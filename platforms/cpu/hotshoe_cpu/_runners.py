@@ -118,7 +118,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
         try:
             return self._cores.run(partial(super().submit, step))
         finally:
-            self._headroom.resume(int(step.slots.max()) // step.block_size + 1)
+            self._headroom.resume(max(step.slots.tolist()) // step.block_size + 1)
 
 
 class CpuPoolingRunner(PortablePoolingRunner):
