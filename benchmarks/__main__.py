@@ -29,6 +29,8 @@ def main() -> None:
     peers, machine = Peers(args.peers.resolve(), args.threads), Machine.measure(args.threads)
     gigabytes, gigaflops = machine.bytes_per_second / 1e9, machine.flops / 1e9
     print(f"{args.threads} threads read {gigabytes:.0f} GB/s and do {gigaflops:.0f} GFLOP/s.")
+    if machine.byte_ops:
+        print(f"They do {machine.bfloat16_flops / 1e9:.0f} in bfloat16, and {machine.byte_ops / 1e9:.0f} on bytes.")
     race = speed.Race(peers, machine, args.threads, args.rounds, args.earlier)
     races = [race.small(bits) for bits in (16, 8, 4) if str(bits) in args.only]
     races += [race.embedding(bits) for bits in (32, 8) if "embed" in args.only]

@@ -1,4 +1,5 @@
-// Prints the bytes a second that this many threads can read from memory, and their float32 operations a second.
+// Prints the bytes a second that this many threads can read from memory, and their operations a second in float32,
+// in bfloat16 and on bytes. The last two are 0 without AVX-512's dot products.
 
 #include <pthread.h>
 #include <stdio.h>
@@ -16,7 +17,7 @@
 #endif
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 
-enum { kBytes = 1 << 30, kStreams = 4, kChains = 12, kLinks = 1 << 25, kRounds = 5 };
+enum { kBytes = 1 << 30, kStreams = 4, kChains = LANES == 16 ? 24 : 12, kLinks = 1 << 24, kRounds = 5 };
 static long threads;
 static Vec* memory;
 static volatile float sink;
@@ -40,11 +41,28 @@ static void* multiply_add(void* index) {
   Vec sums[kChains];
   for (int c = 0; c < kChains; ++c) sums[c] = memory[c];
   for (long i = 0; i < kLinks; ++i) {
+#pragma GCC unroll 24
     for (int c = 0; c < kChains; ++c) sums[c] = sums[c] * factor + term;
   }
   for (int c = 0; c < kChains; ++c) memory[kChains + (long)index * kChains + c] = sums[c];
   return NULL;
 }
+
+#define DOT_PRODUCTS(name, instruction)                                                        \
+  static void* name(void* index) {                                                             \
+    const Vec operand = memory[(long)index];                                                   \
+    Vec sums[kChains] = {0};                                                                   \
+    for (long i = 0; i < kLinks; ++i) {                                                        \
+      _Pragma("GCC unroll 24") for (int c = 0; c < kChains; ++c)                               \
+          __asm__ volatile(instruction " %1, %1, %0" : "+v"(sums[c]) : "v"(operand));          \
+    }                                                                                          \
+    return NULL;                                                                               \
+  }
+
+#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+DOT_PRODUCTS(dot_bfloat16s, "vdpbf16ps")
+DOT_PRODUCTS(dot_bytes, "vpdpbusd")
+#endif
 
 static double best_seconds(void* (*work)(void*)) {
   double best = 1e9;
@@ -69,5 +87,11 @@ int main(int count, char** arguments) {
 #endif
   memset(memory, 0x3c, kBytes);
   printf("%.0f ", kBytes / best_seconds(read_memory));
-  printf("%.0f\n", 2.0 * LANES * kChains * kLinks * threads / best_seconds(multiply_add));
+  const double operations = 2.0 * LANES * kChains * kLinks * threads;
+  printf("%.0f ", operations / best_seconds(multiply_add));
+#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+  printf("%.0f %.0f\n", 2 * operations / best_seconds(dot_bfloat16s), 4 * operations / best_seconds(dot_bytes));
+#else
+  printf("0 0\n");
+#endif
 }

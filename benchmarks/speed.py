@@ -137,10 +137,10 @@ class Race(NamedTuple):
             texts = [text for batch in batches for text in batch]
             lengths = [min(256, len(each)) for each in models.tokenizer(model).encode_batch(texts)]
             rates = self._take_turns(engines, len(texts), lambda engine, i: engine.embed(models.embedding_batches(i)))
-            if bits == 32:
-                yield Cell("embed", "float32", rates, len(texts) / self.machine.embedding_seconds(model, lengths))
-            else:
-                yield Cell("embed", f"{bits}-bit", rates, None)
+            least = self.machine.embedding_seconds(model, bits, lengths)
+            yield Cell(
+                "embed", "float32" if bits == 32 else f"{bits}-bit", rates, len(texts) / least if least else None
+            )
 
     def _our_servers(self, stack: ExitStack, model: Path, bits: int, *flags: str) -> list[Engine]:
         if bits < 16:
@@ -168,7 +168,8 @@ class Race(NamedTuple):
                 rates = self._take_turns(engines, count, partial(_run, workload))
                 limit = count / self.machine.generation_seconds(model, bits, jobs, workload.clients)
                 weights = f"{bits}-bit" + ", 1B" * (name == "large")
-                yield Cell(workload.name, weights, rates, limit if bits == 16 or workload.name == "single" else None)
+                is_known = self.machine.rates(bits) or workload.name == "single"
+                yield Cell(workload.name, weights, rates, limit if is_known else None)
 
     def _take_turns(
         self, engines: Sequence[Engine], count: int, run: Callable[[Engine, int], Outcome]

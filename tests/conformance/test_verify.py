@@ -92,14 +92,14 @@ def test_8_bit_activations_are_not_taken_for_a_fault_and_hide_none(hotshoe, tmp_
     assert verify(hotshoe, *arguments)["agrees"]
 
     # A fault of the recorded step that float32 does not have.
-    speed_up = Cores.speed_up
+    record = Cores.record
 
     def spoil(self, setup, size, cache):
-        model = speed_up(self, setup, size, cache)
+        model = record(self, setup, size, cache)
         is_spoilt = setup.cache.spec.dtype != torch.float32 and not setup.enforce_eager
-        return (lambda batch: model(batch) * 1.2) if is_spoilt else model
+        return (lambda *arguments: model(*arguments) * 1.2) if is_spoilt else model
 
-    monkeypatch.setattr(Cores, "speed_up", spoil)
+    monkeypatch.setattr(Cores, "record", spoil)
     assert verify(hotshoe, *arguments)["divergence"]["op"] == "the runner"
 
 

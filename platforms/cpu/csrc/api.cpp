@@ -91,12 +91,14 @@ HOTSHOE_API void hotshoe_pool_totals(hotshoe::ThreadPool::Totals* out) {
   *out = hotshoe::ThreadPool::shared().totals();
 }
 
-// Runs `count` calls in order. Returns null, or a message that lasts until this thread's next call.
-HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Call* calls, int64_t count) {
+// Runs `count` calls in order; `wanted` is optional. Returns null, or a message that lasts until this thread's next
+// call.
+HOTSHOE_API const char* hotshoe_run(hotshoe::Context* context, const hotshoe::Call* calls, int64_t count,
+                                    const hotshoe::WantedRows* wanted) {
   thread_local char message[256];
   try {
     const auto turn = context->take_turn();
-    hotshoe::run_calls(*context, calls, count);
+    wanted ? hotshoe::run_calls(*context, calls, count, *wanted) : hotshoe::run_calls(*context, calls, count);
     return nullptr;
   } catch (const std::exception& error) {
     return std::strncpy(message, error.what(), sizeof(message) - 1);

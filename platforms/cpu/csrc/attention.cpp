@@ -46,9 +46,14 @@ struct Result {
   }
 };
 
-struct Place {
-  int64_t row, head;
-  int64_t query;  // row * heads + head
+// Queries of one span and key head that go through the segments together, and a thread's memory for them.
+struct QueryBatch {
+  static constexpr int64_t kMostTiles = 8, kMostQueries = kMostTiles * kTileRows;
+
+  const Span& span;
+  int64_t kv_head, count, tile_rows;
+  Query* queries;
+  float *words, *scratch;
 };
 
 template <typename Format>
@@ -68,8 +73,8 @@ class Attention {
         // With few queries, whole heads would not go round, or not evenly.
         shares_segments_(context.threads() > 1 && segments_ > 1 &&
                          args.rows * args.heads <= kSharedQueries * context.threads()),
-        per_thread_((kTileRows + 1) * std::max(width_, value_width_) + (kTileRows + 1) * segment_tokens_ +
-                    2 * kPageTokens * group_) {
+        per_thread_(QueryBatch::kMostQueries * (kQueryFloats + width_) + width_ + kTileRows * value_width_ +
+                    (kTileRows + 1) * segment_tokens_) {
     const int64_t queries = args.rows * args.heads;
     const int64_t kept_floats = shares_segments_ ? queries * segments_ * kept_stride() : 0;
     const int64_t own_pages = args.cache ? 0 : step_.pages.size() * args.kv_heads * head_stride_;
@@ -93,7 +98,7 @@ class Attention {
   }
 
  private:
-  static constexpr int64_t kSharedQueries = 32;
+  static constexpr int64_t kSharedQueries = 32, kSpansAtOnce = 8, kQueryFloats = sizeof(Query) / sizeof(float);
 
   // A kept segment is its sums, and then its softmax and the sums' factor.
   int64_t kept_stride() const { return value_width_ + 16; }
@@ -102,26 +107,10 @@ class Attention {
     return {storage_ + head * head_stride_, &step_.pages[span.first_page + first_page], width_, value_width_};
   }
 
-  // A span's queries of one key head go token by token, and within each by head.
-  Place place_of(const Span& span, int64_t kv_head, int64_t i) const {
-    const uint32_t token = static_cast<uint32_t>(i) / static_cast<uint32_t>(group_);
-    const int64_t row = span.row + token, head = kv_head * group_ + i - token * group_;
-    return {row, head, row * args_.heads + head};
-  }
-  // Those of one task lie together, so that no two threads write to one cache line.
-  Softmax& softmax_of(int thread, int64_t i) const {
-    return reinterpret_cast<Softmax*>(scratch_ + (thread + 1) * per_thread_)[-1 - i];
-  }
   Result result(int64_t query, Softmax& so_far) const {
     return {args_.out + query * args_.value_size, so_far, args_.value_size};
   }
-  float sink(int64_t head) const { return args_.sinks ? args_.sinks[head] : -kInfinity; }
-
-  // Another core may hold them. A task fetches those of the span before its own, which comes next.
-  void prefetch_operands(int64_t row, int64_t head) const {
-    prefetch(args_.query[row] + head * args_.head_size, args_.head_size * sizeof(float));
-    prefetch<true>(args_.out + (row * args_.heads + head) * args_.value_size, args_.value_size * sizeof(float));
-  }
+  float sink(int64_t query) const { return args_.sinks ? args_.sinks[query % args_.heads] : -kInfinity; }
 
   void write(const Span& span, int64_t head) const {
     const PagesOf<Format> pages = pages_of(span, head);
@@ -135,34 +124,33 @@ class Attention {
     }
   }
 
-  // Sequences go in order, so that a thread mostly gets the rows that it has just computed. Within each, one head at a
-  // time keeps its pages in the cache, and late spans go first because they take longest.
-  std::pair<const Span&, int64_t> span_and_head(int64_t task) const {
-    const Span& sibling = step_.spans[task / args_.kv_heads];
-    const int64_t index = task - sibling.first_span * args_.kv_heads, count = sibling.sequence_spans;
-    return {step_.spans[sibling.first_span + count - 1 - index % count], index / count};
+  // Spans go in order, so that a thread mostly gets the rows that it has just computed. But a few of them go through
+  // one head before the next, which keeps its pages in the cache.
+  std::pair<int64_t, int64_t> span_and_head(int64_t task) const {
+    const int64_t first = task / args_.kv_heads / kSpansAtOnce * kSpansAtOnce;
+    const int64_t index = task - first * args_.kv_heads, count = std::min(kSpansAtOnce, spans_ - first);
+    return {first + index % count, index / count};
   }
 
   void run_by_head(int64_t parts, bool tasks_write) {
     context_.for_tasks(spans_ * args_.kv_heads * parts, [&](int64_t task, int thread) {
-      const auto [span, head] = span_and_head(task / parts);
+      const auto [index, head] = span_and_head(task / parts);
+      const Span& span = step_.spans[index];
       if (tasks_write) write(span, head);
       const int64_t rows = span.tokens * group_, tile_rows = even_tile_rows(rows), tiles = divide_up(rows, tile_rows);
       const int64_t top = tiles * (task % parts) / parts * tile_rows;
       const int64_t bottom = std::min(rows, tiles * (task % parts + 1) / parts * tile_rows);
-      const bool is_first = span.position + span.tokens == span.context;
-      for (int64_t i = top; i < bottom; ++i) {
-        const Place place = place_of(span, head, i);
-        if (is_first) prefetch_operands(place.row, place.head);
-        result(place.query, softmax_of(thread, i)).start(sink(place.head));
-      }
-      for (int64_t segment = 0; segment * segment_tokens_ < span.context; ++segment) {
-        attend_segment(span, head, top, bottom, segment, thread,
-                       [&](int64_t i, int64_t query, Softmax softmax, const float* sums, float factor) {
-                         result(query, softmax_of(thread, i)).merge(softmax, sums, factor);
-                       });
-      }
-      for (int64_t i = top; i < bottom; ++i) result(place_of(span, head, i).query, softmax_of(thread, i)).finish();
+      for_batches(span, head, top, bottom, thread, [&](const QueryBatch& batch) {
+        Query *const first = batch.queries, *const last = first + batch.count;
+        for (Query* query = first; query != last; ++query)
+          result(query->index, query->so_far).start(sink(query->index));
+        for (int64_t segment = 0; segment * segment_tokens_ < span.context; ++segment) {
+          attend_segment(batch, segment, [&](Query& query, Softmax softmax, const float* sums, float factor) {
+            result(query.index, query.so_far).merge(softmax, sums, factor);
+          });
+        }
+        for (Query* query = first; query != last; ++query) result(query->index, query->so_far).finish();
+      });
     });
   }
 
@@ -173,20 +161,20 @@ class Attention {
     context_.for_tasks(spans_ * segments_ * args_.kv_heads, [&](int64_t task, int thread) {
       const int64_t head = task % args_.kv_heads, segment = task / args_.kv_heads % segments_;
       const Span& span = step_.spans[task / args_.kv_heads / segments_];
-      const int64_t rows = span.tokens * group_;
-      for (int64_t i = 0; i < rows; ++i) kept(place_of(span, head, i).query, segment)[value_width_ + 1] = 0;
-      attend_segment(span, head, 0, rows, segment, thread,
-                     [&](int64_t, int64_t query, Softmax softmax, const float* sums, float factor) {
-                       float* tail = std::copy_n(sums, value_width_, kept(query, segment));
-                       tail[0] = softmax.peak;
-                       tail[1] = softmax.total;
-                       tail[2] = factor;
-                     });
+      for_batches(span, head, 0, span.tokens * group_, thread, [&](const QueryBatch& batch) {
+        for (int64_t i = 0; i < batch.count; ++i) kept(batch.queries[i].index, segment)[value_width_ + 1] = 0;
+        attend_segment(batch, segment, [&](Query& query, Softmax softmax, const float* sums, float factor) {
+          float* tail = std::copy_n(sums, value_width_, kept(query.index, segment));
+          tail[0] = softmax.peak;
+          tail[1] = softmax.total;
+          tail[2] = factor;
+        });
+      });
     });
     context_.for_rows(args_.rows * args_.heads, segments_ * value_width_, [&](int64_t query) {
       Softmax so_far;
       const Result merged = result(query, so_far);
-      merged.start(sink(query % args_.heads));
+      merged.start(sink(query));
       for (int64_t segment = 0; segment < segments_; ++segment) {
         const float *sums = kept(query, segment), *tail = sums + value_width_;
         if (tail[1] != 0) merged.merge({tail[0], tail[1]}, sums, tail[2]);
@@ -195,56 +183,78 @@ class Attention {
     });
   }
 
-  Query query(const Span& span, Place place) const {
-    const int64_t row = place.row, head = place.head, position = span.position + row - span.row;
+  Query query(const Span& span, int64_t row, int64_t head, float factor) const {
+    const int64_t position = span.position + row - span.row;
     const int64_t reach = args_.window ? args_.window : span.context;
     const int64_t chunk_begin = args_.chunk ? position - position % args_.chunk : 0;
     const int64_t chunk_end = args_.chunk ? std::min(span.context, chunk_begin + args_.chunk) : span.context;
     int64_t end = args_.causal ? position + 1 : std::min(chunk_end, position + reach);
     if (args_.lookahead) end = std::clamp(position + 1 + args_.lookahead[row], end, span.context);
     const int64_t bias_offset = head * (2 * args_.bias_reach + 1) + args_.bias_reach;
-    return {args_.query[row] + head * args_.head_size, std::max(chunk_begin, position + 1 - reach), end, position,
-            args_.position_bias ? args_.position_bias + bias_offset : nullptr};
+    const float* bias = args_.position_bias ? args_.position_bias + bias_offset : nullptr;
+    return {row * args_.heads + head, std::max(chunk_begin, position + 1 - reach), end, position, bias, factor, {}};
   }
 
-  // Calls take(i, query, softmax, sums, factor) for a span's queries from `top` to `bottom`, if they see the segment.
-  template <typename Take>
-  void attend_segment(const Span& span, int64_t head, int64_t top, int64_t bottom, int64_t segment, int thread,
-                      const Take& take) const {
-    const int64_t tile_rows = even_tile_rows(span.tokens * group_);
-    for (int64_t first = top; first < bottom; first += tile_rows) {
-      const int64_t height = std::min(tile_rows, bottom - first);
-      Query queries[kTileRows];
-      int64_t indices[kTileRows], begin = span.context, end = 0;
+  // Calls body(batch) for a span's queries from `top` to `bottom`. They go token by token, and within each by head.
+  template <typename Body>
+  void for_batches(const Span& span, int64_t kv_head, int64_t top, int64_t bottom, int thread, const Body& body) const {
+    const int64_t tile_rows = even_tile_rows(span.tokens * group_), most = QueryBatch::kMostTiles * tile_rows;
+    float* own = scratch_ + thread * per_thread_;
+    float *words = own + QueryBatch::kMostQueries * kQueryFloats, *scratch = words + QueryBatch::kMostQueries * width_;
+    for (int64_t first = top; first < bottom; first += most) {
+      const QueryBatch batch = {
+          span, kv_head, std::min(most, bottom - first), tile_rows, reinterpret_cast<Query*>(own), words, scratch};
+      prepare(batch, first);
+      body(batch);
+    }
+  }
+
+  __attribute__((noinline)) void prepare(const QueryBatch& batch, int64_t first) const {
+    const Span& span = batch.span;
+    const int64_t size = args_.head_size, steps = divide_up(size, Format::kValues);
+    int64_t row = span.row + first / group_, member = first % group_;
+    for (int64_t top = 0; top < batch.count; top += batch.tile_rows) {
+      const int64_t height = std::min(batch.tile_rows, batch.count - top);
       for (int64_t i = 0; i < height; ++i) {
-        const Place place = place_of(span, head, first + i);
-        if (segment == 0 && place.row >= kPageTokens) prefetch_operands(place.row - kPageTokens, place.head);
-        indices[i] = place.query;
-        queries[i] = query(span, place);
-        begin = std::min(begin, queries[i].begin);
-        end = std::max(end, queries[i].end);
-      }
-      begin = std::max(begin, segment * segment_tokens_);
-      end = std::min(end, (segment + 1) * segment_tokens_);
-      if (begin >= end) continue;
-      const int64_t origin = begin - begin % kPageTokens;
-      for (int64_t i = 0; i < height; ++i) {
-        for (int64_t* position : {&queries[i].begin, &queries[i].end, &queries[i].position}) *position -= origin;
-      }
-      const Partial partial = attend_rows(height, pages_of(span, head, origin / kPageTokens), queries, begin - origin,
-                                          end - origin, first == top, scratch_ + thread * per_thread_);
-      for (int64_t i = 0; i < height; ++i) {
-        if (partial.softmaxes[i].total != 0)
-          take(first + i, indices[i], partial.softmaxes[i], partial.sums + i * value_width_, partial.factors[i]);
+        const int64_t head = batch.kv_head * group_ + member;
+        const float factor = Format::round_query(args_.query[row] + head * size, size, batch.scratch);
+        batch.queries[top + i] = query(span, row, head, factor * static_cast<float>(args_.scale));
+        float* words = batch.words + top * width_ + i;
+        for (int64_t step = 0; step < steps; ++step) std::memcpy(words + step * height, batch.scratch + step, 4);
+        if (++member == group_) {
+          member = 0;
+          ++row;
+        }
       }
     }
   }
 
-  __attribute__((noinline)) Partial attend_rows(int64_t height, const PagesOf<Format>& pages, const Query* queries,
-                                                int64_t begin, int64_t end, bool fetches, float* scratch) const {
+  // Calls take(query, softmax, sums, factor) for the queries that see the segment.
+  template <typename Take>
+  void attend_segment(const QueryBatch& batch, int64_t segment, const Take& take) const {
+    for (int64_t top = 0; top < batch.count; top += batch.tile_rows) {
+      const int64_t height = std::min(batch.tile_rows, batch.count - top);
+      Query* queries = batch.queries + top;
+      int64_t end = 0;
+      for (int64_t i = 0; i < height; ++i) end = std::max(end, queries[i].end);
+      end = std::min(end, (segment + 1) * segment_tokens_);
+      const int64_t begin = std::max(queries[0].begin, segment * segment_tokens_), origin = begin - begin % kPageTokens;
+      if (begin >= end) continue;
+      const Partial partial =
+          attend_rows(height, pages_of(batch.span, batch.kv_head, origin / kPageTokens),
+                      {queries, batch.words + top * width_, origin, begin, end}, top == 0, batch.scratch);
+      for (int64_t i = 0; i < height; ++i) {
+        if (partial.softmaxes[i].total != 0)
+          take(queries[i], partial.softmaxes[i], partial.sums + i * value_width_, partial.factors[i]);
+      }
+    }
+  }
+
+  __attribute__((noinline)) Partial attend_rows(int64_t height, const PagesOf<Format>& pages, const QueryTile& tile,
+                                                bool fetches, float* scratch) const {
     Partial partial;
     with_tile_rows(height, [&](auto rows) {
-      partial = attend_tile<decltype(rows)::value, Format>(args_, pages, queries, begin, end, fetches, scratch);
+      partial = attend_tile<decltype(rows)::value, Format>(args_, pages, tile, fetches, scratch);
     });
     return partial;
   }

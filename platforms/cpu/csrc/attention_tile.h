@@ -11,12 +11,21 @@ namespace hotshoe {
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// A tile's rows are (token, head) pairs that read the same keys. Positions count from the tile's first page.
-struct Query {
-  const float* vector;
+// A tile's rows are (token, head) pairs that read the same keys.
+struct alignas(64) Query {
+  int64_t index;       // row * heads + head
   int64_t begin, end;  // the positions that it sees
   int64_t position;
   const float* bias;  // its head's position bias for a distance of 0, or null
+  float factor;       // for its scores
+  Softmax so_far;     // over the segments that are merged
+};
+
+// Some queries, and the stretch of one segment that any of them sees. Its pages and scores count from `origin`.
+struct QueryTile {
+  const Query* queries;
+  const float* words;  // the queries as the format rounds them: [step][row]
+  int64_t origin, begin, end;
 };
 
 // A tile's scores are kept as [page][row][kPageTokens].
@@ -34,10 +43,12 @@ HOTSHOE_INLINE Ints lane_numbers() {
 template <typename Format>
 using PagesOf = HeadPages<typename Format::Stored>;
 
-// Scores the positions up to `end`, which are whole pages. `queries` is [step][Height].
+// Scores the positions up to `end`, which are whole pages.
 template <int Height, typename Format, bool Fetches>
-__attribute__((noinline)) void score(const PagesOf<Format>& pages, int64_t size, const float* queries,
-                                     const float* factors, int64_t end, float* scores) {
+__attribute__((noinline)) void score(const PagesOf<Format>& pages, int64_t size, const QueryTile& tile, int64_t end,
+                                     float* scores) {
+  const float* const words = tile.words;
+  const Query* const queries = tile.queries;
   constexpr int kValues = Format::kValues, kLine = kValues * kPageTokens;
   const int64_t steps = divide_up(size, kValues), last = end - kLanes;
   const auto keys_at = [&](uint64_t position) {
@@ -61,8 +72,8 @@ __attribute__((noinline)) void score(const PagesOf<Format>& pages, int64_t size,
       const auto low = Format::operand(keys[0] + i * kLine), high = Format::operand(keys[1] + i * kLine);
       HOTSHOE_UNROLL
       for (int row = 0; row < Height; ++row) {
-        sums[row][0] = Format::add(sums[row][0], low, queries + i * Height + row);
-        sums[row][1] = Format::add(sums[row][1], high, queries + i * Height + row);
+        sums[row][0] = Format::add(sums[row][0], low, words + i * Height + row);
+        sums[row][1] = Format::add(sums[row][1], high, words + i * Height + row);
       }
     }
     HOTSHOE_UNROLL
@@ -71,18 +82,18 @@ __attribute__((noinline)) void score(const PagesOf<Format>& pages, int64_t size,
       float* at = score_at<Height>(scores, 0, half ? second : first);
       HOTSHOE_UNROLL
       for (int row = 0; row < Height; ++row)
-        store(at + row * kPageTokens, to_floats(sums[row][half]) * scales * factors[row]);
+        store(at + row * kPageTokens, to_floats(sums[row][half]) * scales * queries[row].factor);
     }
   }
 }
 
 // Adds to each score the bias for its distance. Keys beyond the reach take the nearest one.
 template <int Height>
-void add_position_bias(float* scores, const Query* queries, int64_t end, int64_t reach) {
+void add_position_bias(float* scores, const QueryTile& tile, int64_t end, int64_t reach) {
   for (int row = 0; row < Height; ++row) {
-    const float* bias = queries[row].bias;
+    const float* bias = tile.queries[row].bias;
     for (int64_t key = 0; key < end; key += kLanes) {
-      const int64_t first = key - queries[row].position, last = first + kLanes - 1;
+      const int64_t first = tile.origin + key - tile.queries[row].position, last = first + kLanes - 1;
       Vec terms;
       if (first >= -reach && last <= reach) {
         terms = load(bias + first);
@@ -99,15 +110,15 @@ void add_position_bias(float* scores, const Query* queries, int64_t end, int64_t
 
 // Caps a tile's scores, masks those that a row does not see, and finds each row's highest.
 template <int Height>
-__attribute__((noinline)) void find_peaks(float* scores, const Query* queries, int64_t end, float soft_cap,
+__attribute__((noinline)) void find_peaks(float* scores, const QueryTile& tile, int64_t end, float soft_cap,
                                           Softmax* softmaxes) {
   if (soft_cap != 0) {
     for (int64_t i = 0; i < end * Height; i += kLanes) store(scores + i, tanh(load(scores + i) / soft_cap) * soft_cap);
   }
   const Ints lanes = lane_numbers();
   for (int row = 0; row < Height; ++row) {
-    const int32_t first = std::clamp<int64_t>(queries[row].begin, 0, end);
-    const int32_t last = std::clamp<int64_t>(queries[row].end, 0, end);
+    const int32_t first = std::clamp<int64_t>(tile.queries[row].begin - tile.origin, 0, end);
+    const int32_t last = std::clamp<int64_t>(tile.queries[row].end - tile.origin, 0, end);
     const auto mask = [&](int32_t position) {
       float* at = score_at<Height>(scores, row, position);
       store(at, (lanes + position >= first) & (lanes + position < last) ? load(at) : splat(-kInfinity));
@@ -198,28 +209,23 @@ struct Partial {
   const float* sums;         // [row][value width]
 };
 
+// `scratch` has room for the sums, and then for Height + 1 rows of scores.
 template <int Height, typename Format>
-Partial attend_tile(const AttentionArgs& args, const PagesOf<Format>& pages, const Query* queries, int64_t begin,
-                    int64_t end, bool fetches, float* scratch) {
-  const int64_t size = args.head_size, page_end = round_up(end, kPageTokens),
-                widest = std::max(pages.width, pages.value_width);
-  float *vectors = scratch, *words = vectors + Height * widest, *scores = words + widest;
+Partial attend_tile(const AttentionArgs& args, const PagesOf<Format>& pages, const QueryTile& tile, bool fetches,
+                    float* scratch) {
+  const int64_t begin = tile.begin - tile.origin, end = tile.end - tile.origin, page_end = round_up(end, kPageTokens);
+  float *sums = scratch, *scores = sums + Height * pages.value_width;
   Partial partial;
-  for (int row = 0; row < Height; ++row) {
-    partial.factors[row] = Format::round_query(queries[row].vector, size, words) * static_cast<float>(args.scale);
-    for (int64_t i = 0; i < divide_up(size, Format::kValues); ++i)
-      std::memcpy(vectors + i * Height + row, words + i, 4);
-  }
   const auto score_keys = fetches ? score<Height, Format, true> : score<Height, Format, false>;
-  score_keys(pages, size, vectors, partial.factors, page_end, scores);
-  if (args.position_bias) add_position_bias<Height>(scores, queries, page_end, args.bias_reach);
-  find_peaks<Height>(scores, queries, page_end, args.soft_cap, partial.softmaxes);
+  score_keys(pages, args.head_size, tile, page_end, scores);
+  if (args.position_bias) add_position_bias<Height>(scores, tile, page_end, args.bias_reach);
+  find_peaks<Height>(scores, tile, page_end, args.soft_cap, partial.softmaxes);
   Format::template weigh<Height>(pages, scores, page_end, partial.softmaxes, partial.factors);
   if constexpr (Format::kValues == 1) {
-    if (!args.value.data) mix_latent<Height>(pages, scores, begin, end, args.value_size, vectors);
+    if (!args.value.data) mix_latent<Height>(pages, scores, begin, end, args.value_size, sums);
   }
-  if (args.value.data) mix<Height, Format>(pages, scores, begin, end, args.value_size, vectors);
-  partial.sums = vectors;
+  if (args.value.data) mix<Height, Format>(pages, scores, begin, end, args.value_size, sums);
+  partial.sums = sums;
   return partial;
 }
 

@@ -11,6 +11,9 @@
 namespace hotshoe {
 namespace {
 
+// With fewer, reading the weights takes longer than multiplying.
+constexpr int64_t kLeastRows = 32;
+
 template <typename Args>
 void invoke(void (*kernel)(Context&, const Args&), Context& context, const Call& call) {
   kernel(context, arguments<Args>(call));
@@ -77,10 +80,10 @@ int64_t run_next(Context& context, const Call* calls, int64_t count) {
 // Takes each block of rows through all of a chain on one thread, so its activations never leave that core. Every
 // block reads all the weights, so this is for many rows and small layers. Returns how many calls it ran, or 0.
 int64_t run_by_blocks(Context& context, const Call* calls, int64_t count) {
-  constexpr int64_t kLeastRows = 32, kMostRows = 128;
+  constexpr int64_t kMostRows = 128, kMostWeights = 12 << 20;  // which a last-level cache holds
   const int64_t rows = rows_of(calls[0]);
   if (rows < kLeastRows * context.threads()) return 0;
-  const int64_t length = chain_length(calls, count);
+  const int64_t length = chain_length(calls, count, kMostWeights);
   if (length < 2) return 0;
   const int64_t blocks = round_up(divide_up(rows, kMostRows), context.threads());
   context.for_tasks_alone(blocks, [&](int64_t block, int, Context& alone) {
@@ -92,12 +95,41 @@ int64_t run_by_blocks(Context& context, const Call* calls, int64_t count) {
   return length;
 }
 
+// How many of the last calls form a chain that ends in the result.
+int64_t last_chain_length(const Call* calls, int64_t count, const WantedRows& wanted) {
+  int64_t length = 0;
+  while (length < std::min<int64_t>(count, kLongestChain) && rows_of(calls[count - 1 - length]) == wanted.of) ++length;
+  if (length == 0 || chain_length(calls + count - length, length) != length) return 0;
+  bool gives_result = false;
+  with_row_arguments(calls[count - 1], [&](auto args) {
+    for_operands(args, [&](const float* data, int64_t stride, int64_t, bool is_written) {
+      gives_result |= is_written && data == wanted.result.data && stride == wanted.result.stride;
+    });
+  });
+  return gives_result ? length : 0;
+}
+
 }  // namespace
 
 void run_calls(Context& context, const Call* calls, int64_t count) {
   for (int64_t i = 0; i < count;) {
     const int64_t ran = run_by_blocks(context, calls + i, count - i);
     i += ran ? ran : run_next(context, calls + i, count - i);
+  }
+}
+
+void run_calls(Context& context, const Call* calls, int64_t count, const WantedRows& wanted) {
+  const int64_t length = wanted.of > kLeastRows ? last_chain_length(calls, count, wanted) : 0;
+  run_calls(context, calls, count - length);
+  for (int64_t i = 0; length && i < wanted.count;) {
+    const int64_t top = wanted.rows[i];
+    int64_t last = top;
+    for (; i < wanted.count && wanted.rows[i] >= last && wanted.rows[i] - last <= kLeastRows; ++i)
+      last = wanted.rows[i];
+    if (top < 0 || last >= wanted.of) throw std::out_of_range("a wanted row lies outside the result");
+    Call parts[kLongestChain];
+    for (int64_t j = 0; j < length; ++j) parts[j] = for_rows(calls[count - length + j], top, last + 1 - top);
+    run_calls(context, parts, length);
   }
 }
 

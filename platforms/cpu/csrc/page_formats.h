@@ -195,7 +195,7 @@ struct Int16Pages : PairPages<Int16Step> {
         highest = at_least(highest, scaled);
       });
       softmaxes[row].total = lane_sum(total);
-      factors[row] = std::max({lane_sum(sum) / 500000, lane_max(highest) / kLongest, 0x1p-120f});
+      factors[row] = std::max({lane_sum(sum) * (1 / 500000.0f), lane_max(highest) * (1 / kLongest), 0x1p-120f});
       inverses[row] = 1 / factors[row];
     }
     for_scores<Height>(scores, positions, [&](float* at, int row, int64_t position) {

@@ -21,9 +21,8 @@ constexpr int kPageTokens = 16;
 // The step's new tokens that fall into one page: the unit of work.
 struct Span {
   int64_t row, position, tokens;
-  int64_t context;                     // the length of their sequence
-  int64_t first_page;                  // where that sequence's pages start in StepPages::pages
-  int64_t first_span, sequence_spans;  // and which of StepPages::spans are its own
+  int64_t context;     // the length of their sequence
+  int64_t first_page;  // where that sequence's pages start in StepPages::pages
 };
 
 struct StepPages {
@@ -56,10 +55,9 @@ struct StepPages {
         if (block < 0 || block >= args.cache_blocks) throw std::out_of_range("a block lies outside the cache");
         pages.push_back(block * args.block_stride + page % pages_per_block * page_stride);
       }
-      const int64_t first_span = spans.size(), sequence_spans = divide_up(context, kPageTokens) - start / kPageTokens;
       for (int64_t position = start; position < context;) {
         const int64_t tokens = std::min(kPageTokens - position % kPageTokens, context - position);
-        spans.push_back({row, position, tokens, context, first_page, first_span, sequence_spans});
+        spans.push_back({row, position, tokens, context, first_page});
         row += tokens;
         position += tokens;
       }

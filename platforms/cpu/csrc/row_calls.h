@@ -110,9 +110,9 @@ struct Operand2D {
   }
 };
 
-// How many of the first calls can take their rows in any order, with weights that a last-level cache holds.
-inline int64_t chain_length(const Call* calls, int64_t count) {
-  constexpr int64_t kMostWeights = 12 << 20, kMostOperands = 6;
+// How many of the first calls can take their rows in any order.
+inline int64_t chain_length(const Call* calls, int64_t count, int64_t most_weights = INT64_MAX) {
+  constexpr int64_t kMostOperands = 6;
   const int64_t rows = rows_of(calls[0]);
   Operand2D operands[kLongestChain * kMostOperands];
   int64_t length = 0, seen = 0, weights = 0;
@@ -121,7 +121,7 @@ inline int64_t chain_length(const Call* calls, int64_t count) {
       const PackedMatrix matrix = arguments<LinearArgs>(calls[length]).matrix;
       weights += matrix.outputs * matrix.inputs;
     }
-    bool joins = weights <= kMostWeights;
+    bool joins = weights <= most_weights;
     with_row_arguments(calls[length], [&](auto args) {
       for_operands(args, [&](const float* data, int64_t stride, int64_t width, bool is_written) {
         if (!data) return;

@@ -206,11 +206,6 @@ HOTSHOE_INLINE void store(float* target, Vec value, int64_t count) {
 #endif
 }
 
-template <bool ToWrite = false>
-HOTSHOE_INLINE void prefetch(const void* start, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(start) + i, ToWrite);
-}
-
 // Calls body(first, count) for each vector of a row. `count` is a constant but for the tail.
 template <typename Body>
 HOTSHOE_INLINE void for_vectors(int64_t size, Body body) {

@@ -17,6 +17,7 @@ PAGE_TOKENS = 16
 _MOST_TILE_ROWS = 12
 _SEGMENT_TOKENS = 512
 _SHARED_QUERIES = 32
+_BATCHED_QUERIES = 96
 
 
 def _page_shape(spec: AttentionSpec) -> tuple[int, ...]:
@@ -126,7 +127,8 @@ class CpuAttention(AttentionBackend[Tensor]):
         own_pages = (size.tokens // PAGE_TOKENS + size.sequences) * torch.Size(_page_shape(spec)).numel()
         segments = size.context // _SEGMENT_TOKENS + 1
         kept = self._kernels.threads * _SHARED_QUERIES * segments * (spec.output_size + 2 * PAGE_TOKENS)
-        return 4 * (scores + own_pages + kept)
+        queries = self._kernels.threads * _BATCHED_QUERIES * (spec.head_size + 2 * PAGE_TOKENS)
+        return 4 * (scores + own_pages + kept + queries)
 
     def _storage(self, spec: AttentionSpec, cache: Tensor | None) -> int:
         """Return what the pages hold. Only this kernel reads a cache, so its dtype need only be as wide."""

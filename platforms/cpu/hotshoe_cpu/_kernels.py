@@ -7,7 +7,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 CALL_WORDS = 32
@@ -71,10 +73,16 @@ class Kernels:
         )
         self.run(words.buffer_info()[0], 1)
 
-    def run(self, address: int, calls: int) -> None:
+    def run(self, address: int, calls: int, wanted: int | None = None) -> None:
         """Run an array of encoded calls."""
-        if message := self._run(self._context, address, calls):
+        if message := self._run(self._context, address, calls, wanted):
             raise RuntimeError(f"a CPU kernel failed: {message.decode()}")
+
+    def run_for_rows(self, address: int, calls: int, result: Tensor, rows: NDArray[np.int32]) -> None:
+        """As `run`, where nothing that the calls write is read afterwards but these rows of `result`."""
+        rows = np.unique(rows).astype(np.int32)
+        wanted = array.array("q", [result.data_ptr(), result.stride(0), len(result), rows.ctypes.data, len(rows)])
+        self.run(address, calls, wanted.buffer_info()[0])
 
 
 def to_word(argument: Argument) -> int:

@@ -27,7 +27,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.hotshoe_close.argtypes = [ctypes.c_void_p]
     library.hotshoe_close.restype = None
     library.hotshoe_replace_threads.restype = None
-    library.hotshoe_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    library.hotshoe_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]
     library.hotshoe_run.restype = ctypes.c_char_p
     return library
 

@@ -96,7 +96,8 @@ class Replay:
         torch_calls = sum(isinstance(segment, TorchCall) for segment in self._recording.segments)
         return torch_calls * CALL_WORDS <= len(self._word_regions)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, wanted_rows: NDArray[np.int32] | None = None) -> Tensor:
+        """With `wanted_rows`, the result's other rows may hold anything."""
         tokens = batch.token_ids.shape[0]
         inputs = inputs_of(batch)
         program = self._program
@@ -105,12 +106,16 @@ class Replay:
         for tensor, (places, offsets) in zip(inputs, program.inputs, strict=True):
             program.words[places] = offsets + tensor.data_ptr()
 
-        for segment in self._recording.segments:
-            if isinstance(segment, KernelRun):
-                self._kernels.run(program.address + segment.first * CALL_WORDS * 8, segment.count)
-            else:
-                _call_torch(segment, partial(self._real, program, inputs))
         result: Tensor = self._real(program, inputs, self._recording.result)
+        for segment in self._recording.segments:
+            if not isinstance(segment, KernelRun):
+                _call_torch(segment, partial(self._real, program, inputs))
+                continue
+            address = program.address + segment.first * CALL_WORDS * 8
+            if wanted_rows is not None and segment is self._recording.segments[-1]:
+                self._kernels.run_for_rows(address, segment.count, result, wanted_rows)
+            else:
+                self._kernels.run(address, segment.count)
         return result
 
     def _program_for(self, tokens: int) -> _Program:

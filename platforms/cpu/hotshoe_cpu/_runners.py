@@ -1,10 +1,12 @@
 """The portable runners, with the forward pass replayed and torch's own threads kept out of the way."""
 
+from __future__ import annotations
+
 import logging
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +33,9 @@ from hotshoe_cpu._kernels import Kernels
 from hotshoe_cpu._numa import Nodes
 from hotshoe_cpu._pages import return_freed_memory
 
+if TYPE_CHECKING:
+    from hotshoe_cpu._replay import Replay
+
 _logger = logging.getLogger("hotshoe.cpu")
 
 ResultT = TypeVar("ResultT")
@@ -55,11 +60,11 @@ class Cores:
                 self._kernels.replace_threads()
             replace_core_lock()
 
-    def speed_up(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Callable[[Batch], Tensor]:
-        """Return a replay of the model, or the model itself if that is all that works."""
+    def record(self, setup: RunnerSetup, size: StepSize, cache: Sequence[Tensor] | None) -> Replay | None:
+        """Return a replay of the model, unless it must run eagerly or is faster so."""
         self._nodes.bind_threads()  # which loading has started
         if self._kernels is None or setup.enforce_eager:
-            return setup.model
+            return None
         try:
             from hotshoe_cpu._recording import NotReplayableError
             from hotshoe_cpu._replay import Replay
@@ -67,7 +72,7 @@ class Cores:
         except ImportError as error:
             reason = f"torch {torch.__version__} has moved what recording a step needs ({error})"
             _logger.warning("this model runs eagerly, which is slower, because %s", reason)
-            return setup.model
+            return None
         random = np.random.default_rng(0)
 
         def make_batch(tokens: int) -> Batch:
@@ -83,8 +88,8 @@ class Cores:
             replay = self.run(partial(Replay, model, make_batch, self._kernels, size.tokens))
         except NotReplayableError as error:
             _logger.warning("this model runs eagerly, which is slower, because %s", error)
-            return setup.model
-        return replay if replay.is_mostly_native else setup.model
+            return None
+        return replay if replay.is_mostly_native else None
 
 
 class CpuGenerationRunner(PortableGenerationRunner):
@@ -93,13 +98,15 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def __init__(self, setup: GenerationSetup, cores: Cores) -> None:
         super().__init__(setup)
         self._cores = cores
+        self._replay: Replay | None = None
         self._headroom = Headroom((), 1, 1)
 
     def limits(self) -> SchedulingLimits:
         return SchedulingLimits(penalties_on_device=True)
 
     def warm_up(self, size: StepSize) -> None:
-        self.model = self._cores.speed_up(self.setup, size, self.setup.cache.layers)
+        self._replay = self._cores.record(self.setup, size, self.setup.cache.layers)
+        self.model = self._replay or self.setup.model
         return_freed_memory()
         cache = self.setup.cache
         if isinstance(cache, CpuCache):
@@ -116,9 +123,15 @@ class CpuGenerationRunner(PortableGenerationRunner):
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
         self._headroom.pause()
         try:
-            return self._cores.run(partial(super().submit, step))
+            return self._cores.run(partial(self._submit, step))
         finally:
             self._headroom.resume(max(step.slots.tolist()) // step.block_size + 1)
+
+    def _submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
+        rows = step.sampling.rows
+        if self._replay is None or step.prompt_scoring or len(rows) == len(step.token_ids):
+            return super().submit(step)
+        return self.sample(self._replay(self.prepare(step), rows), step)
 
 
 class CpuPoolingRunner(PortablePoolingRunner):
@@ -127,7 +140,7 @@ class CpuPoolingRunner(PortablePoolingRunner):
         self._cores = cores
 
     def warm_up(self, size: StepSize) -> None:
-        self.model = self._cores.speed_up(self.setup, size, None)
+        self.model = self._cores.record(self.setup, size, None) or self.setup.model
         return_freed_memory()
 
     def run(self, work: Callable[[], ResultT]) -> ResultT:

@@ -1,4 +1,7 @@
-"""Start-up trials of kernels that have never run on hardware. They are used only if they agree and win."""
+"""Start-up trials. Kernels that have never run on hardware are used only if they agree and win.
+
+So is any bfloat16 arithmetic, since some processors have the instructions but run them slowly.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -26,7 +29,7 @@ from hotshoe_cpu._ops import CpuOps
 
 _logger = logging.getLogger("hotshoe.cpu")
 
-_RUN_ON_HARDWARE = ("avx2", "baseline")
+_RUN_ON_HARDWARE = ("avx512-vnni", "avx512", "avx2-vnni", "avx2", "baseline")
 _ROWS, _SIZE = 48, 512
 _REPEATS = 5
 # As a share of the largest value. Builds round activations differently, but a wrong lane errs by far more.

@@ -15,7 +15,7 @@ int main(int, char** arguments) {
   const auto columns = reinterpret_cast<int (*)()>(dlsym(library, "hotshoe_panel_columns"));
   const auto open_context = reinterpret_cast<void* (*)(int)>(dlsym(library, "hotshoe_open"));
   const auto close_context = reinterpret_cast<void (*)(void*)>(dlsym(library, "hotshoe_close"));
-  const auto run = reinterpret_cast<const char* (*)(void*, void*, int64_t)>(dlsym(library, "hotshoe_run"));
+  const auto run = reinterpret_cast<const char* (*)(void*, void*, int64_t, void*)>(dlsym(library, "hotshoe_run"));
 
   const int file = open(arguments[2], O_RDWR);
   void* memory = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -26,7 +26,7 @@ int main(int, char** arguments) {
               supports("neon-i8mm"), supports("neon-bf16"));
   for (int threads; std::fflush(stdout), std::scanf("%d", &threads) == 1;) {
     void* context = open_context(threads);
-    const char* message = run(context, memory, 1);
+    const char* message = run(context, memory, 1, nullptr);
     close_context(context);
     std::puts(message ? message : "");
   }

@@ -1,6 +1,7 @@
 import logging
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -60,6 +61,25 @@ def test_plain_torch_ends_a_segment_and_is_not_lost(ops, kernels, middle, mode):
 def test_views_stay_inside_one_native_call(ops, kernels):
     model = between_kernels(ops, lambda x, batch: x.unflatten(1, (2, 12))[:, 1])
     assert assert_replays(model, kernels).segments == 1
+
+
+@pytest.mark.parametrize("wanted", [[], [299], [0, 1, 2, 150, 170, 299], [70, 3, 70], range(300)])
+@pytest.mark.parametrize("ending", ["kernels", "torch", "another view"])
+def test_the_wanted_rows_are_as_in_a_whole_replay(ops, kernels, wanted, ending):
+    table, matrix = ops.dense(torch.randn(50, 24)), ops.dense(torch.randn(24, 24))
+
+    def model(batch):
+        x = ops.activation(matrix.linear(table.rows(batch.token_ids), None), "silu")
+        if ending == "another view":
+            return x.view(-1, 12)[: len(x)]
+        return x.flip(0) if ending == "torch" else x
+
+    replay, batch = Replay(model, make_batch, kernels, 300), make_batch(300)
+    replay(make_batch(300))
+    found, expected = replay(batch, np.array(wanted, np.int32)), model(batch)
+    assert torch.equal(found[list(wanted)], expected[list(wanted)])
+    skips = ending == "kernels" and len(wanted) < 300
+    assert torch.equal(found, expected) != skips
 
 
 class Gates(torch.nn.Module):
