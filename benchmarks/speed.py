@@ -185,7 +185,7 @@ class Race(NamedTuple):
 def _wait_for_quiet() -> None:
     """An engine may go on working after its turn, which must not slow the next one."""
     for _ in range(50):
-        if psutil.cpu_percent(0.1) * psutil.cpu_count() < 25:
+        if sum(psutil.cpu_percent(0.1, percpu=True)) < 25:
             return
 
 

@@ -88,7 +88,8 @@ class Attention {
     const int64_t parts =
         std::min(divide_up(group_, kTileRows), divide_up(context_.threads(), spans_ * args_.kv_heads));
     // A task that is the only one to read its new keys writes them too, which saves decodes a barrier.
-    const bool tasks_write = !shares_segments_ && parts == 1 && spans_ == args_.layout[0];
+    const bool tasks_write =
+        !shares_segments_ && parts == 1 && spans_ <= kMostDecodesToCompare && step_.spans_are_independent();
     if (!tasks_write) {
       context_.for_rows(spans_, args_.rows / spans_ * args_.kv_heads * head_stride_, [&](int64_t span) {
         for (int64_t head = 0; head < args_.kv_heads; ++head) write(step_.spans[span], head);
@@ -98,7 +99,8 @@ class Attention {
   }
 
  private:
-  static constexpr int64_t kSharedQueries = 32, kSpansAtOnce = 8, kQueryFloats = sizeof(Query) / sizeof(float);
+  static constexpr int64_t kSharedQueries = 32, kSpansAtOnce = 8, kMostDecodesToCompare = 32,
+                           kQueryFloats = sizeof(Query) / sizeof(float);
 
   // A kept segment is its sums, and then its softmax and the sums' factor.
   int64_t kept_stride() const { return value_width_ + 16; }

@@ -98,7 +98,8 @@ int64_t run_by_blocks(Context& context, const Call* calls, int64_t count) {
 // How many of the last calls form a chain that ends in the result.
 int64_t last_chain_length(const Call* calls, int64_t count, const WantedRows& wanted) {
   int64_t length = 0;
-  while (length < std::min<int64_t>(count, kLongestChain) && rows_of(calls[count - 1 - length]) == wanted.of) ++length;
+  while (length < std::min<int64_t>(count, kLongestChain) && rows_of(calls[count - 1 - length]) == wanted.total_rows)
+    ++length;
   if (length == 0 || chain_length(calls + count - length, length) != length) return 0;
   bool gives_result = false;
   with_row_arguments(calls[count - 1], [&](auto args) {
@@ -119,14 +120,14 @@ void run_calls(Context& context, const Call* calls, int64_t count) {
 }
 
 void run_calls(Context& context, const Call* calls, int64_t count, const WantedRows& wanted) {
-  const int64_t length = wanted.of > kLeastRows ? last_chain_length(calls, count, wanted) : 0;
+  const int64_t length = wanted.total_rows > kLeastRows ? last_chain_length(calls, count, wanted) : 0;
   run_calls(context, calls, count - length);
   for (int64_t i = 0; length && i < wanted.count;) {
     const int64_t top = wanted.rows[i];
     int64_t last = top;
     for (; i < wanted.count && wanted.rows[i] >= last && wanted.rows[i] - last <= kLeastRows; ++i)
       last = wanted.rows[i];
-    if (top < 0 || last >= wanted.of) throw std::out_of_range("a wanted row lies outside the result");
+    if (top < 0 || last >= wanted.total_rows) throw std::out_of_range("a wanted row lies outside the result");
     Call parts[kLongestChain];
     for (int64_t j = 0; j < length; ++j) parts[j] = for_rows(calls[count - length + j], top, last + 1 - top);
     run_calls(context, parts, length);

@@ -11,7 +11,7 @@ void run_calls(Context& context, const Call* calls, int64_t count);
 // All that is read after some calls: `count` of a result's rows, in ascending order.
 struct WantedRows {
   Rows result;
-  int64_t of;
+  int64_t total_rows;
   const int32_t* rows;
   int64_t count;
 };

@@ -64,6 +64,19 @@ struct StepPages {
     }
     if (row != args.rows) throw std::out_of_range("the sequences' lengths do not add up to the step's tokens");
   }
+
+  // Whether no span reads a page that another writes, as a prompt's later spans and drafted tokens do.
+  // A page has the same place in every sequence that shares it.
+  bool spans_are_independent() const {
+    for (const Span& writer : spans) {
+      const int64_t page = writer.position / kPageTokens;
+      for (const Span& reader : spans) {
+        const bool reaches = &reader != &writer && page * kPageTokens < reader.context;
+        if (reaches && pages[reader.first_page + page] == pages[writer.first_page + page]) return false;
+      }
+    }
+    return true;
+  }
 };
 
 // One head's view of one sequence.

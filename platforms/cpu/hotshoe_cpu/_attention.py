@@ -41,15 +41,19 @@ class CpuCache(PortableCache):
     """A KV cache in the page layout that the C++ attention kernel reads."""
 
     supported_features: tuple[Feature, ...] = ("narrow_values", "latent_attention", "cache_groups")
+    tensors: Sequence[Tensor] = ()
+    """What holds the blocks: one for each layer, or with cache groups one for all."""
 
     def block_shape(self, layer: AttentionSpec) -> tuple[int, ...]:
         return (self.spec.block_size // PAGE_TOKENS, *_page_shape(layer))
 
     def new_storage(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        self.tensors = ()
         # One mapping, or each layer would be rounded up to whole huge pages.
         sizes = [torch.Size(shape).numel() for shape in shapes]
         layers = map_bytes(sum(sizes) * self.spec.dtype.itemsize).view(self.spec.dtype).split(sizes)
-        return [layer.view(shape) for layer, shape in zip(layers, shapes, strict=True)]
+        self.tensors = [layer.view(shape) for layer, shape in zip(layers, shapes, strict=True)]
+        return list(self.tensors)
 
 
 class CpuAttention(AttentionBackend[Tensor]):

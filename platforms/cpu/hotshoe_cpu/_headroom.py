@@ -26,24 +26,29 @@ class Headroom:
     It holds only addresses, so that it never keeps a cache alive. Populating a page does not change it.
     """
 
-    def __init__(self, layers: Sequence[Tensor], block_size: int, block_bytes: int) -> None:
+    _idle_from = 0.0  # for all engines, since they share the cores
+
+    def __init__(self, layers: Sequence[Tensor], block_size: int) -> None:
         self._layers = [(layer.data_ptr(), layer.stride(0) * layer.itemsize) for layer in layers]
         self._blocks = len(layers[0]) if layers and sys.platform == "linux" else 0
+        block_bytes = sum(stride for _, stride in self._layers)
         self._ahead = min(_MOST_TOKENS // block_size, _MOST_BYTES // max(block_bytes, 1))
         self._used = self._resident = 0
-        self._idle_from = 0.0
         self._thread: threading.Thread | None = None
 
     def pause(self) -> None:
         """Leave the cores to a step."""
-        self._idle_from = math.inf
+        Headroom._idle_from = math.inf
 
     def resume(self, used_blocks: int) -> None:
-        self._idle_from = time.monotonic() + _IDLE_SECONDS
+        Headroom._idle_from = time.monotonic() + _IDLE_SECONDS
         self._used = max(self._used, used_blocks)
         if self._is_short() and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._fill, name="hotshoe-headroom", daemon=True)
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError:  # the process may have no more threads, and steps do not need this one
+                self.stop()
 
     def stop(self) -> None:
         self._blocks = 0

@@ -99,7 +99,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
         super().__init__(setup)
         self._cores = cores
         self._replay: Replay | None = None
-        self._headroom = Headroom((), 1, 1)
+        self._headroom = Headroom(layers=(), block_size=1)  # until there is a cache
 
     def limits(self) -> SchedulingLimits:
         return SchedulingLimits(penalties_on_device=True)
@@ -110,7 +110,7 @@ class CpuGenerationRunner(PortableGenerationRunner):
         return_freed_memory()
         cache = self.setup.cache
         if isinstance(cache, CpuCache):
-            self._headroom = Headroom(cache.layers, cache.spec.block_size, cache.block_bytes)
+            self._headroom = Headroom(cache.tensors, cache.spec.block_size)
             weakref.finalize(self, self._headroom.stop)
             self._headroom.resume(0)
 
@@ -118,20 +118,21 @@ class CpuGenerationRunner(PortableGenerationRunner):
         return self._cores.run(work)
 
     def abandon(self) -> None:
+        self._headroom.stop()
         self._cores.abandon()
 
     def submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
-        self._headroom.pause()
-        try:
-            return self._cores.run(partial(self._submit, step))
-        finally:
-            self._headroom.resume(max(step.slots.tolist()) // step.block_size + 1)
+        return self._cores.run(partial(self._submit, step))
 
     def _submit(self, step: GenerationStep) -> StepHandle[GenerationResult]:
         rows = step.sampling.rows
-        if self._replay is None or step.prompt_scoring or len(rows) == len(step.token_ids):
-            return super().submit(step)
-        return self.sample(self._replay(self.prepare(step), rows), step)
+        self._headroom.pause()
+        try:
+            if self._replay is None or step.prompt_scoring or len(rows) == len(step.token_ids):
+                return super().submit(step)
+            return self.sample(self._replay(self.prepare(step), rows), step)
+        finally:
+            self._headroom.resume(max(step.slots.tolist()) // step.block_size + 1)
 
 
 class CpuPoolingRunner(PortablePoolingRunner):

@@ -40,6 +40,25 @@ def test_paged(kernels, spec, dtype, block_size):
     assert torch.equal(run(sequences[3:4], 100)[0], whole[3])
 
 
+@pytest.mark.parametrize("start", [400, 398, 399])
+@pytest.mark.parametrize("drafts", [2, 4])
+def test_sequences_that_share_blocks_see_each_others_new_keys(kernels, start, drafts):
+    """Drafted tokens may come as sequences of their own."""
+    spec, attention = AttentionSpec(heads=1, kv_heads=1, head_size=16, scale=0.25), CpuAttention(kernels)
+    query, key, value = random_qkv(start + drafts, spec)
+
+    def attend(rows, query_lens, context_lens, cache):
+        tables = np.tile(np.arange(26, dtype=np.int32), (len(query_lens), 1))
+        layout = step_layout(np.array(query_lens, np.int32), np.array(context_lens, np.int32), tables)
+        return attention.paged(query[rows], key[rows], value[rows], cache, layout, spec)
+
+    cache, rows = torch.zeros(26, 1, 1, 32, 16), torch.arange(start, start + drafts)
+    attend(slice(start), [start], [start], cache)
+    expected = attend(rows, [drafts], [start + drafts], cache.clone())
+    for _ in range(20):
+        assert torch.equal(attend(rows, [1] * drafts, (rows + 1).tolist(), cache.clone()), expected)
+
+
 LONG_SPECS = [
     AttentionSpec(heads=2, kv_heads=1, head_size=6, scale=0.4),
     AttentionSpec(heads=1, kv_heads=1, head_size=6, scale=0.4, window=30),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hotshoe import LLM
+from hotshoe_cpu import _headroom
 from hotshoe_cpu._headroom import Headroom
 from tests.support.reference import greedy, random_prompts
 
@@ -38,12 +39,13 @@ def wait_for_filling():
 
 
 @pytest.mark.parametrize(
-    ("used", "block_bytes", "expected"), [(0, 1, range(8)), (37, 1, range(37, 40)), (5, 100 << 20, range(5, 7))]
+    ("used", "most_pages", "expected"), [(0, 99, range(8)), (37, 99, range(37, 40)), (5, 5, range(5, 7))]
 )
-def test_the_next_blocks_become_resident_and_keep_their_contents(used, block_bytes, expected):
+def test_the_next_blocks_become_resident_and_keep_their_contents(monkeypatch, used, most_pages, expected):
+    monkeypatch.setattr(_headroom, "_MOST_BYTES", most_pages * mmap.PAGESIZE)
     layers = [new_layer(), new_layer()]
     layers[0][used] = 7
-    Headroom(layers, BLOCK_SIZE, block_bytes).resume(used)
+    Headroom(layers, BLOCK_SIZE).resume(used)
     wait_for_filling()
     assert [resident_pages(layer) for layer in layers] == [list(expected)] * 2
     assert layers[0][used].eq(7).all()
@@ -51,14 +53,26 @@ def test_the_next_blocks_become_resident_and_keep_their_contents(used, block_byt
 
 def test_it_waits_while_a_step_runs_and_can_be_stopped_meanwhile(monkeypatch):
     layer = new_layer()
-    headroom = Headroom([layer], BLOCK_SIZE, 1)
+    headroom = Headroom([layer], BLOCK_SIZE)
     start = threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (headroom.pause(), start(thread)))
     headroom.resume(0)
     time.sleep(0.2)
     headroom.stop()
+    headroom.resume(0)
     wait_for_filling()
     assert resident_pages(layer) == []
+
+
+def test_an_engine_runs_where_no_thread_can_start(tiny_llama, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with LLM(tiny_llama, device="cpu") as llm:
+        wait_for_filling()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        (result,) = llm.generate(random_prompts(160), greedy(2), use_tqdm=False)
+        assert len(result.outputs[0].token_ids) == 2
 
 
 def test_an_engine_keeps_ahead_of_its_requests(tiny_llama):
