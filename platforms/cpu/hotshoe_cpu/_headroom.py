@@ -52,6 +52,9 @@ class Headroom:
 
     def stop(self) -> None:
         self._blocks = 0
+        # A finalizer calls this, on any thread and perhaps under a lock that ours needs to end.
+        if self._thread and self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout=1)
 
     def _is_short(self) -> bool:
         return self._resident < min(self._used + self._ahead, self._blocks)
