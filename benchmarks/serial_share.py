@@ -33,6 +33,9 @@ def report(model: Path, quantization: str | None, threads: int) -> None:
         for name, (sequences, length, steps) in _CASES.items():
             prompts = [tokens.choices(range(300, 30000), k=length) for _ in range(sequences)]
             params = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)
+            llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+            llm.reset_prefix_cache()  # so the timed run does the same work, in memory that is resident
+            time.sleep(1)
             start = time.perf_counter()
             barriers_before, serial_before = totals()
             llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
