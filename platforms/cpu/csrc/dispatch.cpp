@@ -48,8 +48,8 @@ void run(Context& context, const Call& call) {
 
 void produce_row(const Call& call, int64_t row) {
   Context alone(1);
-  if (call.kernel == Kernel::kNorm) return norm(alone, for_rows(arguments<NormArgs>(call), row, 1));
-  activation(alone, for_rows(arguments<ActivationArgs>(call), row, 1));
+  if (call.kernel == Kernel::kNorm) return norm(alone, slice_rows(arguments<NormArgs>(call), row, 1));
+  activation(alone, slice_rows(arguments<ActivationArgs>(call), row, 1));
 }
 
 // Where a norm or an activation feeds a product, each row goes through it in the product's first pass.
@@ -88,9 +88,8 @@ int64_t run_by_blocks(Context& context, const Call* calls, int64_t count) {
   const int64_t blocks = round_up(divide_up(rows, kMostRows), context.threads());
   context.for_tasks_alone(blocks, [&](int64_t block, int, Context& alone) {
     const int64_t top = rows * block / blocks, bottom = rows * (block + 1) / blocks;
-    Call parts[kLongestChain];
-    for (int64_t i = 0; i < length; ++i) parts[i] = for_rows(calls[i], top, bottom - top);
-    for (int64_t i = 0; i < length;) i += run_next(alone, parts + i, length - i);
+    const auto parts = slice_chain(calls, length, top, bottom - top);
+    for (int64_t i = 0; i < length;) i += run_next(alone, &parts[i], length - i);
   });
   return length;
 }
@@ -128,9 +127,8 @@ void run_calls(Context& context, const Call* calls, int64_t count, const WantedR
     for (; i < wanted.count && wanted.rows[i] >= last && wanted.rows[i] - last <= kLeastRows; ++i)
       last = wanted.rows[i];
     if (top < 0 || last >= wanted.total_rows) throw std::out_of_range("a wanted row lies outside the result");
-    Call parts[kLongestChain];
-    for (int64_t j = 0; j < length; ++j) parts[j] = for_rows(calls[count - length + j], top, last + 1 - top);
-    run_calls(context, parts, length);
+    const auto parts = slice_chain(calls + count - length, length, top, last + 1 - top);
+    run_calls(context, parts.data(), length);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "calls.h"
@@ -79,7 +80,7 @@ inline int64_t rows_of(const Call& call) {
 
 // The same call, for `count` rows from `top`.
 template <typename Args>
-Args for_rows(Args args, int64_t top, int64_t count) {
+Args slice_rows(Args args, int64_t top, int64_t count) {
   for_operands(args, [top](auto*& data, int64_t stride, int64_t, bool) {
     if (data) data += top * stride;
   });
@@ -87,12 +88,17 @@ Args for_rows(Args args, int64_t top, int64_t count) {
   return args;
 }
 
-inline Call for_rows(Call call, int64_t top, int64_t count) {
-  with_row_arguments(call, [&](const auto& args) {
-    const auto part = for_rows(args, top, count);
-    std::memcpy(call.words, &part, sizeof(part));
-  });
-  return call;
+// The same for each of a chain's `length` calls.
+inline std::array<Call, kLongestChain> slice_chain(const Call* calls, int64_t length, int64_t top, int64_t count) {
+  std::array<Call, kLongestChain> parts;
+  for (int64_t i = 0; i < length; ++i) {
+    parts[i] = calls[i];
+    with_row_arguments(calls[i], [&](const auto& args) {
+      const auto part = slice_rows(args, top, count);
+      std::memcpy(parts[i].words, &part, sizeof(part));
+    });
+  }
+  return parts;
 }
 
 // An operand's place in memory, in floats.
